@@ -231,22 +231,31 @@ def is_torch_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def put_parameters(places: Sequence[tuple[Any, str, int]], tensors: Sequence[torch.Tensor]) -> None:
-    """For each (module, name, index): `setattr` without its checks, which refuse a history."""
-    for module, name, index in places:
-        module._parameters[name] = tensors[index]
-        if "_flat_weights" in module.__dict__ and name in module._flat_weights_names:
-            # RNNs keep a second list of their weights, and weak references to tell if it is stale.
-            position = module._flat_weights_names.index(name)
+class Places:
+    """Where modules hold a list of tensors as parameters: (module, name, index) for each."""
+
+    def __init__(self, places: Sequence[tuple[Any, str, int]]) -> None:
+        self._all = [(module._parameters, name, index) for module, name, index in places]
+        # RNNs keep a second list of their weights, and weak references to tell if it is stale.
+        self._in_rnns = [
+            (module, module._flat_weights_names.index(name), index)
+            for module, name, index in places
+            if name in vars(module).get("_flat_weights_names", ())
+        ]
+
+    def put(self, tensors: Sequence[torch.Tensor]) -> None:
+        """`setattr` without its checks, which refuse a tensor with a history."""
+        for parameters, name, index in self._all:
+            parameters[name] = tensors[index]
+        for module, position, index in self._in_rnns:
             module._flat_weights[position] = tensors[index]
             module._flat_weight_refs[position] = None
 
-
-def first_not_held(places: Sequence[tuple[Any, str, int]], tensors: Sequence[Any]) -> int | None:
-    for module, name, index in places:
-        if module._parameters.get(name) is not tensors[index]:
-            return index
-    return None
+    def first_not_held(self, tensors: Sequence[torch.Tensor]) -> int | None:
+        for parameters, name, index in self._all:
+            if parameters.get(name) is not tensors[index]:
+                return index
+        return None
 
 
 # Autograd
@@ -256,6 +265,20 @@ sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 # Nodes are numbered as a thread makes them; backward runs the highest that is ready.
 node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+
+
+class NodeHook:
+    """Calls back before each node that it is added to. It is cheaper than `register_prehook`."""
+
+    def __init__(self, callback: Callable[[Any], None]) -> None:
+        self._holder: Any = _NOTHING.detach()
+        self._holder._backward_hooks = {0: callback}
+
+    def add_to(self, node: Any) -> None:
+        node._register_hook_dict(self._holder)
+
+
+_NOTHING = torch.empty(0, device="cpu")
 
 
 def running_backward() -> int | None:

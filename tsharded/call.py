@@ -35,7 +35,7 @@ class Call:
         self.start: float = next(_clock)
         self.end: float = math.inf
         self._first_node = _torch.sequence_number()
-        self._watched = False
+        self._hook: _torch.NodeHook | None = None  # During forward, once anything is watched.
         self._leaves: list[Gathered] | None = None  # While the call is open.
 
         unit.check_held()
@@ -64,8 +64,8 @@ class Call:
             base = _torch.view_base(tensor)
             for node in (tensor.grad_fn,) if base is None else (tensor.grad_fn, base.grad_fn):
                 if node is not None and _torch.node_number(node) >= self._first_node:
-                    node.register_prehook(self._open)
-                    self._watched = True
+                    self._hook = self._hook or _torch.NodeHook(self._open)
+                    self._hook.add_to(node)
 
     def secure(self, output: Any) -> Any:
         """`output`, made safe to use after the weights have gone."""
@@ -88,8 +88,8 @@ class Call:
 
     def finish(self) -> None:
         """End the forward, whether or not it succeeded."""
-        installed = self._installed
-        self.end, self._installed, self._anchor = next(_clock), [], None
+        installed, watched = self._installed, self._hook is not None
+        self.end, self._installed, self._anchor, self._hook = next(_clock), [], None, None
         try:
             self.unit.check_held()
             memories = self._weights.memories
@@ -98,15 +98,15 @@ class Call:
                     memory.keep_edits(tensor)
         finally:
             self.unit.uninstall(installed)
-            self._let_go()
+            self._let_go(watched)
 
-    def _let_go(self) -> None:
+    def _let_go(self, watched: bool) -> None:
         runtime, unit = self.runtime, self.unit
         # The root's weights are the first that backward needs, and so are a recomputed unit's.
         keep = not runtime.options.reshard or not unit.path
         if runtime.depth and (keep or _torch.running_backward() is not None):
             runtime.keep_recent(unit, self._weights)
-        if not (keep and self._watched):
+        if not (keep and watched):
             runtime.release(unit, self._weights, self)
 
     def _reaches(self, tensors: Sequence[torch.Tensor], goal: Any) -> bool:

@@ -77,7 +77,8 @@ class Unit:
         self.cargo = self.exact  # For the unit's own calls, which may make do with less.
         self.masters = self.exact.masters
         self.user: Any = None  # Whoever's tensors the modules hold now; None for the masters.
-        self._places = [(*place, i) for i, param in enumerate(params) for place in param.places]
+        places = [(*place, index) for index, param in enumerate(params) for place in param.places]
+        self._places = _torch.Places(places)
         self._installed: list[tuple[Any, Sequence[torch.Tensor]]] = [(None, self.masters)]
         self._put()
         self._flags: list[bool] = []  # With `_shards`, what `_trainable` was found from.
@@ -141,7 +142,7 @@ class Unit:
 
     def check_held(self) -> None:
         """The modules must hold what they were last given."""
-        if (index := _torch.first_not_held(self._places, self._installed[-1][1])) is not None:
+        if (index := self._places.first_not_held(self._installed[-1][1])) is not None:
             raise RuntimeError(
                 f"'{self.params[index].path}' was replaced or removed after tsharded.shard(). "
                 "Change the model before sharding it, and load weights in place: with "
@@ -150,4 +151,4 @@ class Unit:
 
     def _put(self) -> None:
         self.user, tensors = self._installed[-1]
-        _torch.put_parameters(self._places, tensors)
+        self._places.put(tensors)

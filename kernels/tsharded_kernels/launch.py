@@ -124,18 +124,19 @@ class Table:
         self, kernel: Kernel, device: torch.device, rows: Iterable[tuple[int, Sequence[int]]]
     ) -> None:
         self._kernel, self._device = kernel, device
-        self._cells: list[int] = []
+        cells: list[int] = []
         self._programs = self._count = 0
         block = kernel.tiling_on(device).block
         for length, columns in rows:
             # An empty row shares its first program with the next, which is the one that is found.
-            self._cells += (self._programs, *columns)
+            cells += (self._programs, *columns)
             self._count += 1
             self._programs += -(-length // block)
+        self._cells = array("q", cells)
 
     def __setitem__(self, column: int, values: Iterable[int]) -> None:
         if self._count:
-            self._cells[column + 1 :: len(self._cells) // self._count] = values
+            self._cells[column + 1 :: len(self._cells) // self._count] = array("q", values)
 
     def launch(self, *args: Any, slots: int = 1) -> None:
         if self._programs:
@@ -168,13 +169,13 @@ def upload(cells: Sequence[int], device: torch.device) -> torch.Tensor:
     The allocator soon gives each step the same addresses, so most tables are there already.
     """
     stream = None if device.type == "cpu" else driver.active.get_current_stream(device.index)
-    return _uploaded(tuple(cells), device, stream)
+    return _uploaded(array("q", cells).tobytes(), device, stream)
 
 
 @lru_cache(maxsize=4096)
-def _uploaded(cells: tuple[int, ...], device: torch.device, stream: int | None) -> torch.Tensor:
+def _uploaded(cells: bytes, device: torch.device, stream: int | None) -> torch.Tensor:
     """A table serves only the stream that copied it, so it needs no event."""
-    table = torch.frombuffer(array("q", cells), dtype=torch.int64)
+    table = torch.frombuffer(bytearray(cells), dtype=torch.int64)
     if device.type == "cpu":
         return table
     # torch's pinned allocator does not reuse this block until the copy has run.
