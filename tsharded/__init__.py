@@ -3,6 +3,8 @@
 from tsharded.api import bf16_layers, gathered, no_sync, shard
 from tsharded.checkpoint.export import export
 from tsharded.checkpoint.full import full_state_dict, load_full_state_dict
+from tsharded.checkpoint.load import load
+from tsharded.checkpoint.save import save
 from tsharded.config import Precision
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.norm import clip_grad_norm_
@@ -15,7 +17,9 @@ __all__ = [
     "export",
     "full_state_dict",
     "gathered",
+    "load",
     "load_full_state_dict",
     "no_sync",
+    "save",
     "shard",
 ]

@@ -1,0 +1,78 @@
+"""The save that is running beside training, if any. Its failure is never lost."""
+
+import atexit
+import concurrent.futures
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+
+class _Save(concurrent.futures.Future[None]):
+    """Knows whether anyone has been told how it ended."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder, self.heard = folder, False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.heard = True
+        return error
+
+
+_pending: list[_Save] = []  # At most one, so the host holds at most one copy of the state.
+os.register_at_fork(after_in_child=_pending.clear)
+
+
+def start(folder: Path, work: Callable[[], None]) -> concurrent.futures.Future[None]:
+    future = _Save(folder)
+    future.set_running_or_notify_cancel()  # One rank cannot withdraw from it.
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            # The next save may be hours away, and a multiprocessing child runs no exit handlers.
+            logging.getLogger("tsharded").error("A background save failed: %s", error)
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    # Python waits for a thread that is no daemon, and does so before it runs exit handlers.
+    threading.Thread(target=run, name="tsharded-save", daemon=False).start()
+    _pending.append(future)
+    return future
+
+
+def settle() -> None:
+    """Wait for the pending save, and raise its error if nobody has asked for it."""
+    concurrent.futures.wait(_pending)
+    if _pending and not (future := _pending.pop()).heard and (error := future.exception()):
+        error.add_note(f"This is the failure of an earlier background save, to {future.folder}.")
+        raise error
+
+
+def wait_for(folder: Path) -> None:
+    concurrent.futures.wait([future for future in _pending if future.folder == folder])
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    try:
+        settle()
+    except Exception:
+        traceback.print_exc()
+        try:
+            logging.shutdown()
+            sys.stderr.flush()
+            sys.stdout.flush()
+        finally:
+            os._exit(1)  # An exit handler has no other way to set the status.

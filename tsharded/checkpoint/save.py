@@ -1,0 +1,157 @@
+"""`save`: every rank writes its own shards, and the first rank then commits them."""
+
+import dataclasses
+import errno
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tsharded.checkpoint import _dcp
+from tsharded.checkpoint import background as pending
+from tsharded.checkpoint.folder import Output, Transaction
+from tsharded.checkpoint.full import Contents
+from tsharded.checkpoint.items import Box, Chunk, Item
+from tsharded.checkpoint.manifest import Digest, file_name
+from tsharded.checkpoint.snapshot import Piece, Snapshot
+from tsharded.checkpoint.team import Team, side_team_of, team_of
+
+
+class _Written(NamedTuple):
+    name: str
+    digest: Digest
+    index_start: int
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra: Any = None,
+    background: bool = False,
+) -> Future[None] | None:
+    """Write a checkpoint to the folder `path`, which all ranks share. Every rank must call this.
+
+    It holds the model, the optimizer and each rank's random state. A checkpoint that is already
+    there is replaced atomically, and other files in the folder are left alone.
+
+    Args:
+        extra: Plain values and tensors for `load` to return. Rank 0's are the ones saved.
+        background: Return a future as soon as the state has been copied to host memory. If
+            nobody asks it for its result, a failure is raised by the next `save` or `load`, or
+            at exit.
+    """
+    contents = Contents(model, "save")
+    team = team_of(contents.ranks)
+    team.run(pending.settle)
+    folder = team.folder(path)
+    snapshot = team.run(lambda: Snapshot(contents, optimizer, extra))
+    _check_agreement(team, snapshot.shared | {"background": bool(background)})
+    if background:
+        team.run(snapshot.copy_to_host)
+    writers = side_team_of(contents.ranks) if background else team
+
+    transaction = Transaction(folder)
+    with ExitStack() as stack:
+        stack.callback(snapshot.release)  # An error's traceback would keep the copies alive.
+        stack.callback(transaction.close)
+        with _explained(folder):
+            save_id = team.first(transaction.begin)
+            team.first(lambda: _data_file(folder, save_id, 0).touch(exist_ok=False))
+            team.run(lambda: _check_visible(_data_file(folder, save_id, 0), team.rank))
+        cleanup = stack.pop_all()
+
+    def finish() -> None:
+        with _explained(folder), cleanup:
+            written = writers.share(lambda: _write(snapshot, folder, save_id, team.rank))
+            writers.first(lambda: _commit(transaction, snapshot, written))
+
+    if background:
+        return pending.start(folder, finish)
+    finish()
+    return None
+
+
+def _check_agreement(team: Team, shared: dict[str, Any]) -> None:
+    digests = team.exchange(hashlib.sha256(repr(sorted(shared.items())).encode()).digest())
+    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if odd is not None:
+        views = team.exchange(shared if team.rank in (0, odd) else None)
+        first, other = views[0], views[odd]
+        name = next(name for name in first | other if first.get(name) != other.get(name))
+        raise ValueError(
+            f"ranks 0 and {odd} differ in {name}, and nothing was saved. Give tsharded.save the "
+            "same model, optimizer and options on every rank."
+        )
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"could not save a checkpoint to {folder}: {error.strerror or error}"
+        raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+
+
+def _data_file(folder: Path, save_id: str, part: int | str) -> Path:
+    return folder / file_name(save_id, f"{part}.distcp")
+
+
+def _check_visible(file: Path, rank: int) -> None:
+    if not file.exists():
+        for folder in reversed(file.parents):  # NFS remembers that a name was missing, until this.
+            with suppress(OSError):
+                os.scandir(folder).close()
+    if not file.exists():
+        message = f"rank {rank} does not see what rank 0 wrote there. Use a shared file system"
+        raise OSError(errno.ENOENT, message)
+
+
+def _write(snapshot: Snapshot, folder: Path, save_id: str, rank: int) -> list[_Written]:
+    written = [_write_pieces(_data_file(folder, save_id, rank), snapshot.pieces)]
+    if snapshot.extra_pieces:
+        written.append(_write_pieces(_data_file(folder, save_id, "extra"), snapshot.extra_pieces))
+    snapshot.release()
+    return written
+
+
+def _write_pieces(file: Path, pieces: list[Piece]) -> _Written:
+    """The file ends with a list of its chunks, which only the first rank has to read."""
+    index = []
+    with file.open("wb") as stream:
+        output = Output(stream)
+        for piece in pieces:
+            start = output.size
+            output.write(piece.serialized())
+            index.append([piece.key, *piece.box, start, output.size - start])
+        index_start = output.size
+        output.write(json.dumps(index, separators=(",", ":")).encode())
+        return _Written(file.name, output.finish(), index_start)
+
+
+def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Written]]) -> None:
+    files = [file for own in written for file in own]
+    chunks = defaultdict(list)
+    for name, _, index_start in files:
+        with (transaction.folder / name).open("rb") as stream:
+            stream.seek(index_start)
+            for key, offsets, sizes, start, length in json.load(stream):
+                chunks[key].append(Chunk(Box(tuple(offsets), tuple(sizes)), name, start, length))
+    randoms = [Item(("random", str(rank)), None, (), ()) for rank in range(1, len(written))]
+    items = [
+        dataclasses.replace(item, chunks=tuple(chunks[snapshot.sources.get(item.key, item.key)]))
+        for item in snapshot.items + randoms
+    ]
+    digests = {file.name: file.digest for file in files}
+    transaction.commit(digests, snapshot.state, _dcp.dump_metadata(items))
+    transaction.close()  # Before any rank hears of success, and may want the folder.
