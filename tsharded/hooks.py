@@ -14,6 +14,7 @@ from tsharded import _torch, backward
 from tsharded.call import Call
 from tsharded.casts import DTYPES, call_in_fp32, has_statistics, input_cast, is_torch_layer
 from tsharded.guard import Structure, watch_steps
+from tsharded.marks import mark
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
@@ -63,9 +64,7 @@ class Entry:
         self._forward: Any = vars(module).get("forward")
         simple = len(needs) == 1 and not (self._in_fp32 or self._moves_inputs or is_unit)
         self._only_unit = needs[0] if simple and self._forward and not own_call else None
-        if "generate" in vars(module):
-            # With these, transformers goes on generating until every rank has finished.
-            vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+        mark(module, not path, runtime.ranks)
 
     def run(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         runtime = self.runtime

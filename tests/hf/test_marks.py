@@ -1,0 +1,129 @@
+"""A sharded model in the hands of accelerate, peft and transformers, with no tsharded.hf."""
+
+import copy
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
+
+import tsharded
+from tests.hf.support import (
+    arguments,
+    collate,
+    launched,
+    sharded_llama,
+    texts,
+    trainer_for,
+    with_lora,
+)
+from tests.models import build
+from tests.parity import Pair, assert_close
+from tests.pool import DEVICE
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def accelerate_loop(model, mixed_precision):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(
+        cpu=DEVICE == "cpu", gradient_accumulation_steps=2, mixed_precision=mixed_precision
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    loader = DataLoader(texts(24), batch_size=2, collate_fn=collate)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    figures = []
+    for batch in loader:
+        with accelerator.accumulate(model):
+            loss = model(**batch).loss
+            accelerator.backward(loss)
+            figures.append(loss.item())
+            if accelerator.sync_gradients:
+                figures.append(accelerator.clip_grad_norm_(model.parameters(), 0.5).item())
+            optimizer.step()
+            optimizer.zero_grad()
+    return torch.tensor(figures)
+
+
+@pytest.mark.parametrize(("mixed", "tolerance"), [("no", 1e-5), ("bf16", 2e-2), ("fp16", 2e-2)])
+def test_an_accelerate_loop_matches_ddp(mixed, tolerance):
+    model, reference = sharded_llama("fp32" if mixed == "no" else mixed), build("llama")
+    with launched():
+        ours, theirs = (accelerate_loop(each, mixed) for each in (model, reference))
+    assert len(ours) == 9
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=0)
+    for name, weight in tsharded.full_state_dict(model).items():
+        assert_close(weight, reference.state_dict()[name], name, tolerance / 10)
+
+
+def test_save_pretrained_is_refused_before_it_writes(tmp_path):
+    model = sharded_llama()
+    for module in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(RuntimeError, match=r"tsharded\.export"):
+            module.save_pretrained(tmp_path / "no")
+    assert not (tmp_path / "no").exists()
+    state = tsharded.full_state_dict(model)
+    if dist.get_rank() == 0:
+        model.save_pretrained(tmp_path, state_dict=dict(state))
+        saved = load_file(tmp_path / "model.safetensors")
+        assert torch.equal(saved["model.norm.weight"], state["model.norm.weight"])
+
+
+def test_peft_saves_when_all_ranks_ask_and_does_not_hang_when_one_does(tmp_path):
+    model = with_lora(build("llama"))
+    expected = model.base_model.model.model.layers[0].self_attn.q_proj.lora_B.default.weight
+    tsharded.shard(model)
+    if dist.get_rank() == 0:
+        with (
+            mock.patch("tsharded.meeting.FIRST_RANK_WAITS", timedelta(seconds=0.1)),
+            pytest.raises(RuntimeError, match="on every rank"),
+        ):
+            model.save_pretrained(tmp_path / "no")
+        assert not (tmp_path / "no").exists()
+    dist.barrier()
+    model.save_pretrained(folder := tmp_path / str(dist.get_rank()))
+    saved = load_file(folder / "adapter_model.safetensors")
+    key = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"
+    assert torch.equal(saved[key], expected.cpu())
+
+
+def test_the_stock_trainer_is_told_to_use_ours_when_it_saves(tmp_path):
+    import transformers
+
+    with launched():
+        trainer = trainer_for(sharded_llama(), arguments(tmp_path), transformers.Trainer)
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match=r"import Trainer from tsharded\.hf"):
+                trainer.save_model()
+            assert not list(tmp_path.iterdir())
+
+
+def test_layerdrop_keeps_the_ranks_in_step():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    front = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "mask_time_prob": 0.0}
+    config = transformers.Wav2Vec2Config(**sizes, **front, num_hidden_layers=4, layerdrop=0.5)
+    model = transformers.Wav2Vec2Model(config).to(DEVICE).train()
+    tsharded.shard(model, precision="fp32", units=list(model.encoder.layers))
+    calls = []
+    for layer in model.encoder.layers:
+        layer.register_forward_hook(lambda *_: calls.append(1))
+    torch.manual_seed(dist.get_rank())
+    model(torch.randn(1, 32, device=DEVICE)).last_hidden_state.square().sum().backward()
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize(("name", "lora"), [("llama", False), ("llama", True), ("t5", True)])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_ranks_finish_generating_at_different_times(name, lora, beams):
+    task = "SEQ_2_SEQ_LM" if name == "t5" else "CAUSAL_LM"
+    model = with_lora(build(name), task_type=task) if lora else build(name)
+    pair, rank = Pair(model.eval(), units="auto"), dist.get_rank()
+    prompt = torch.tensor([[5, 6, 7, 8][: 3 + rank]], device=DEVICE)
+    options = {"input_ids": prompt, "max_new_tokens": 2 + 3 * rank, "num_beams": beams}
+    assert torch.equal(pair.model.generate(**options), pair.reference.generate(**options))

@@ -1,0 +1,48 @@
+"""What transformers, accelerate and peft look for on a module. None of them is imported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tsharded.meeting import meet
+from tsharded.ranks import Ranks
+
+
+def mark(module: nn.Module, is_root: bool, ranks: Ranks) -> None:
+    own = vars(module)
+    if is_root:
+        own["_is_accelerate_prepared"] = True  # Or `Accelerator.prepare` wraps it in DDP.
+    has_layers = "config" in own and any(isinstance(m, nn.ModuleList) for m in module.children())
+    if "generate" in own or has_layers:
+        # With these, transformers goes on generating until every rank has finished, and its
+        # speech encoders run a layer that LayerDrop would skip on some ranks only.
+        own.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    if hasattr(type(module), "save_pretrained"):
+        own.setdefault("save_pretrained", _SavePretrained(module, ranks))
+
+
+class _SavePretrained:
+    """Stands in front of `save_pretrained`, which on shards would hang or leave half a folder."""
+
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self._module, self._ranks = module, ranks
+
+    @property
+    def __wrapped__(self) -> Any:
+        kind: Any = type(self._module)
+        return kind.save_pretrained.__get__(self._module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        state = next((v for v in (*args, kwargs.get("state_dict")) if isinstance(v, Mapping)), None)
+        state = self._module.state_dict() if state is None else state
+        if any(isinstance(value, DTensor) for value in state.values()):
+            if not type(self._module).__module__.startswith("peft."):
+                raise RuntimeError(
+                    "save_pretrained cannot write a sharded model. Call tsharded.export(folder, "
+                    "model) on every rank. In a Trainer script, import Trainer from tsharded.hf."
+                )
+            # peft gathers the adapters itself.
+            meet(self._ranks, "save_pretrained (as transformers' Trainer does; use tsharded.hf's)")
+        return self.__wrapped__(*args, **kwargs)

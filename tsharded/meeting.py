@@ -1,0 +1,32 @@
+"""Turns a collective call that only some ranks make into an error, where it would be a hang."""
+
+from datetime import timedelta
+
+from tsharded.ranks import Ranks
+
+# The first rank is the one that scripts send alone into a save, so it gives up early. It is also
+# the one that logs and uploads, so the others give it as long as a collective would.
+FIRST_RANK_WAITS = timedelta(minutes=2)
+OTHERS_WAIT = timedelta(minutes=30)
+
+
+def meet(ranks: Ranks, call: str) -> None:
+    """Wait until every rank has reached `call`. Only the group's store is used, on the host."""
+    if ranks.alone:
+        return
+    store = ranks.group.get_group_store()
+    count = f"tsharded/meetings/{ranks.rank}"
+    number = store.add(count, 1)
+    keys = [f"tsharded/meeting/{number}/{rank}" for rank in range(ranks.world)]
+    patience = OTHERS_WAIT if ranks.rank else FIRST_RANK_WAITS
+    store.set(keys[ranks.rank], "here")
+    try:
+        store.wait(keys, patience)
+    except RuntimeError as error:
+        store.delete_key(keys[ranks.rank])
+        store.add(count, -1)
+        raise RuntimeError(
+            f"rank {ranks.rank} called {call}, and not all other ranks followed within "
+            f"{patience.total_seconds():g} s. Each holds a part of the weights, so make this call "
+            "on every rank, not under a test for the main process."
+        ) from error
