@@ -20,7 +20,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PATIENCE = 90 if DEVICE == "cuda" else 240
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "tsharded", "pytest"])
+_preloaded = ["torch", "torch._dynamo", "tsharded", "pytest"]
+if DEVICE == "cpu":  # These may ask the driver for its GPUs, which a forked child cannot then use.
+    _preloaded += ["transformers.models.llama.modeling_llama", "transformers.trainer", "peft"]
+_context.set_forkserver_preload(_preloaded)
 
 
 class RankError(AssertionError):

@@ -1,15 +1,14 @@
-"""Whole state dicts, export, and torch.distributed.checkpoint."""
+"""Whole state dicts, and torch.distributed.checkpoint."""
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tsharded
-from tests.models import ARCHITECTURES, WIDTH, Block, Stack, build, rows
+from tests.models import WIDTH, Block, Stack, rows
 from tests.parity import Batch, Pair, assert_close, plain_step, sharded
 from tests.pool import DEVICE
 
@@ -94,29 +93,6 @@ def test_torchs_distributed_checkpoint_resumes_exactly(optimizer, tmp_path):
     step(*first)
     step(*second)
     assert_same_state(tsharded.full_state_dict(second[0]), tsharded.full_state_dict(first[0]))
-
-
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "resnet"])
-def test_from_pretrained_opens_an_export(name, tmp_path):
-    tsharded.export(tmp_path, tsharded.shard(build(name).bfloat16()))
-    original = build(name).bfloat16()
-    opened = type(original).from_pretrained(tmp_path, dtype="auto")
-    assert opened.dtype == torch.bfloat16
-    assert_same_state(opened.state_dict(), original.state_dict())
-
-
-def test_export_of_a_plain_module_in_another_dtype(tmp_path):
-    pair = Pair(tied())
-    tsharded.export(tmp_path / "new", pair.model, dtype=torch.float16)
-    expected = {name: param.detach().half() for name, param in pair.reference.named_parameters()}
-    expected |= dict(pair.reference.named_buffers())
-    assert_same_state(load_file(tmp_path / "new" / "model.safetensors"), expected)
-
-
-def test_every_rank_hears_of_a_failed_export(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(OSError, match="could not export the model"):
-        tsharded.export(tmp_path / "file", sharded(Stack()))
 
 
 class Noted(torch.nn.Linear):

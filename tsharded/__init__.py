@@ -1,13 +1,14 @@
 """Fully sharded PyTorch training through fused Triton kernels."""
 
 from tsharded.api import bf16_layers, gathered, no_sync, shard
-from tsharded.checkpoint.export import export
 from tsharded.checkpoint.full import full_state_dict, load_full_state_dict
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
 from tsharded.config import Precision
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.norm import clip_grad_norm_
+from tsharded.pretrained.export import export
+from tsharded.pretrained.initialize import initialize
 
 __all__ = [
     "AdamW",
@@ -17,6 +18,7 @@ __all__ = [
     "export",
     "full_state_dict",
     "gathered",
+    "initialize",
     "load",
     "load_full_state_dict",
     "no_sync",

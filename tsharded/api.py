@@ -1,5 +1,6 @@
 """`shard`, and what asks about a sharded model or changes how it runs."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, TypeVar
@@ -19,6 +20,7 @@ from tsharded.layout import go_direct
 from tsharded.master import Origin
 from tsharded.param import Param
 from tsharded.partition import Claim, Partition, partition
+from tsharded.pretrained.load import Pretrained
 from tsharded.ranks import Ranks, find_ranks
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
@@ -35,6 +37,7 @@ def shard(
     reshard: bool = True,
     transport: str = "auto",
     kernels: str = "auto",
+    weights: str | os.PathLike[str] | None = None,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
 
@@ -51,16 +54,29 @@ def shard(
         transport: How bytes travel: "packed" in one buffer for each unit, "direct" for every
             parameter whose rows divide evenly, or "auto" for the large ones within one node.
         kernels: "triton", their PyTorch twins ("torch"), or "auto" for Triton on a GPU.
+        weights: A folder or a hub name with safetensors files, to fill a model that was built on
+            the meta device as `from_pretrained` would. Each rank reads only its own rows.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"tsharded.shard takes a module, not {type(model).__name__}.")
-    options = Options(as_precision(precision), reshard, transport, kernels)
+    if not isinstance(weights, str | os.PathLike | None):
+        raise TypeError(
+            f"weights takes a folder or a hub name, not {type(weights).__name__}. For a state "
+            "dict, use tsharded.load_full_state_dict."
+        )
+    options = Options(as_precision(precision), reshard, transport, kernels, weights is not None)
+    if isinstance(units, Iterator):
+        units = list(units)
     ranks = find_ranks(model, mesh)
     plan, fp8 = _plan_together(model, units, options, ranks)
+    pretrained = None if weights is None else Pretrained(model, weights, ranks)
+    if pretrained is not None:
+        pretrained.adapt_model()
+        plan, fp8 = _plan_together(model, units, options, ranks)  # Its ties may have changed.
 
     one_node = ranks.on_one_node()
 
-    # Nothing has been changed so far, so a refused model is still whole.
+    # No values have been changed so far, so a refused model is still whole.
     with torch.inference_mode(False), torch.no_grad():
         built = {
             module: _build_unit(index, plan.paths[module], claims, options, ranks, one_node)
@@ -75,6 +91,8 @@ def shard(
         if has_statistics(module) or next(module.parameters(), None) is not None:
             Entry(module, path, [built[unit] for unit in plan.needs[module]], runtime, structure)
     guard.guard_optimizers()
+    if pretrained is not None:
+        pretrained.fill()
     return model
 
 

@@ -63,6 +63,7 @@ class Options:
     reshard: bool
     transport: str
     kernels: str
+    has_weights: bool
 
     def __post_init__(self) -> None:
         check_choice("reshard", self.reshard, (True, False))

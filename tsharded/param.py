@@ -57,6 +57,7 @@ class Param:
         self.places = tuple(places)
         self.shape = tuple(original.shape)
         self.arrival_dtype: torch.dtype = original.dtype
+        self.home = ranks.device  # Of the master.
         self._origin, self._ranks = origin, ranks
 
         dtype = master_dtype(original)
@@ -86,10 +87,10 @@ class Param:
         """Before a gather: the master must have values."""
         shard = _torch.shard_in(self.master)
         if shard.device != self._ranks.device:
-            fix = "Load weights with tsharded.load_full_state_dict" if shard.is_meta else "Leave it"
+            fill = "Pass `weights` to shard, or call tsharded.initialize or load_full_state_dict."
             raise RuntimeError(
                 f"'{self.path}' is on {shard.device}, but the model was sharded for "
-                f"{self._ranks.device}. {fix} there."
+                f"{self._ranks.device}. {fill if shard.is_meta else 'Leave it there.'}"
             )
         if shard.dtype is not torch.float32 and shard.dtype != master_dtype(self.master):
             # It was frozen until now.
@@ -110,7 +111,7 @@ class Param:
         shard.copy_(torch.where(rows != shard.to(rows.dtype), rows.to(shard.dtype), shard))
 
     def _new_master(self, shard: torch.Tensor, dtype: torch.dtype, like: torch.Tensor) -> Master:
-        device = shard.device if shard.is_meta else self._ranks.device
+        device = shard.device if shard.is_meta else self.home
         own = torch.empty(shard.shape, dtype=dtype, device=device).copy_(shard)
         master: Any = nn.Parameter(self.distribute(own), like.requires_grad)
         vars(master).update(vars(like))

@@ -1,7 +1,7 @@
 """State dicts of whole, plain tensors."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from tsharded import _torch
 from tsharded.buffers import replace_buffers
+from tsharded.checkpoint.buffers import compute_buffers
 from tsharded.hooks import runtimes_in
 from tsharded.layout import rows_per_rank
 from tsharded.param import Param
@@ -35,31 +36,31 @@ class Contents:
         params = {id(param.master): param for unit in units for param in unit.params}
         self.params = {key: params[id(v)] for key, v in self.state.items() if id(v) in params}
 
-    def whole_values(self) -> Iterator[tuple[list[str], Any]]:
-        """Each value with all its keys, one at a time. Tensors are on the device, to be copied."""
+    def key_groups(self) -> list[list[str]]:
+        """All the keys of each value."""
         keys: dict[object, list[str]] = {}
         for key, value in self.state.items():
             if isinstance(value, torch.Tensor) and value.is_meta:
                 raise RuntimeError(
-                    f"'{key}' is on the meta device and has no values. Load weights first, with "
-                    "tsharded.load_full_state_dict."
+                    f"'{key}' is on the meta device and has no values. Load weights first, or "
+                    "call tsharded.initialize."
                 )
             keys.setdefault(id(value) if isinstance(value, torch.Tensor) else key, []).append(key)
-        for names in keys.values():
-            yield names, self._whole(names[0])
+        return list(keys.values())
 
-    def _whole(self, key: str) -> Any:
+    def whole(self, key: str, dtype: torch.dtype | None = None) -> Any:
+        """A tensor is on the device, and may be the model's own. Every rank must call this."""
         value, param = self.state[key], self.params.get(key)
         if not isinstance(value, torch.Tensor):
             return value
         if _is_extra_state(key) and _torch.is_plain(value):
             return self.ranks.exchange(value.cpu() if self.ranks.rank == 0 else None)[0]
+        value = _torch.local(value).to(self.ranks.device, dtype)
         if param is None or not param.shape:
-            value = _torch.local(value)
             return self.ranks.from_first(value) if _torch.is_plain(value) else value
         rows = param.shape[0]
         chunk = rows_per_rank(rows, self.ranks.world)
-        return self.ranks.concatenate(_torch.local(value), rows, chunk)
+        return self.ranks.concatenate(value, rows, chunk)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -69,7 +70,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """
     contents = Contents(model, "full_state_dict")
     state = contents.state
-    for keys, value in contents.whole_values():
+    for keys in contents.key_groups():
+        value = contents.whole(keys[0])
         if isinstance(value, torch.Tensor):
             value = value.to("cpu", copy=True)
         state.update(dict.fromkeys(keys, value))
@@ -84,14 +86,8 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """
     contents = Contents(model, "load_full_state_dict")
     values = _complete(contents.state, state)
-    for path, buffer in model.named_buffers():
-        if buffer.is_meta and not any(buffer is value for value in contents.state.values()):
-            raise ValueError(
-                f"the buffer '{path}' is on the meta device and is not part of a state dict, so "
-                "nothing can fill it. Build the module that holds it on a real device."
-            )
-
     device = contents.ranks.device
+    compute_buffers(model, device)
     shards: dict[Param, torch.Tensor] = {}
     for key, param in contents.params.items():
         if param not in shards:

@@ -1,0 +1,18 @@
+"""The buffers that no state dict holds."""
+
+import torch
+from torch import nn
+
+from tsharded.buffers import replace_buffers
+from tsharded.pretrained.first_values import Initializer
+
+
+def compute_buffers(model: nn.Module, device: torch.device) -> None:
+    """Fill those on the meta device, such as rotary frequencies, or raise."""
+    empty = [buffer for buffer in model.buffers() if buffer.is_meta]
+    if empty:
+        saved = set(map(id, model.state_dict(keep_vars=True).values()))
+        empty = [buffer for buffer in empty if id(buffer) not in saved]
+    if empty:
+        (values,) = Initializer(model, device).values([empty], seed=0)
+        replace_buffers(model, {buffer: values[id(buffer)] for buffer in empty})

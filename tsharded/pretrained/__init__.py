@@ -1,0 +1,1 @@
+"""Models as the Hugging Face libraries store them: loading, first values, and export."""

@@ -1,0 +1,153 @@
+"""Every use of transformers' private API. It is imported only if the model is one of its own."""
+
+import copy
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def is_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def saves_as_usual(module: Any) -> bool:
+    """Whether `save_pretrained` is transformers' own."""
+    return is_model(module) and type(module).save_pretrained.__module__.startswith("transformers.")
+
+
+def initializer(model: Any) -> Callable[[nn.Module], None]:
+    return model._init_weights
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """From each name that is tied to another, to that one. The model's own dict."""
+    return vars(model).get("all_tied_weights_keys", {})
+
+
+def may_be_missing(model: Any, key: str) -> bool:
+    return _matches(getattr(model, "_keys_to_ignore_on_load_missing", None) or (), key)
+
+
+def may_be_unused(model: Any, key: str) -> bool:
+    """Old checkpoints hold masks and other buffers that are now computed."""
+    own = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return _matches([*own, r"\.inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$"], key)
+
+
+def is_never_saved(model: Any, key: str) -> bool:
+    return key in (getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def _matches(patterns: Iterable[str], key: str) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
+# Names in files, and names in the model
+
+
+@dataclass
+class Recipe:
+    """How some of a file's tensors become `first` and perhaps more of the model's."""
+
+    model: Any
+    first: str
+    converter: Any = None  # None if one tensor is just renamed.
+    sources: dict[str, str] = field(default_factory=dict)  # The converter's pattern for each.
+
+    def convert(self, read: Callable[[str], torch.Tensor], rows: slice) -> dict[str, torch.Tensor]:
+        """`rows` are for `stacks_rows`, and choose among the sources."""
+        converter = copy.deepcopy(self.converter)
+        for pattern in dict.fromkeys(self.sources.values()):
+            for name in [name for name, its in self.sources.items() if its == pattern][rows]:
+                converter.add_tensor(self.first, name, pattern, read(name))
+        results = converter.convert(self.first, model=self.model, config=self.model.config)
+        return {key: v[0] if isinstance(v, list) else v for key, v in results.items()}
+
+    @property
+    def stacks_rows(self) -> bool:
+        """Whether each row of the result comes from sources of its own, as an expert's does."""
+        first, *others = (
+            (type(op).__name__, getattr(op, "dim", 0)) for op in self.converter.operations
+        )
+        return first == ("MergeModulelist", 0) and all(
+            name == "Concatenate" and dim > 0 for name, dim in others
+        )
+
+
+class Naming:
+    """The renamings and conversions that `from_pretrained` would apply for `model`."""
+
+    def __init__(self, model: nn.Module, own: Mapping[str, torch.Tensor]) -> None:
+        self._model: Any = model
+        self._own = own
+        self._transforms = []
+        if is_model(model):
+            from transformers.conversion_mapping import get_model_conversion_mapping
+
+            self._transforms = get_model_conversion_mapping(self._model)
+
+    def recipes(self, names: Iterable[str]) -> list[Recipe]:
+        """For all of `names`, whether or not the model has what they become."""
+        if not is_model(self._model):
+            return [Recipe(self._model, name, None, {name: name}) for name in names]
+        from transformers import core_model_loading as loading
+
+        renamings = [t for t in self._transforms if isinstance(t, loading.WeightRenaming)]
+        converters = [t for t in self._transforms if isinstance(t, loading.WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        context = self._model.base_model_prefix, self._own
+        recipes: dict[str, Recipe] = {}
+        for name in sorted(names, key=loading.dot_natural_key):
+            key, pattern = loading.rename_source_key(name, renamings, converters, *context)
+            if key not in self._own and name in self._own:
+                key, pattern = loading.rename_source_key(name, [], [], *context)
+            recipe = recipes.setdefault(key, Recipe(self._model, key, by_pattern.get(pattern)))
+            recipe.sources[name] = pattern
+        return list(recipes.values())
+
+    def remember(self) -> None:
+        """Have the model saved later under the names that were just read."""
+        if is_model(self._model):
+            self._model._weight_conversions = [t for t in self._transforms if t.was_used()]
+
+
+def as_in_files(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+# Files beside the weights
+
+
+def adopt_settings(model: Any, source: str, folder: Path) -> None:
+    """What `from_pretrained` sets. A generation config that the user has changed is kept."""
+    model.name_or_path = model.config.name_or_path = source
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        kind = type(model.generation_config)
+        if model.generation_config == kind.from_model_config(model.config):
+            model.generation_config = kind.from_pretrained(folder)
+
+
+def save_settings(model: Any, folder: Path, dtype: torch.dtype | None, untied: bool) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if each is not None:
+            each.dtype = dtype
+            if untied and getattr(each, "tie_word_embeddings", False):
+                each.tie_word_embeddings = False
+    if model._auto_class is not None:
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)

@@ -1,0 +1,206 @@
+"""A sharded model as a folder that `from_pretrained` opens."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tsharded.api import gathered
+from tsharded.checkpoint.full import Contents
+from tsharded.checkpoint.team import Team, team_of
+from tsharded.pretrained import _transformers, adapters
+from tsharded.pretrained.files import ALL, WEIGHT_FILES, Writer
+from tsharded.pretrained.source import TOKENIZER_FILES, tokenizer_files
+from tsharded.pretrained.wholes import Whole, merged_wholes, wholes_of
+
+FILE_BYTES = 2 * 10**9
+
+State = dict[str, torch.Tensor]
+Batch = tuple[list[str], Callable[[State], State]]  # Keys that are gathered together, and renamed.
+
+
+def export(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    tokenizer: Any = None,
+    merge: bool = False,
+) -> None:
+    """Write the weights to the folder `path` as safetensors. Every rank must call this.
+
+    A transformers model also gets its config and tokenizer, so `from_pretrained` opens the folder.
+    Of a PEFT model, the adapter is written. Rank 0 does the writing, one tensor at a time. The
+    folder's files are replaced only once all the new ones are whole.
+
+    Args:
+        dtype: Of floating parameters. By default, each has the dtype that it arrived in.
+        tokenizer: Or a processor. By default the one that came with the weights, unless the folder
+            has one already.
+        merge: Write a PEFT model's base with the adapter added in. The model is not changed.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype={dtype!r} is not a floating dtype, such as torch.bfloat16.")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
+    folder, contents = Path(path), Contents(model, "export")
+    if merge and not adapters.has_adapters(model):
+        raise ValueError("merge=True needs a PEFT model, and this one has no adapters.")
+    wholes = merged_wholes(model, contents, dtype) if merge else wholes_of(contents, dtype)
+    base, team = adapters.base_of(model), team_of(contents.ranks)
+    streams = merge or not hasattr(model, "save_pretrained")
+    streams |= _transformers.saves_as_usual(model) and not adapters.has_adapters(model)
+
+    stage = None
+    try:
+        stage = team.first(partial(_make_stage, folder, merge))
+        if streams:
+            _stream(base if merge else model, wholes, stage, team)
+        else:
+            _save_its_own_way(model, wholes, stage, team)
+        team.first(partial(_add_tokenizer, base, tokenizer, stage, folder))
+        team.first(partial(_publish, stage, folder))
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise OSError(f"could not export the model to {folder}: {error}") from error
+    finally:
+        if stage is not None and team.rank == 0:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def _make_stage(folder: Path, merge: bool) -> Path:
+    if merge and (folder / "adapter_config.json").exists():
+        raise ValueError("it holds an adapter, which from_pretrained would apply a second time")
+    folder.mkdir(parents=True, exist_ok=True)
+    for left in folder.glob(".tsharded-export-*"):  # By a process that was killed.
+        shutil.rmtree(left, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=".tsharded-export-", dir=folder))
+
+
+def _stream(model: nn.Module, wholes: dict[str, Whole], stage: Path, team: Team) -> None:
+    likes = {key: wholes[key].like for key in _keys_to_write(model, wholes)}
+    batches: list[Batch] = [([key], dict) for key in likes]
+    limit = math.inf  # Only transformers' loader knows how to read several files.
+    if _transformers.is_model(model):
+        limit = FILE_BYTES
+        likes, batches = team.run(partial(_in_stored_form, model, likes)) or (likes, batches)
+        team.first(partial(_save_settings, model, wholes, stage))
+    writer: Any = team.run(lambda: Writer(stage, likes, limit) if team.rank == 0 else None)
+
+    def write(rename: Callable[[State], State], state: State) -> None:
+        for name, tensor in rename(state).items():
+            writer.write(name, tensor)
+
+    for keys, rename in batches:
+        team.first(partial(write, rename, {key: wholes[key].gather() for key in keys}))
+    team.first(lambda: writer.check_complete())
+
+
+def _keys_to_write(model: nn.Module, wholes: dict[str, Whole]) -> list[str]:
+    """safetensors stores no ties, so a tied weight is written under one name."""
+    if not _transformers.is_model(model):
+        first = {whole: key for key, whole in reversed(wholes.items())}
+        return [key for key, whole in wholes.items() if first[whole] == key]
+    # transformers restores only the ties that the model declares.
+    leaders = _transformers.declared_ties(model)
+    return [
+        key
+        for key, whole in wholes.items()
+        if wholes.get(leaders.get(key, "")) is not whole
+        and not _transformers.is_never_saved(model, key)
+    ]
+
+
+def _in_stored_form(model: nn.Module, likes: State) -> tuple[State, list[Batch]] | None:
+    """Under the names that the architecture's checkpoints have, which other programs expect.
+
+    Reading those names back shows which keys belong together. If that does not give the model
+    again, there is no result, and the model's own names are used: `from_pretrained` takes both.
+    """
+    stored = _transformers.as_in_files(model, dict(likes))
+    batches: list[Batch] = []
+    back: State = {}
+    for recipe in _transformers.Naming(model, likes).recipes(stored):
+        if recipe.converter is None:
+            name = next(iter(recipe.sources))
+            made = {recipe.first: stored[name]}
+            batches.append(([recipe.first], partial(_rename, name)))
+        else:
+            made = recipe.convert(stored.__getitem__, ALL)
+            batches.append((list(made), partial(_transformers.as_in_files, model)))
+        back |= made
+    same = {k: v.shape for k, v in back.items()} == {k: v.shape for k, v in likes.items()}
+    return (stored, batches) if same else None
+
+
+def _rename(name: str, state: State) -> State:
+    return dict(zip([name], state.values(), strict=True))
+
+
+def _save_settings(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> None:
+    sizes: Counter[torch.dtype] = Counter()
+    for whole in set(wholes.values()):
+        if whole.is_parameter and whole.like.is_floating_point():
+            sizes[whole.like.dtype] += whole.like.numel()
+    # An adapter on the embedding or the head parts them.
+    ties = [(wholes.get(a), wholes.get(b)) for a, b in _transformers.declared_ties(model).items()]
+    untied = bool(ties) and all(first is not second for first, second in ties)
+    _transformers.save_settings(
+        model, stage, max(sizes, key=sizes.__getitem__, default=None), untied
+    )
+
+
+def _save_its_own_way(model: Any, wholes: dict[str, Whole], stage: Path, team: Team) -> None:
+    """`save_pretrained` takes all at once, but for an adapter that leaves out most of the model."""
+    unneeded = adapters.frozen_layer_weights(model)
+    values = {}
+    for key, whole in wholes.items():
+        if whole not in values:
+            value = whole.like if key in unneeded else whole.gather()
+            keep = team.rank == 0 and not value.is_meta
+            values[whole] = value.to("cpu", copy=True).contiguous() if keep else whole.like
+    state = {key: values[whole] for key, whole in wholes.items()}
+
+    def save() -> None:
+        model.save_pretrained(stage, state_dict=state)
+        if not any(stage.rglob("*.safetensors")):
+            raise OSError("save_pretrained wrote no weights. Use a mesh that starts at rank 0.")
+
+    # PEFT runs a learned prompt's encoder to save it, and only rank 0 is there to do so.
+    prompts = dict(model.named_children()).get("prompt_encoder")
+    with nullcontext() if prompts is None else gathered(prompts):
+        team.first(save)
+
+
+def _add_tokenizer(base: nn.Module, tokenizer: Any, stage: Path, folder: Path) -> None:
+    if tokenizer is not None:
+        tokenizer.save_pretrained(stage)
+    elif _transformers.is_model(base) and not any(any(folder.glob(p)) for p in TOKENIZER_FILES):
+        for file in tokenizer_files(str(base.name_or_path)):
+            shutil.copyfile(file, stage / file.name)
+
+
+def _publish(stage: Path, folder: Path) -> None:
+    new = sorted(path for path in stage.rglob("*") if path.is_file())
+    for path in new:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    # Old weights go first and the index comes last, so that no reader can get a mix of two models.
+    if any(WEIGHT_FILES.fullmatch(path.name) for path in new):
+        for old in sorted(folder.iterdir(), reverse=True):
+            if WEIGHT_FILES.fullmatch(old.name):
+                old.unlink()
+    for path in sorted(new, key=lambda path: bool(WEIGHT_FILES.fullmatch(path.name))):
+        target = folder / path.relative_to(stage)
+        target.parent.mkdir(exist_ok=True)
+        if not (path.name == "README.md" and target.exists()):  # PEFT's blank model card.
+            path.replace(target)
+    shutil.rmtree(stage)

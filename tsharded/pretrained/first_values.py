@@ -1,0 +1,96 @@
+"""Runs a model's own initialisers for a few of its tensors, while the others have no memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from tsharded import _torch
+from tsharded.pretrained import _transformers, adapters
+from tsharded.pretrained.slots import Slot, holding, meta_like, slots_of
+
+Init = Callable[[nn.Module], object]
+
+
+class Initializer:
+    """The initialisers are those of transformers and PEFT, or else `reset_parameters`."""
+
+    def __init__(self, model: nn.Module, device: torch.device, init: Init | None = None) -> None:
+        self._model, self._device, self._init = model, device, init
+        self._slots = slots_of(model)
+        self._tensors = {slot: slot.get() for slot in self._slots.values()}
+
+    def values(
+        self, groups: Sequence[Sequence[torch.Tensor]], seed: int
+    ) -> Iterator[dict[int, torch.Tensor]]:
+        """For each group of the model's tensors in turn, whole new values by the old ones' ids."""
+        with holding({slot: meta_like(tensor) for slot, tensor in self._tensors.items()}):
+            for number, group in enumerate(groups):
+                with _seeded(self._device, seed + number):
+                    values = self._compute(group)
+                yield values
+                del values
+
+    def _compute(self, group: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        blanks = {id(tensor): self._blank(tensor) for tensor in group}
+        slots = {slot: blanks[id(old)] for slot, old in self._tensors.items() if id(old) in blanks}
+        with holding(slots):
+            given = {slot: (slot.get(), _torch.version(slot.get())) for slot in slots}
+
+            def is_set(slot: Slot) -> bool:
+                tensor = slot.get()
+                if tensor.is_meta:
+                    return False
+                if tensor.is_floating_point() or tensor.is_complex():
+                    return not tensor.isnan().any()
+                return tensor is not given[slot][0] or _torch.version(tensor) != given[slot][1]
+
+            self._visit(self._model, None, {slot.module for slot in slots}, slots, is_set)
+            values = {id(self._tensors[s]): s.get().detach() for s in slots if is_set(s)}
+        for path, slot in self._slots.items():
+            if slot in slots and id(self._tensors[slot]) not in values:
+                raise ValueError(
+                    f"'{path}' is on the meta device, and nothing gives it values. Set it in its "
+                    "module's reset_parameters(), or build that module on a real device."
+                )
+        return values
+
+    def _visit(
+        self,
+        module: nn.Module,
+        owner: nn.Module | None,
+        holders: set[nn.Module],
+        slots: dict[Slot, torch.Tensor],
+        is_set: Callable[[Slot], bool],
+    ) -> bool:
+        """Children first, as their parents may overrule them. False if nothing here is wanted."""
+        owner = module if _transformers.is_model(module) else owner
+        below = [self._visit(child, owner, holders, slots, is_set) for child in module.children()]
+        if not (module in holders or any(below)):
+            return False
+        if owner is not None:
+            _transformers.initializer(owner)(module)
+        if owner is None or not all(is_set(slot) for slot in slots if slot.module is module):
+            for name in ("reset_parameters", "_reset_parameters"):
+                if hasattr(type(module), name):
+                    getattr(module, name)()
+        adapters.reset_adapter(module, self._model)
+        if self._init is not None:
+            self._init(module)
+        return True
+
+    def _blank(self, like: torch.Tensor) -> torch.Tensor:
+        inexact = like.is_floating_point() or like.is_complex()
+        value = torch.nan if inexact else 0
+        return torch.full(like.shape, value, dtype=like.dtype, device=self._device)
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []), torch.device(device):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,0 +1,59 @@
+"""First values for a model that was sharded on the meta device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from tsharded.buffers import replace_buffers
+from tsharded.checkpoint.full import Contents
+from tsharded.hooks import runtimes_in
+from tsharded.param import Param
+from tsharded.pretrained.first_values import Init, Initializer
+from tsharded.ranks import Ranks
+
+
+def initialize(model: nn.Module, init: Init | None = None) -> None:
+    """Give first values to all of a sharded model that is still on the meta device.
+
+    It works one unit at a time, from rank 0's random state, so the values are the same on any
+    number of ranks. Every rank must call this.
+
+    Args:
+        init: Called for each module, children first, after the module's own initialiser: that of
+            transformers, or `reset_parameters`. It is called again for each unit below the
+            module, with the other units' tensors on the meta device.
+    """
+    ranks = Contents(model, "initialize").ranks
+    empty = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]
+    if not empty:
+        raise ValueError(
+            "tsharded.initialize found nothing on the meta device. Build the model inside `with "
+            'torch.device("meta"):`, and shard it without `weights`.'
+        )
+    give_first_values(model, empty, ranks, init)
+
+
+def give_first_values(
+    model: nn.Module, tensors: Sequence[torch.Tensor], ranks: Ranks, init: Init | None = None
+) -> None:
+    """`tensors` are masters and buffers of `model`. After an error, none has changed."""
+    wanted = set(map(id, tensors))
+    units = [unit for runtime in runtimes_in(model, "initialize") for unit in runtime.units]
+    params = [[param for param in unit.params if id(param.master) in wanted] for unit in units]
+    buffers = [buffer for buffer in model.buffers() if id(buffer) in wanted]
+    # Buffers have a turn of their own, which does not depend on the units.
+    groups: list[Sequence[torch.Tensor]] = [buffers, *([p.master for p in of] for of in params)]
+    seed = ranks.exchange(int(torch.randint(1 << 62, (), device="cpu")))[0]
+
+    shards: dict[Param, torch.Tensor] = {}
+    filled: dict[torch.Tensor, torch.Tensor] = {}
+    turns = Initializer(model, ranks.device, init).values(groups, seed)
+    for members, values in zip([[], *params], turns, strict=True):
+        filled |= {buffer: values[id(buffer)] for buffer in buffers if id(buffer) in values}
+        shards |= {p: p.rows_of(values[id(p.master)]).to(p.home, copy=True) for p in members}
+        values.clear()
+    replace_buffers(model, filled)
+    while shards:
+        param, shard = shards.popitem()
+        param.replace_shard(shard)
