@@ -1,9 +1,12 @@
 """A small training run with one of each awkward thing, and ways to compare two of them."""
 
 import copy
+import os
 import random
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -113,3 +116,27 @@ def seed_all(seed):
 def draws():
     on_device = torch.rand((), device=DEVICE).item()
     return random.random(), np.random.rand(), torch.rand(()).item(), on_device
+
+
+def names_in(folder):
+    return on_first(lambda: {file.name for file in folder.iterdir()})
+
+
+@contextmanager
+def refused(run, kind, message):
+    """The error comes on this rank too, and changes neither `run` nor the random state."""
+    before, generator = run.state(), torch.get_rng_state()
+    with pytest.raises(kind, match=message):
+        yield
+    assert_same(run.state(), before)
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+class Trap:
+    """Unpickling it creates a folder."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)

@@ -1,6 +1,8 @@
 """A run that is saved and loaded goes on as if it had never stopped."""
 
+import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -220,3 +222,19 @@ def test_a_language_model_resumes_exactly(kind, tmp_path):
     task_loss("llama", second[0], 0, 0)  # Whatever a forward leaves behind must not go stale.
     tsharded.load(tmp_path, *second)
     torch.testing.assert_close(step(*second, 1), expected, rtol=0, atol=0)
+
+
+def test_the_old_optimizer_state_is_freed_before_the_new_is_read(tmp_path):
+    run = Run().train([0])
+    run.save(tmp_path)
+    old = weakref.ref(run.optimizer.state[run.model.blocks[0].weight]["exp_avg"])
+    alive, read_into = [], Reader.read_into
+
+    def watching(reader, target, item, box):
+        if item.path[-1] == "exp_avg":
+            alive.append(old() is not None)
+        return read_into(reader, target, item, box)
+
+    with mock.patch.object(Reader, "read_into", watching):
+        run.load(tmp_path)
+    assert set(alive) == {False}

@@ -2,25 +2,31 @@
 
 import pickle
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from tsharded.checkpoint.items import Box, Item
+from tsharded.checkpoint.items import Box, Chunk, Item
 
 
 def leaves(state: dict[str, Any]) -> list[tuple[tuple[str | int, ...], Any]]:
     """The items that `dcp.save` would make of `state`, each with its path."""
     flat, paths = flatten_state_dict(state)
     return [(paths[key], value) for key, value in flat.items()]
+
+
+def view(file: Any, chunk: Chunk) -> IO[bytes]:
+    """A part of `file` as a stream, from which `torch.load` reads only what it needs."""
+    return _create_file_view(file, chunk.start, chunk.length)  # type: ignore[return-value]
 
 
 def own_box(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:

@@ -13,6 +13,7 @@ from tsharded.checkpoint.model_state import ModelLoad, stored_name
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
 from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.team import team_of
+from tsharded.hooks import runtimes_in
 
 
 def load(
@@ -24,8 +25,9 @@ def load(
     The random state is restored too, and a model on the meta device is given memory. If the
     checkpoint is damaged or does not fit, nothing is changed.
     """
-    contents = Contents(model, "load")
-    ranks, team = contents.ranks, team_of(contents.ranks)
+    ranks = runtimes_in(model, "load")[0].ranks
+    team = team_of(ranks)
+    contents = team.run(lambda: Contents(model, "load"))
     team.run(background.settle)
     folder = team.folder(path)
     reader = team.run(lambda: Reader(folder))

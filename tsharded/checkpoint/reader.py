@@ -8,12 +8,14 @@ import os
 import pickle
 import zipfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-from tsharded.checkpoint import background
+from tsharded.checkpoint import _dcp, background
 from tsharded.checkpoint.errors import damaged, parsing
 from tsharded.checkpoint.items import Box, Chunk, Item
 from tsharded.checkpoint.manifest import (
@@ -75,11 +77,10 @@ class Reader:
             if self.manifest is not None:
                 self.manifest.verify(self.folder, name)
             for chunk, item in self._chunks[name].items():
-                data = self._bytes(chunk)
                 if self.manifest is None:
-                    _check_archive(self.folder / name, data)
+                    self._check_crcs(chunk)
                 if item.dtype is not None:
-                    self._load(item, chunk, data, "meta")
+                    self._load(item, chunk, "meta")
 
     def section(self, name: str) -> Any:
         """A part of `state`, with an `Item` for each tensor."""
@@ -98,14 +99,13 @@ class Reader:
     def read_into(self, target: torch.Tensor, item: Item, box: Box) -> torch.Tensor:
         """Fill `target` with the part `box` of a tensor, one chunk in memory at a time."""
         for chunk, part in item.parts_in(box):
-            stored = self._load(item, chunk, self._bytes(chunk))
-            target[part.within(box)].copy_(stored[part.within(chunk.box)])
+            target[part.within(box)].copy_(self._load(item, chunk)[part.within(chunk.box)])
         return target
 
     def read(self, item: Item, box: Box | None = None) -> Any:
         """An item's value on the CPU, or the part `box` of it."""
         if item.dtype is None:
-            return self._load(item, item.chunks[0], self._bytes(item.chunks[0]))
+            return self._load(item, item.chunks[0])
         box = box or Box.whole(item.shape)
         self.check_covers(item, box)
         return self.read_into(torch.empty(box.sizes, dtype=item.dtype, device="cpu"), item, box)
@@ -117,15 +117,25 @@ class Reader:
         if size_of(self.folder / chunk.file) < chunk.start + chunk.length:
             raise damaged(self.folder / chunk.file, "is cut short")
 
-    def _bytes(self, chunk: Chunk) -> io.BytesIO:
+    @contextmanager
+    def _opened(self, chunk: Chunk) -> Iterator[IO[bytes]]:
         self._check_length(chunk)
-        with (self.folder / chunk.file).open("rb") as stream:
-            stream.seek(chunk.start)
-            return io.BytesIO(stream.read(chunk.length))
+        with parsing(file := self.folder / chunk.file), file.open("rb") as stream:
+            yield _dcp.view(stream, chunk)
 
-    def _load(self, item: Item, chunk: Chunk, data: io.BytesIO, device: str = "cpu") -> Any:
+    def _check_crcs(self, chunk: Chunk) -> None:
+        """With no manifest there are still the CRCs that `torch.save` writes and never reads."""
+        with (
+            self._opened(chunk) as data,
+            zipfile.ZipFile(io.BytesIO(data.read(chunk.length))) as archive,
+        ):
+            has_crcs = any(member.CRC for member in archive.infolist())  # They can be turned off.
+            if has_crcs and archive.testzip() is not None:
+                raise ValueError("a chunk does not have the checksum that it was saved with")
+
+    def _load(self, item: Item, chunk: Chunk, device: str = "cpu") -> Any:
         file = self.folder / chunk.file
-        with parsing(file):
+        with self._opened(chunk) as data:
             try:
                 value = torch.load(data, map_location=device, weights_only=True)
             except pickle.UnpicklingError:  # torch's message advises turning the check off.
@@ -136,15 +146,6 @@ class Reader:
             if (value.shape, value.dtype, value.layout) != expected:
                 raise ValueError(f"'{item.key}' is not the tensor that the metadata describes")
             return value.detach()
-
-
-def _check_archive(file: Path, data: io.BytesIO) -> None:
-    """With no manifest there are still the CRCs that `torch.save` writes and never reads."""
-    with parsing(file), zipfile.ZipFile(data) as archive:
-        has_crcs = any(member.CRC for member in archive.infolist())  # They can be turned off.
-        if has_crcs and archive.testzip() is not None:
-            raise damaged(file, "does not have the checksum that it was saved with")
-    data.seek(0)
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:

@@ -23,6 +23,7 @@ from tsharded.checkpoint.items import Box, Chunk, Item
 from tsharded.checkpoint.manifest import Digest, file_name
 from tsharded.checkpoint.snapshot import Piece, Snapshot
 from tsharded.checkpoint.team import Team, side_team_of, team_of
+from tsharded.hooks import runtimes_in
 
 
 class _Written(NamedTuple):
@@ -50,8 +51,8 @@ def save(
             nobody asks it for its result, a failure is raised by the next `save` or `load`, or
             at exit.
     """
-    contents = Contents(model, "save")
-    team = team_of(contents.ranks)
+    team = team_of(runtimes_in(model, "save")[0].ranks)
+    contents = team.run(lambda: Contents(model, "save"))
     team.run(pending.settle)
     folder = team.folder(path)
     snapshot = team.run(lambda: Snapshot(contents, optimizer, extra))
