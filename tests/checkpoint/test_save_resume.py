@@ -238,3 +238,13 @@ def test_the_old_optimizer_state_is_freed_before_the_new_is_read(tmp_path):
     with mock.patch.object(Reader, "read_into", watching):
         run.load(tmp_path)
     assert set(alive) == {False}
+
+
+def test_a_meta_models_rotary_frequencies_are_computed(tmp_path):
+    first = tsharded.shard(build("llama"), precision="fp32")
+    tsharded.save(tmp_path, first)
+    with torch.device("meta"):
+        second = type(first)(first.config)
+    mesh = first.lm_head.weight.device_mesh
+    tsharded.load(tmp_path, tsharded.shard(second, precision="fp32", mesh=mesh))
+    torch.testing.assert_close(*(task_loss("llama", model, 0, 0) for model in (second, first)))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tsharded.checkpoint import background, foreign, random_state
+from tsharded.checkpoint.buffers import compute_buffers
 from tsharded.checkpoint.errors import parsing
 from tsharded.checkpoint.full import Contents
 from tsharded.checkpoint.model_state import ModelLoad, stored_name
@@ -39,6 +40,7 @@ def load(
     team.run(lambda: reader.verify(ranks.rank, ranks.world))
     plan = team.run(lambda: _Plan(reader, contents, model, optimizer))
     with torch.inference_mode(False), torch.no_grad():
+        team.run(lambda: compute_buffers(model, ranks.device))
         team.run(plan.apply)
     return plan.extra
 

@@ -53,10 +53,6 @@ class ModelLoad:
         for name, key in own.items():
             if name not in saved and (is_extra_state(key) or id(contents.state[key]) not in named):
                 problems.append(f"'{name}' is missing")
-        held = set(map(id, contents.state.values()))
-        for name, buffer in model.named_buffers():
-            if buffer.is_meta and id(buffer) not in held:
-                problems.append(f"the buffer '{name}' is on the meta device, and in no state dict")
         check_fit(problems, "model", "Build the model as it was when the checkpoint was saved.")
 
     def _take(self, key: str, saved: Any) -> str | None:
