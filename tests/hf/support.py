@@ -1,7 +1,10 @@
 """Trainers on tiny models, in ranks that look as if torchrun had started them."""
 
+import gc
+import importlib
 import os
 from contextlib import contextmanager
+from functools import cache
 from unittest import mock
 
 import torch
@@ -15,11 +18,21 @@ from tests.pool import DEVICE
 BATCH = 12  # Global: 1, 2 and 3 ranks can each take it in two microbatches.
 
 
+@cache
+def _import_once():
+    """Trainer collects garbage at each `train`, which need not walk through these libraries."""
+    for name in ("peft", "tsharded.hf"):
+        importlib.import_module(name)
+    gc.collect()
+    gc.freeze()
+
+
 @contextmanager
 def launched(alone=False):
     """torchrun's environment; or with `alone` none, so that accelerate sees a single process."""
     from accelerate.state import AcceleratorState, GradientState
 
+    _import_once()
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
     gpu = torch.cuda.current_device() if DEVICE == "cuda" else -1
@@ -66,6 +79,7 @@ def arguments(folder, kind=None, **options):
         "max_steps": 4,
         "learning_rate": 3e-3,
         "weight_decay": 0.1,
+        "data_seed": 0,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",

@@ -1,0 +1,30 @@
+"""Trainer's mixed precision, which accelerate leaves out for a model that it did not wrap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.utils import convert_to_fp32
+from torch import nn
+
+from tsharded.casts import DTYPES
+
+
+class _Autocast:
+    """A `forward` under autocast, with fp32 outputs. Unlike a closure, it can be copied."""
+
+    def __init__(self, forward: Callable[..., Any], device: str, dtype: torch.dtype) -> None:
+        self.__wrapped__, self._device, self._dtype = forward, device, dtype
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self._device, self._dtype):
+            output = self.__wrapped__(*args, **kwargs)
+        return convert_to_fp32(output)
+
+
+def set_autocast(model: nn.Module, device: torch.device, mixed_precision: str) -> None:
+    """This replaces what an earlier Trainer set."""
+    if isinstance(model.forward, _Autocast):
+        model.forward = model.forward.__wrapped__
+    if mixed_precision != "no":
+        model.forward = _Autocast(model.forward, device.type, DTYPES[mixed_precision])

@@ -1,0 +1,83 @@
+"""The Trainer classes: which model, optimizer and precision they train with."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from tsharded.api import shard
+from tsharded.hf import refusals
+from tsharded.hf.autocast import set_autocast
+from tsharded.hf.checkpoints import last_whole
+from tsharded.hf.overrides import Overrides
+from tsharded.hooks import entry_of
+from tsharded.optim.adamw import AdamW
+
+
+class Trainer(Overrides):
+    """`transformers.Trainer` for a sharded model. It takes the same arguments.
+
+    A model that is not sharded yet is sharded here, in the precision that `args` asks for. To
+    combine this with another subclass, inherit from both: `class Mine(Trainer, Other)`.
+    """
+
+    model: nn.Module
+
+    def create_accelerator_and_postprocess(self) -> None:
+        # This runs after a subclass's own `__init__` has built its model and added adapters.
+        refusals.check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:
+            # accelerate ignores fp16 on a CPU, but a model sharded in fp16 does not.
+            accelerator.scaler = torch.amp.GradScaler(accelerator.device.type)
+            accelerator.native_amp = True
+        if self.model is not None:
+            self._adopt(self.model)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return self._adopt(super().call_model_init(trial))
+
+    def _adopt(self, model: nn.Module) -> nn.Module:
+        mixed = self.accelerator.mixed_precision
+        if entry_of(model) is None:
+            shard(model, precision="fp32" if mixed == "no" else mixed)
+        entry = entry_of(model)
+        assert entry is not None
+        if entry.path:
+            raise ValueError(
+                f"Trainer got '{entry.path}', a part of a sharded model. Pass the whole model."
+            )
+        refusals.check_model(entry.runtime, self.args, mixed)
+        set_autocast(model, self.args.device, mixed)
+        return model
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+        refusals.check_optimizer_name(getattr(args.optim, "value", args.optim))
+        kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        # Ours is the same update, without DTensor's dispatch for each parameter.
+        return (AdamW, options) if options.pop("fused", False) else (kind, options)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        refusals.check_optimizer(optimizer)
+        return optimizer
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole(self.args.output_dir)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer` for a sharded model. See `Trainer`."""
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        # transformers' own keeps the repeated examples that fill the ranks' last batch.
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        return super().evaluation_loop(*args, **kwargs)
