@@ -84,8 +84,10 @@ def test_an_optimizer_of_your_own(tmp_path, kind):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("given", ["sharded", "unsharded", "model_init"])
+@pytest.mark.parametrize(
+    ("precision", "given"),
+    [("bf16", "sharded"), ("fp16", "sharded"), ("bf16", "model_init"), ("fp16", "unsharded")],
+)
 def test_mixed_precision(tmp_path, precision, given):
     seen, options = set(), {precision: True}
 

@@ -1,0 +1,94 @@
+"""Runs each script in examples/ on a tiny local model, and opens what it wrote."""
+
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.cli.conftest import tokenizer  # noqa: F401
+from tests.hf.support import launched
+from tests.models import build
+
+pytestmark = pytest.mark.ranks(2)
+
+
+@pytest.fixture
+def vocabulary(request):
+    return request.getfixturevalue("tokenizer")
+
+
+def saved(folder, *parts):
+    if dist.get_rank() == 0:
+        for part in parts:
+            part.save_pretrained(folder / "base")
+    dist.barrier()
+    return folder / "base"
+
+
+def run(name, **options):
+    """Returns the script's variables."""
+    script = Path(__file__).parents[1] / "examples" / f"{name}.py"
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    with launched(), mock.patch.object(sys, "argv", [script.name, *flags]):
+        variables = runpy.run_path(str(script), run_name="__main__")
+    dist.barrier()
+    return variables
+
+
+def opened(kind, folder):
+    import transformers
+
+    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder)
+
+
+def test_the_plain_loop_learns_and_resumes_bit_for_bit(tmp_path, vocabulary):
+    base = saved(tmp_path, build("llama"), vocabulary)
+    options = {"model": base, "seq_len": 16, "lr": 3e-3}
+    text = run("plain_loop", out=tmp_path / "whole", steps=6, **options)["sequences"][:32]
+    run("plain_loop", out=tmp_path / "parts", steps=4, **options)
+    assert run("plain_loop", out=tmp_path / "parts", steps=6, **options)["done"] == 4
+    folders = base, tmp_path / "whole/model", tmp_path / "parts/model"
+    before, whole, parts = (opened("CausalLM", f)(text, labels=text).loss for f in folders)
+    assert parts == whole < before - 0.3
+
+
+def test_trainer_with_lora_writes_an_adapter_that_helps(tmp_path, vocabulary):
+    import peft
+
+    base = saved(tmp_path, build("llama"), vocabulary)
+    variables = run("trainer_lora", model=base, out=tmp_path / "out", steps=6, lr=1e-2)
+    batch = variables["trainer"].data_collator(variables["examples"][:16])
+    before = opened("CausalLM", base)(**batch).loss
+    adapted = peft.PeftModel.from_pretrained(opened("CausalLM", base), tmp_path / "out")
+    assert adapted(**batch).loss < before - 0.2
+    assert variables["output"].shape[1] > variables["prompt"].input_ids.shape[1]
+
+
+def test_the_vision_transformer_learns_its_stripes(tmp_path):
+    base = saved(tmp_path, build("vit"))
+    variables = run("vision_fp16", model=base, out=tmp_path / "out", steps=15, lr=1e-3)
+    assert variables["logits"].dtype == torch.float16
+    images, labels = variables["stripes"](32)
+    guesses = opened("ImageClassification", tmp_path / "out")(images).logits.argmax(1)
+    assert (guesses == labels.cpu()).float().mean() > 0.9
+
+
+def test_the_multimodal_model_learns_its_words(tmp_path, vocabulary):
+    import transformers
+
+    # One second of sound makes the 12 frames that the tiny model takes.
+    sizes = {"feature_size": 8, "sampling_rate": 1200, "hop_length": 100, "chunk_length": 1}
+    vocabulary.pad_token = "<pad>"
+    base = saved(
+        tmp_path, build("whisper"), vocabulary, transformers.WhisperFeatureExtractor(**sizes)
+    )
+    variables = run("multimodal_bf16", model=base, out=tmp_path / "out", steps=6, lr=3e-3)
+    features, labels = variables["tunes"](8)
+    models = (opened("SpeechSeq2Seq", folder) for folder in (base, tmp_path / "out"))
+    before, after = (model(input_features=features, labels=labels).loss for model in models)
+    assert after < before - 0.5
+    assert (tmp_path / "out/preprocessor_config.json").exists()
