@@ -22,3 +22,22 @@ def llama(tmp_path_factory, tokenizer):
     build("llama").save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory, tokenizer):
+    """With dropout, so that a run depends on its random state."""
+    folder, model = tmp_path_factory.mktemp("gpt2"), build("gpt2")
+    model.config.resid_pdrop = 0.2
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Ten rows, so that a few steps go past the end of a pass."""
+    path = tmp_path_factory.mktemp("data") / "data.txt"
+    path.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(10, 19)))
+    return path

@@ -1,26 +1,65 @@
-import itertools
-
 import pytest
 import torch
 
-from tsharded.cli.batches import batches, tokenize
+from tsharded.cli.batches import Rows, shuffled
+from tsharded.cli.corpus import find_corpus, survey, write_corpus
 from tsharded.cli.errors import UserError
+from tsharded.cli.rate import rate_factor
 
 
-def test_rows_predict_each_token_once_and_mark_the_end_of_a_document(tokenizer):
-    rows = tokenize(["abcd", "ef</s>", "ghij"], tokenizer, seq_len=4)
-    texts = ["".join(tokenizer.convert_ids_to_tokens(row)) for row in rows]
-    assert texts == ["abcd</s>", "</s>ef</s>g", "ghij</s>"]
+def corpus_of(text, folder, tokenizer, seq_len, known=None):
+    (folder / "a.txt").write_text(text)
+    return write_corpus(folder / "tokens", [folder / "a.txt"], tokenizer, known, seq_len)
 
 
-def test_too_little_data_is_refused(tokenizer):
-    with pytest.raises(UserError, match="has 4 tokens, and one row needs 5"):
-        tokenize(["abc"], tokenizer, seq_len=4)
+def spelled(rows, tokenizer):
+    return ["".join(tokenizer.convert_ids_to_tokens(row)) for row in rows]
 
 
-@pytest.mark.parametrize("batch_size", [2, 7])
-def test_each_pass_takes_every_row_once_in_a_new_order(batch_size):
-    stream = batches(torch.arange(5).view(5, 1), batch_size, seed=0)
-    passes = torch.cat(list(itertools.islice(stream, 10))).view(-1, 5).tolist()
-    assert all(sorted(order) == [0, 1, 2, 3, 4] for order in passes)
-    assert len(set(map(tuple, passes))) > 1
+def test_rows_predict_each_token_once(tmp_path, tokenizer):
+    corpus = corpus_of("abcdefghijkl", tmp_path, tokenizer, seq_len=4)
+    assert spelled(corpus.read(range(len(corpus))), tokenizer) == ["abcde", "efghi", "ijkl</s>"]
+
+
+def test_tokens_are_found_again_only_if_whole(tmp_path, tokenizer):
+    corpus = corpus_of("abcdefgh", tmp_path, tokenizer, seq_len=4)
+    digest = survey([tmp_path / "a.txt"])
+    assert find_corpus(tmp_path / "tokens", digest, 4) == corpus
+    corpus.path.write_bytes(corpus.path.read_bytes()[::-1])
+    assert find_corpus(tmp_path / "tokens", digest, 4) is None
+
+
+def test_a_token_that_the_model_lacks_is_refused(tmp_path, tokenizer):
+    with pytest.raises(UserError, match="gives token 95, but the model has only 95"):
+        corpus_of("az", tmp_path, tokenizer, seq_len=1, known=95)
+
+
+@pytest.mark.parametrize("size", [2, 7])
+def test_each_pass_takes_every_row_once_but_for_those_held_out(tmp_path, tokenizer, size):
+    corpus = corpus_of("abcdefg", tmp_path, tokenizer, seq_len=1)
+    held_out, rows = Rows(corpus, range(len(corpus))).split(2)
+    held = spelled(held_out.part(0, 100)[:, :1], tokenizer)
+    drawn = torch.cat([rows.batch(step, size, seed=0) for step in range(1, 11)])
+    passes = spelled(drawn[:, 0].view(-1, 5), tokenizer)
+    assert all(sorted([*order, *held]) == list("abcdefg") for order in passes)
+    assert len(set(passes)) > 1
+    assert not torch.equal(rows.batch(1, 20, seed=0), rows.batch(1, 20, seed=1))
+
+
+def test_the_order_is_a_permutation_that_mixes_well():
+    for count in [*range(1, 20), 63, 64, 65, 1000]:
+        order = [shuffled(index, count, "key") for index in range(count)]
+        assert sorted(order) == list(range(count))
+    pairs = torch.tensor([range(999), order[:-1], order[1:]], dtype=torch.float64)
+    assert (torch.corrcoef(pairs) - torch.eye(3)).abs().max() < 0.1
+    assert 10**12 < shuffled(0, 10**15, "key") < 10**15
+
+
+@pytest.mark.parametrize("decay", ["none", "linear", "cosine"])
+def test_the_rate_rises_and_then_follows_transformers(decay):
+    from transformers import get_scheduler
+
+    name = "constant_with_warmup" if decay == "none" else decay
+    theirs = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), 4, 10).lr_lambdas[0]
+    ours = [rate_factor(step, 10, 4, decay) for step in range(1, 11)]
+    assert ours == pytest.approx([0.25, 0.5, 0.75, 1, *map(theirs, range(4, 10))])

@@ -1,39 +1,50 @@
-"""Turns documents into batches that do not depend on the number of ranks."""
+"""Says which rows a step takes, from the seed and the step alone and with no table of rows."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import hashlib
+from dataclasses import dataclass
 
 import torch
 
-from tsharded.cli.errors import UserError
+from tsharded.cli.corpus import Corpus
 
 
-def tokenize(documents: Sequence[str], tokenizer: Any, seq_len: int) -> torch.Tensor:
-    """Rows of `seq_len` + 1 tokens, cut from all documents joined by end-of-text tokens.
+@dataclass(frozen=True)
+class Rows:
+    """Some of a corpus's rows, spread over all of it."""
 
-    Neighbouring rows share a token, so that each token is predicted once.
+    corpus: Corpus
+    places: range
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def split(self, count: int) -> tuple["Rows", "Rows"]:
+        return Rows(self.corpus, self.places[:count]), Rows(self.corpus, self.places[count:])
+
+    def batch(self, step: int, size: int, seed: int) -> torch.Tensor:
+        """The global batch of `step`, counted from 1. Each pass has every row, in a new order."""
+        draws = (divmod(draw, len(self)) for draw in range((step - 1) * size, step * size))
+        return self._read([shuffled(at, len(self), f"{seed} {epoch}") for epoch, at in draws])
+
+    def part(self, start: int, size: int) -> torch.Tensor:
+        return self._read(list(range(len(self))[start : start + size]))
+
+    def _read(self, indices: list[int]) -> torch.Tensor:
+        rows = len(self.corpus)
+        return self.corpus.read(shuffled(self.places[index], rows, "split") for index in indices)
+
+
+def shuffled(index: int, count: int, key: str) -> int:
+    """Where the permutation of `range(count)` that `key` picks sends `index`.
+
+    A Feistel network permutes the numbers of so many bits. Repeating it until the result is in
+    range permutes the range.
     """
-    end = tokenizer.eos_token_id
-    pieces = []
-    for start in range(0, len(documents), 1024):
-        for ids in tokenizer(list(documents[start : start + 1024]), verbose=False)["input_ids"]:
-            closed = ids if end is None or ids[-1:] == [end] else [*ids, end]
-            pieces.append(torch.tensor(closed, dtype=torch.int32))
-    tokens = torch.cat(pieces)
-    if len(tokens) <= seq_len:
-        raise UserError(
-            f"the data has {len(tokens)} tokens, and one row needs {seq_len + 1}. Add data, or "
-            "lower --seq-len."
-        )
-    return tokens.unfold(0, seq_len + 1, seq_len)
-
-
-def batches(rows: torch.Tensor, batch_size: int, seed: int) -> Iterator[torch.Tensor]:
-    """Global batches without end, shuffled anew for each pass over the rows."""
-    generator = torch.Generator().manual_seed(seed)
-    order = torch.empty(0, dtype=torch.int64)
+    bits = max(2, (count.bit_length() + 1) // 2)
     while True:
-        while len(order) < batch_size:
-            order = torch.cat([order, torch.randperm(len(rows), generator=generator)])
-        yield rows[order[:batch_size]].long()
-        order = order[batch_size:]
+        left, right = divmod(index, 1 << bits)
+        for turn in range(4):
+            noise = hashlib.blake2s(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(noise)) % (1 << bits)
+        if (index := left << bits | right) < count:
+            return index

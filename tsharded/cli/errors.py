@@ -1,5 +1,43 @@
-"""The failure that the command line reports without a traceback."""
+"""What the command line reports without a traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
 
 
 class UserError(Exception):
     """Something that the user can fix. The message says what and how."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = (error.strerror or str(error)).rstrip(".")
+        raise UserError(
+            f"cannot write {path}: {reason}. Check the free space and the permissions there. No "
+            "checkpoint was lost, and --resume goes on from the last one."
+        ) from error
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # The hub, transformers and safetensors each have their own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"cannot load the model {name!r}: {reason}. --model takes a Hugging Face name, such "
+            "as distilbert/distilgpt2, or a folder written by save_pretrained."
+        ) from error
+
+
+def say(message: str) -> None:
+    """Tell the user something that is no result, without breaking a progress bar."""
+    tqdm.write(message, file=sys.stderr)

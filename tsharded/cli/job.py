@@ -2,100 +2,128 @@
 
 import re
 import time
-from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
-from tsharded.cli.batches import tokenize
-from tsharded.cli.documents import read_documents, sample_documents
-from tsharded.cli.errors import UserError
+from tsharded.cli.batches import Rows
+from tsharded.cli.corpus import Corpus, find_corpus, survey, write_corpus
+from tsharded.cli.errors import UserError, loading, say, writing
+from tsharded.cli.folder import Folder
+from tsharded.cli.model import describe_model
+from tsharded.cli.options import Options
+from tsharded.cli.settings import announcements, check_same, settings_of
 
 
 @dataclass(frozen=True)
 class Job:
-    model: str
+    options: Options
+    folder: Folder
+    settings: dict[str, Any]
     tokenizer: Any
-    rows: torch.Tensor
-    out: Path
-    steps: int
-    batch_size: int
-    lr: float
-    precision: str | None
-    kernels: str
-    seed: int
-
-
-def prepare(arguments: Namespace) -> Job:
-    name = arguments.model
-    documents = read_documents(arguments.data) if arguments.data else sample_documents()
-    with loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _check_config(config, name, arguments.seq_len)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if not tokenizer("Some text.", add_special_tokens=False)["input_ids"]:
-        raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer beside it.")
-    rows = tokenize(documents, tokenizer, arguments.seq_len)
-    known = getattr(config.get_text_config(), "vocab_size", None)
-    if known is not None and int(rows.max()) >= known:
-        raise UserError(
-            f"the tokenizer of {name} gives token {int(rows.max())}, but the model has only "
-            f"{known}. Resize the model's embeddings, or use its own tokenizer."
-        )
-    label = re.sub(r"[^\w.-]+", "-", Path(name).name)
-    return Job(
-        model=name,
-        tokenizer=tokenizer,
-        rows=rows,
-        out=arguments.out or Path("runs") / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}",
-        steps=arguments.steps,
-        batch_size=arguments.batch_size,
-        lr=arguments.lr,
-        precision=arguments.precision,
-        kernels=arguments.kernels,
-        seed=arguments.seed,
-    )
-
-
-def check_out(out: Path) -> None:
-    try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise UserError(f"{out} exists and is not an empty folder. Choose another --out.")
-    except OSError as error:
-        raise UserError(f"cannot use {out}: {error.strerror}. Choose another --out.") from error
+    rows: Rows
+    held_out: Rows | None
+    exported: int  # The step whose model is in the folder, or 0.
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # The hub, transformers and safetensors each have their own.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"cannot load the model {name!r}: {reason}. --model takes a Hugging Face name, such "
-            "as distilbert/distilgpt2, or a folder written by save_pretrained."
-        ) from error
+def prepared(options: Options) -> Iterator[Job | None]:
+    """Claim the run's folder and tokenize the data into it. There is no job if the run is over.
+
+    One process does this for all ranks.
+    """
+    _check_options(options)
+    label = re.sub(r"[^\w.-]+", "-", Path(options.model).name)
+    folder = Folder(options.out or Path("runs") / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
+    with folder.claimed(options.resume):
+        yield _prepare(options, folder)
 
 
-def _check_config(config: Any, name: str, seq_len: int) -> None:
-    kind = type(config)
-    # transformers lists encoders such as BERT as causal models, though they would see the answer.
-    sees_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
-        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    )
-    causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if not causal or sees_ahead or getattr(config, "is_encoder_decoder", False):
+def _prepare(options: Options, folder: Folder) -> Job | None:
+    record = folder.read_record() if folder.has_work() else None
+    with loading(options.model):
+        tokenizer, known = describe_model(options.model, options.seq_len)
+        settings = settings_of(options, None)
+
+    def check(digest: str | None) -> None:
+        settings["digests"]["data"] = digest
+        if record:
+            check_same(record["settings"], settings, folder.path)
+
+    def corpus_of(paths: Sequence[Path] | None, digest: str | None, flag: str) -> Corpus:
+        # Tokens that a run left before its first step may be another tokenizer's.
+        corpus = find_corpus(tokens, digest, options.seq_len) if record else None
+        if corpus is None:
+            corpus = write_corpus(tokens, paths, tokenizer, known, options.seq_len)
+        if not len(corpus):
+            raise UserError(
+                f"{flag} has {corpus.tokens} tokens, and one row needs {options.seq_len + 1}. Add "
+                "data, or lower --seq-len."
+            )
+        return corpus
+
+    # From the quickest check to the slowest.
+    check(None)
+    check(digest := survey(options.data))
+    held_digest = survey(options.eval_data) if options.eval_data else None
+    exported = record["exported"] if record and folder.model.exists() else 0
+    if not _has_steps_left(options, folder, exported):
+        return None
+    tokens = folder.scratch / "tokens"
+    corpus = corpus_of(options.data, digest, "--data")
+    check(corpus.digest)
+    rows, held_out = Rows(corpus, range(len(corpus))), None
+    if options.eval_data:
+        other = corpus_of(options.eval_data, held_digest, "--eval-data")
+        held_out = Rows(other, range(len(other)))
+    elif options.eval_share:
+        held_out, rows = rows.split(max(1, round(len(rows) * options.eval_share)))
+        if not len(rows):
+            raise UserError(
+                f"--eval-share {options.eval_share} leaves none of the {len(corpus)} rows to train "
+                "on. Add data, or lower it or --seq-len."
+            )
+    with writing(tokens):
+        for stale in set(tokens.iterdir()) - {
+            each.corpus.path for each in (rows, held_out) if each
+        }:
+            stale.unlink()
+
+    if not options.data:
+        say("No --data given: training on Python's language reference.")
+    for change in announcements(record["settings"], settings) if record else ():
+        say(change)
+    return Job(options, folder, settings, tokenizer, rows, held_out, exported)
+
+
+def _check_options(options: Options) -> None:
+    if options.resume and not options.out:
+        raise UserError("--resume needs --out, the folder of the run to continue.")
+    if options.eval_data and options.eval_share:
+        raise UserError("--eval-data and --eval-share both choose the held-out data. Give one.")
+    if options.eval_every and not (options.eval_data or options.eval_share):
+        raise UserError("--eval-every needs held-out data. Add --eval-data or --eval-share 0.05.")
+    if options.lora and find_spec("peft") is None:
+        raise UserError("--lora needs peft. Install it with `pip install peft`.")
+
+
+def _has_steps_left(options: Options, folder: Folder, exported: int) -> bool:
+    saved = folder.saved_steps()
+    reached = max([exported, *saved])
+    if reached > options.steps:
         raise UserError(
-            f"{name} is a {config.model_type} model, not a causal language model. Choose one such "
-            "as distilbert/distilgpt2, or train this one with tsharded.shard() in Python."
+            f"{folder.path} has reached step {reached}, which is past --steps {options.steps}. "
+            "Raise --steps, or choose another --out."
         )
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if limit is not None and 0 < limit < seq_len:
-        raise UserError(f"{name} takes {limit} tokens at most. Lower --seq-len from {seq_len}.")
+    if exported == options.steps:
+        print(f"The run has finished its {exported} steps. The model is in {folder.model}")
+        return False
+    if exported and not saved:
+        raise UserError(
+            f"{folder.path} has the model of step {exported}, but no checkpoint to go on from. "
+            f"Choose another --out, with --model {folder.model} to train that further."
+        )
+    return True

@@ -2,60 +2,101 @@
 
 import json
 import math
+import os
 import resource
-import time
+from array import array
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from tsharded.cli.errors import UserError
-from tsharded.cli.job import check_out
+from tsharded.cli.errors import writing
 
 
 class Report:
-    def __init__(self, out: Path, steps: int, device: torch.device) -> None:
-        check_out(out)
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            self._file = (out / "metrics.jsonl").open("x", encoding="utf-8", buffering=1)
-        except OSError as error:
-            raise UserError(
-                f"cannot write {out}: {error.strerror}. Choose another --out."
-            ) from error
-        self._device = device
-        self._bar = tqdm(total=steps, unit="step", dynamic_ncols=True)
-        self._time = time.perf_counter()
-        self.losses: list[float] = []
+    """Only rank 0 calls its methods."""
 
-    def step(self, loss: float, grad_norm: float, tokens: int) -> None:
-        then, self._time = self._time, time.perf_counter()
-        speed, memory = tokens / (self._time - then), self._peak_memory()
-        self.losses.append(loss)
-        record = {
-            "step": len(self.losses),
-            # JSON has no NaN or infinity.
-            "loss": loss if math.isfinite(loss) else None,
-            "grad_norm": grad_norm if math.isfinite(grad_norm) else None,
-            "tokens_per_second": round(speed, 1),
-            "peak_memory_bytes": memory,
-        }
-        self._file.write(json.dumps(record) + "\n")
-        status = f"loss {loss:.3f}, {speed:,.0f} tokens/s, {memory / 2**30:.1f} GiB"
-        self._bar.set_postfix_str(status, refresh=False)
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self._path, self._device = path, device
+        self._bar: tqdm[Any] | None = None
+        self._losses = array("d")
+        self._last: dict[str, Any] = {}
+        self._last_start = 0
+
+    def open(self, step: int, steps: int) -> dict[str, Any]:
+        """Cut the file back to `step`, and return that step's record if it is there."""
+        with writing(self._path), self._path.open("a+b") as file:
+            start = end = file.seek(0)
+            for line in file:
+                if record := _parse(line):
+                    if record["step"] > step:
+                        break
+                    self._remember(record, start)
+                    end = start + len(line)
+                start += len(line)
+            file.truncate(end)
+        self._bar = tqdm(initial=step, total=steps, unit="step", dynamic_ncols=True)
+        return self._last if self._last.get("step") == step else {}
+
+    def step(self, step: int, values: dict[str, float], tokens_per_second: float) -> None:
+        memory = self._peak_memory()
+        costs = {"tokens_per_second": round(tokens_per_second, 1), "peak_memory_bytes": memory}
+        self._write({"step": step} | _finite(values) | costs)
+        status = f"loss {values['loss']:.3f}, {tokens_per_second:,.0f} tokens/s"
+        assert self._bar is not None
+        self._bar.set_postfix_str(f"{status}, {memory / 2**30:.1f} GiB", refresh=False)
         self._bar.update()
 
+    def amend(self, values: dict[str, float]) -> None:
+        """Add to the last record."""
+        self._losses.pop()
+        with writing(self._path):
+            os.truncate(self._path, self._last_start)
+        self._write(self._last | _finite(values))
+
+    def sync(self) -> None:
+        """Makes sure that a checkpoint's steps outlast a power cut, as it does."""
+        with writing(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
+
     def close(self) -> None:
-        self._bar.close()
-        self._file.close()
+        if self._bar is not None:
+            self._bar.close()
 
     def summary(self) -> str:
-        count = max(1, len(self.losses) // 4)
-        first, last = (sum(part) / count for part in (self.losses[:count], self.losses[-count:]))
+        count = max(1, len(self._losses) // 4)
+        first, last = (sum(part) / count for part in (self._losses[:count], self._losses[-count:]))
         steps = "step" if count == 1 else f"{count} steps"
-        return f"Loss: {first:.3f} over the first {steps}, {last:.3f} over the last."
+        text = f"Loss: {first:.3f} over the first {steps}, {last:.3f} over the last."
+        if (held_out := self._last.get("eval_loss")) is not None:
+            text += f" Held-out loss: {held_out:.3f}."
+        return text
+
+    def _write(self, record: dict[str, Any]) -> None:
+        with writing(self._path), self._path.open("ab") as file:
+            self._remember(record, file.tell())
+            file.write(json.dumps(record).encode() + b"\n")
+
+    def _remember(self, record: dict[str, Any], start: int) -> None:
+        self._last, self._last_start = record, start
+        self._losses.append(math.nan if record["loss"] is None else record["loss"])
 
     def _peak_memory(self) -> int:
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _finite(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+        whole = isinstance(record["step"], int) and isinstance(record["loss"], float | int | None)
+    except (ValueError, TypeError, KeyError):
+        return None
+    return record if whole and line.endswith(b"\n") else None

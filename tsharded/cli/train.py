@@ -1,105 +1,108 @@
 """One rank's training loop."""
 
-import itertools
-import math
+import shutil
+import time
 from collections import defaultdict
-from typing import Any
-
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-import transformers
+from contextlib import closing, suppress
 
 import tsharded
-from tsharded.cli.batches import batches
-from tsharded.cli.errors import UserError
-from tsharded.cli.job import Job, loading
+from tsharded.cli.checkpoints import Checkpoints
+from tsharded.cli.errors import UserError, say, writing
+from tsharded.cli.job import Job
+from tsharded.cli.learner import Learner
 from tsharded.cli.report import Report
+from tsharded.cli.team import Team
 from tsharded.config import FP8_FORMATS
 
-MAX_GRAD_NORM = 1.0
-MAX_SKIPS = 25  # In a row. fp16's loss scale can halve 16 times before it reaches 1.
 
-
-def train(job: Job) -> None:
-    transformers.utils.logging.disable_progress_bar()
-    torch.manual_seed(job.seed)
-    with loading(job.model):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            job.model, dtype="auto", trust_remote_code=False
-        )
-    precision = job.precision or _default_precision()
-    try:
-        tsharded.shard(model.train(), precision=precision, kernels=job.kernels)
-    except ValueError as error:  # Such as fp8 on a GPU that has none.
-        raise UserError(str(error)) from error
-    rank, device = dist.get_rank(), model.device
-    torch.manual_seed(job.seed + rank)  # Each rank draws its own dropout.
-    optimizer = tsharded.AdamW(
-        model.parameters(), lr=job.lr, weight_decay=0.0, max_grad_norm=MAX_GRAD_NORM
-    )
-    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
-
-    report = None
-    if rank == 0:
-        ranks = f"{dist.get_world_size()} {device.type} rank{'s' * (dist.get_world_size() > 1)}"
-        print(f"{job.model} in {precision} on {ranks}, {len(job.rows):,} rows of data", flush=True)
-        if precision in FP8_FORMATS:
-            _print_bf16_layers(model)
-        report = Report(job.out, job.steps, device)
-    skips = 0
-    for batch in itertools.islice(batches(job.rows, job.batch_size, job.seed), job.steps):
-        share = _loss_share(model, batch, device)
-        scaler.scale(share).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-        loss = share.detach() / dist.get_world_size()
-        dist.all_reduce(loss)
-        assert optimizer.grad_norm is not None
-        grad_norm = optimizer.grad_norm.item()
-        if report:
-            report.step(loss.item(), grad_norm, tokens=batch[:, 1:].numel())
-        skips = 0 if math.isfinite(grad_norm) else skips + 1
-        if skips == min(MAX_SKIPS, job.steps):
-            raise UserError(
-                f"the gradients were not finite for {skips} steps in a row, so none was applied. "
-                "Lower --lr, or use --precision bf16 or fp32."
+def train(job: Job, team: Team) -> bool:
+    """Returns whether the run finished. If not, a SIGTERM stopped it and it is saved."""
+    options, folder = job.options, job.folder
+    learner, report = Learner(job, team), Report(folder.metrics, team.device)
+    checkpoints = Checkpoints(job, learner, report, team)
+    team.first(_introduce, job, learner, team)
+    if options.resume:
+        checkpoints.resume()
+    with team.deferring_sigterm():
+        team.first(folder.write_record, job.settings, job.exported)
+        with closing(report):
+            stopped = _take_steps(job, learner, report, checkpoints, team)
+        if stopped:
+            checkpoints.save()
+            team.first(
+                say,
+                f"Stopped by SIGTERM and saved at step {learner.step} of {options.steps}. To go "
+                f"on, run the same command with --resume --out {folder.path}",
             )
-
-    if report:
-        report.close()
-    tsharded.export(job.out / "model", model)
-    if report:
-        job.tokenizer.save_pretrained(job.out / "model")
-        print(f"{report.summary()} The model is in {job.out / 'model'}")
-    dist.destroy_process_group()
+        else:
+            _finish(job, learner, report, checkpoints, team)
+    return not stopped
 
 
-def _print_bf16_layers(model: Any) -> None:
+def _take_steps(
+    job: Job, learner: Learner, report: Report, checkpoints: Checkpoints, team: Team
+) -> bool:
+    """Returns whether a SIGTERM came."""
+    options = job.options
+    last = team.first(report.open, learner.step, options.steps)
+    if last and "eval_loss" not in last and (missing := learner.evaluate()):
+        team.first(report.amend, missing)
+    while not team.told_to_stop():
+        if learner.step == options.steps:
+            return False
+        started = time.perf_counter()
+        values = learner.take_step()
+        speed = options.batch_size * options.seq_len / (time.perf_counter() - started)
+        team.first(report.step, learner.step, values | learner.evaluate(), speed)
+        learner.check_progress()
+        if options.save_every and learner.step % options.save_every == 0:
+            checkpoints.save()
+    return True
+
+
+def _finish(
+    job: Job, learner: Learner, report: Report, checkpoints: Checkpoints, team: Team
+) -> None:
+    """The model comes first: it is smaller than a checkpoint, and the disk may hold only one."""
+    options, folder = job.options, job.folder
+    try:
+        _export(job, learner, team)
+    except UserError:
+        with suppress(UserError):
+            checkpoints.save()
+        raise
+    try:
+        checkpoints.save()
+    except UserError as error:
+        team.first(say, f"The last step has no checkpoint, which only more --steps need: {error}")
+    if team.rank == 0:
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        adapter = f", and the adapter in {folder.adapter}" if options.lora else ""
+        print(f"{report.summary()} The model is in {folder.model}{adapter}", flush=True)
+
+
+def _export(job: Job, learner: Learner, team: Team) -> None:
+    folder, lora = job.folder, bool(job.options.lora)
+    team.first(folder.write_record, job.settings, 0)  # If this is cut short, --resume repeats it.
+    with writing(folder.model):
+        tsharded.export(folder.model, learner.model, tokenizer=job.tokenizer, merge=lora)
+    if lora:
+        with writing(folder.adapter):
+            tsharded.export(folder.adapter, learner.model, tokenizer=job.tokenizer)
+    team.first(folder.write_record, job.settings, learner.step)
+
+
+def _introduce(job: Job, learner: Learner, team: Team) -> None:
+    ranks = f"{team.world} {team.device.type} rank{'s' * (team.world > 1)}"
+    rows = f"{len(job.rows):,} rows of data"
+    if job.held_out:
+        rows += f" and {len(job.held_out):,} held out"
+    print(f"{job.options.model} in {learner.precision} on {ranks}, {rows}", flush=True)
+    if learner.precision not in FP8_FORMATS:
+        return
     by_reason = defaultdict(list)
-    for path, reason in tsharded.bf16_layers(model).items():
+    for path, reason in tsharded.bf16_layers(learner.model).items():
         by_reason[reason].append(path)
     for reason, (path, *others) in by_reason.items():
         more = f" (as do {len(others)} more)" if others else ""
         print(f"{path} stays in bf16{more}: {reason}", flush=True)
-
-
-def _default_precision() -> str:
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
-
-
-def _loss_share(model: Any, batch: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A loss whose mean over the ranks is that of the whole batch, however unevenly it splits."""
-    world = dist.get_world_size()
-    rows = batch[dist.get_rank() :: world]
-    weight = world / batch[:, 1:].numel()
-    if not len(rows):  # This rank has no row, but must still take part in the collectives.
-        rows, weight = batch[:1], 0.0
-    rows = rows.to(device)
-    logits = model(input_ids=rows[:, :-1], use_cache=False).logits
-    targets = rows[:, 1:].flatten()
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum") * weight

@@ -1,0 +1,51 @@
+"""What `tsharded train` should do, in plain PyTorch."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from tests.cli.runs import BATCH, LR, SEQ_LEN
+from tsharded.cli.batches import Rows
+from tsharded.cli.corpus import write_corpus
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def loss_of(model, rows):
+    rows = rows.long()
+    return F.cross_entropy(model(rows[:, :-1]).logits.transpose(1, 2), rows[:, 1:])
+
+
+def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, held=0):
+    """The trained model and its metrics. `factors` scale each step's rate."""
+    model = model or load(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0)
+    metrics = {"loss": [], "grad_norm": [], "eval_loss": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = write_corpus(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
+        held_out, rows = Rows(corpus, range(len(corpus))).split(held)
+        for step, factor in enumerate(factors, 1):
+            loss = loss_of(model, rows.batch(step, batch, seed=0))
+            loss.backward()
+            metrics["loss"].append(loss.item())
+            metrics["grad_norm"].append(
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+            )
+            optimizer.param_groups[0]["lr"] = LR * factor
+            optimizer.step()
+            optimizer.zero_grad()
+            if held:
+                metrics["eval_loss"].append(loss_of(model, held_out.part(0, held)).item())
+    return model, metrics
+
+
+def assert_same_outputs(model, expected):
+    tokens = torch.arange(5, 25).view(1, -1)
+    ours, theirs = (each.eval()(tokens).logits for each in (model, expected))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)

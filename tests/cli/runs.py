@@ -1,0 +1,94 @@
+"""Runs `tsharded train` inside the test's own ranks, and reads what it left."""
+
+import io
+import json
+import signal
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from tsharded.cli.main import main
+
+STEPS, SEQ_LEN, BATCH, LR = 4, 16, 4, 3e-3
+
+
+def command(model, data, out, *more):
+    sizes = ["--steps", STEPS, "--seq-len", SEQ_LEN, "--batch-size", BATCH, "--lr", LR]
+    files = ["--model", model, "--out", out, *(["--data", data] if data else [])]
+    return list(map(str, ["train", *files, *sizes, *more]))
+
+
+def attempt(*arguments):
+    """The exit code or the error's message, and what rank 0 printed."""
+    code, output = 0, io.StringIO()
+    with redirect_stdout(output), redirect_stderr(output):
+        try:
+            main(command(*arguments[:3], "--precision", "fp32", *arguments[3:]))
+        except SystemExit as stop:
+            code = stop.code
+    return code, on_first(output.getvalue)
+
+
+def run(*arguments, code=0):
+    actual, output = attempt(*arguments)
+    assert actual == code, f"{actual}\n{output}"
+    return output
+
+
+def refusal(*arguments):
+    code, output = attempt(*arguments)
+    assert isinstance(code, str), output
+    return code
+
+
+def on_first(work, *arguments):
+    """Rank 0 does the work between two barriers, and all get its result."""
+    if not dist.is_initialized():
+        return work(*arguments)
+    dist.barrier()
+    result = [work(*arguments) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(result)
+    return result[0]
+
+
+@contextmanager
+def after_step(step, action=lambda: signal.raise_signal(signal.SIGTERM)):
+    """By default, a SIGTERM. Only the last rank gets it."""
+    from tsharded.cli.learner import Learner
+
+    take_step = Learner.take_step
+
+    def watched(learner):
+        values = take_step(learner)
+        if learner.step == step and dist.get_rank() == dist.get_world_size() - 1:
+            action()
+        return values
+
+    with mock.patch.object(Learner, "take_step", watched):
+        yield
+
+
+def metric(out, name):
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line).get(name) for line in lines]
+
+
+def saved(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def assert_same_run(out, expected):
+    """Bit for bit on a CPU. Some of torch's CUDA kernels add in no fixed order."""
+    close = {"rtol": 1e-2, "atol": 1e-2} if torch.cuda.is_available() else {"rtol": 0, "atol": 0}
+
+    def results(run):
+        names = ("step", "loss", "grad_norm", "lr", "eval_loss")
+        metrics = {name: [-1.0 if x is None else x for x in metric(run, name)] for name in names}
+        files = sorted(run.glob("[am]*/*.safetensors"))
+        assert files
+        return metrics, {str(file.relative_to(run)): load_file(file) for file in files}
+
+    torch.testing.assert_close(results(out), results(expected), **close)
