@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from tsharded.layout import pack
-from tsharded_kernels.adamw import Operands, Settings
+from tsharded_kernels.operands import MOMENTS, Format, Operands, Settings, state_shape
 from tsharded_kernels.suite import Suite
 
 Shapes = Sequence[tuple[int, ...]]
@@ -105,38 +105,73 @@ def norm_job(shapes: Shapes, world: int) -> Job:
     )
 
 
-def adamw_job(shapes: Shapes, world: int) -> Job:
-    """A clipped step, given the factor that clips."""
-    settings = Settings(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
-    factor, skip = torch.ones(()), torch.zeros(())
-    start, gradients = _shards(shapes, world), _shards(shapes, world)
+SETTINGS = Settings(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
 
-    def fresh() -> list[Operands]:
-        return [
-            Operands(
-                p.clone(), g.clone(), torch.zeros_like(p), torch.zeros_like(p), p.new_zeros(())
-            )
-            for p, g in zip(start, gradients, strict=True)
-        ]
 
-    def call(kernels: Suite) -> Call:
-        operands = fresh()
-        updated = [tensors.param for tensors in operands]
-        return returning(updated, kernels.adamw, operands, settings, factor, skip)
+def fresh_operands(
+    params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], form: Format
+) -> Operands:
+    """Copies of the tensors, with the state of a new optimizer."""
+    dtype = torch.bfloat16 if form.corrected else torch.float32
+    copies = ([tensor.to(dtype, copy=True) for tensor in each] for each in (params, grads))
+    state = {
+        name: [p.new_zeros(state_shape(name, p.shape), dtype=kind) for p in params]
+        for name, kind in form.dtypes().items()
+    }
+    steps = [param.new_zeros((), dtype=torch.float32) for param in params]
+    return Operands(form, next(copies), next(copies), steps, state)
 
-    params, grads, avgs, squares, steps = map(list, zip(*fresh(), strict=True))
+
+def _columns(operands: Operands) -> list[list[torch.Tensor]]:
+    moments = map(operands.state.__getitem__, MOMENTS)
+    return list(map(list, (operands.params, operands.grads, *moments, operands.steps)))
+
+
+def _fused_adamw(operands: Operands, factor: torch.Tensor) -> Call:
+    params, grads, avgs, squares, steps = _columns(operands)
 
     def aten() -> object:
         torch._foreach_mul_(grads, factor)
         torch._foreach_add_(steps, 1)
-        options = {**settings._asdict(), "amsgrad": False, "maximize": False}
+        options = {**SETTINGS._asdict(), "amsgrad": False, "maximize": False}
         torch._fused_adamw_(params, grads, avgs, squares, [], steps, **options)
         return params
 
-    traced = fresh()
+    return aten
+
+
+def small_adamw_job(shapes: Shapes, world: int) -> Job:
+    """bf16 masters and 8-bit moments, beside ATen's step in fp32. Vectors are left out."""
+    shapes = [shape for shape in shapes if len(shape) > 1]
+    factor, skip = torch.ones(()), torch.zeros(())
+    # Weights of zero, whose first update bf16 holds to within the comparison's tolerance.
+    grads = [grad.bfloat16() for grad in _shards(shapes, world)]
+    start = list(map(torch.zeros_like, grads))
+
+    def call(kernels: Suite) -> Call:
+        operands = fresh_operands(start, grads, Format(corrected=True, coded=True))
+        return returning(operands.params, kernels.small_adamw, operands, SETTINGS, factor, skip)
+
+    aten = _fused_adamw(fresh_operands(start, grads, Format()), factor)
+    return Job(97 * _elements(shapes) // world // 8, call, aten)
+
+
+def adamw_job(shapes: Shapes, world: int) -> Job:
+    """A clipped step, given the factor that clips."""
+    factor, skip = torch.ones(()), torch.zeros(())
+    start, gradients = _shards(shapes, world), _shards(shapes, world)
+
+    def fresh() -> Operands:
+        return fresh_operands(start, gradients, Format())
+
+    def call(kernels: Suite) -> Call:
+        operands = fresh()
+        return returning(operands.params, kernels.adamw, operands, SETTINGS, factor, skip)
+
+    traced = list(zip(*_columns(fresh()), strict=True))
 
     def traceable() -> None:
-        lr, beta1, beta2, eps, weight_decay = settings
+        lr, beta1, beta2, eps, weight_decay = SETTINGS
         for param, grad, avg, square, step in traced:
             step += 1
             avg.lerp_(grad * factor, 1 - beta1)
@@ -144,7 +179,7 @@ def adamw_job(shapes: Shapes, world: int) -> Job:
             change = avg / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
             param.mul_(1 - lr * weight_decay).sub_(lr * change)
 
-    return Job(28 * _elements(shapes) // world, call, aten, traceable)
+    return Job(28 * _elements(shapes) // world, call, _fused_adamw(fresh(), factor), traceable)
 
 
 JOBS: dict[str, Callable[[Shapes, int], Job]] = {
@@ -154,4 +189,5 @@ JOBS: dict[str, Callable[[Shapes, int], Job]] = {
     "gradient sum": grad_sum_job,
     "gradient norm": norm_job,
     "AdamW": adamw_job,
+    "small AdamW": small_adamw_job,
 }

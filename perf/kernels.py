@@ -28,7 +28,7 @@ def build(name: str, block: str, world: int) -> Job:
 def checked(job: Job) -> Call:
     """The kernel's call, once its first result has been found to be ATen's."""
     call = job.call(SUITES["triton"])
-    torch.testing.assert_close(call(), job.aten(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(call(), job.aten(), rtol=1e-4, atol=1e-4, check_dtype=False)
     return call
 
 

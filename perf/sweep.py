@@ -12,6 +12,7 @@ from perf.timing import DEVICE, ON_GPU, measure
 from tsharded_kernels import adamw, cast_pack, grad_norm, grad_pack, grad_sum, unflatten
 from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, transpose
 from tsharded_kernels.launch import TILINGS, Kernel, TileKernel, Tiling
+from tsharded_kernels.small import adamw as small_adamw
 
 # Each kernel, the job that times it, and the bytes of its narrowest elements.
 KERNELS: list[tuple[Kernel, str, int]] = [
@@ -21,6 +22,7 @@ KERNELS: list[tuple[Kernel, str, int]] = [
     (grad_sum.KERNEL, "gradient sum", 2),
     (grad_norm.KERNEL, "gradient norm", 4),
     (adamw.KERNEL, "AdamW", 4),
+    (small_adamw.KERNEL, "small AdamW", 2),
     (shard_amax.KERNEL, "fp8 amax and pack", 4),
     (quantize_pack.KERNEL, "fp8 amax and pack", 1),
     (transpose.KERNEL, "fp8 unflatten, transposed", 1),

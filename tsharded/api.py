@@ -18,7 +18,8 @@ from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
 from tsharded.layout import go_direct
 from tsharded.master import Origin
-from tsharded.param import Param
+from tsharded.optim.stock import watch_other_optimizers
+from tsharded.param import Dtypes, Param
 from tsharded.partition import Claim, Partition, partition
 from tsharded.pretrained.load import Pretrained
 from tsharded.ranks import Ranks, find_ranks
@@ -38,6 +39,7 @@ def shard(
     transport: str = "auto",
     kernels: str = "auto",
     weights: str | os.PathLike[str] | None = None,
+    recompute: bool = False,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
 
@@ -56,6 +58,7 @@ def shard(
         kernels: "triton", their PyTorch twins ("torch"), or "auto" for Triton on a GPU.
         weights: A folder or a hub name with safetensors files, to fill a model that was built on
             the meta device as `from_pretrained` would. Each rank reads only its own rows.
+        recompute: Whether each unit runs its forward again in backward, to keep no activations.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"tsharded.shard takes a module, not {type(model).__name__}.")
@@ -64,7 +67,9 @@ def shard(
             f"weights takes a folder or a hub name, not {type(weights).__name__}. For a state "
             "dict, use tsharded.load_full_state_dict."
         )
-    options = Options(as_precision(precision), reshard, transport, kernels, weights is not None)
+    options = Options(
+        as_precision(precision), reshard, transport, kernels, weights is not None, recompute
+    )
     if isinstance(units, Iterator):
         units = list(units)
     ranks = find_ranks(model, mesh)
@@ -91,6 +96,7 @@ def shard(
         if has_statistics(module) or next(module.parameters(), None) is not None:
             Entry(module, path, [built[unit] for unit in plan.needs[module]], runtime, structure)
     guard.guard_optimizers()
+    watch_other_optimizers()
     if pretrained is not None:
         pretrained.fill()
     return model
@@ -126,10 +132,14 @@ def _build_unit(
     ways = go_direct(shapes, ranks.world, options.transport, one_node)
     for claim, direct in zip(claims, ways, strict=True):
         in_fp32 = any(has_statistics(module) for module, _ in claim.places)
-        dtype = torch.float32 if in_fp32 else DTYPES[options.precision.compute]
-        params.append(
-            Param(claim.places, Origin(claim.path, options.kernels), dtype, direct, ranks)
+        formats = (
+            ("fp32",) * 2 if in_fp32 else (options.precision.compute, options.precision.master)
         )
+        origin, dtypes = (
+            Origin(claim.path, options.kernels),
+            Dtypes(*map(DTYPES.__getitem__, formats)),
+        )
+        params.append(Param(claim.places, origin, dtypes, direct, ranks))
     return Unit(index, path, params, ranks.world)
 
 

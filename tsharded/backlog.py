@@ -5,16 +5,20 @@ from dataclasses import dataclass
 import torch
 
 from tsharded import _torch
-from tsharded.param import Param, master_dtype
+from tsharded.param import Param
 from tsharded.reduce import Grads
 from tsharded.unit import Unit
+
+
+def _wide(param: Param) -> torch.dtype:
+    return torch.complex64 if param.dtype.is_complex else torch.float32
 
 
 def add(total: torch.Tensor | None, grad: torch.Tensor | None, param: Param) -> torch.Tensor | None:
     """The sum in fp32. Neither term is changed: autograd may have other uses for it."""
     if total is None or grad is None:
         return grad if total is None else total
-    return total.to_dense().to(master_dtype(param.master)) + grad
+    return total.to_dense().to(_wide(param)) + grad
 
 
 @dataclass
@@ -43,7 +47,7 @@ class Backlog:
             if kept is None:
                 if param.master.grad is None:
                     param.master.grad = torch.zeros_like(param.master)
-                total = grad.to_dense().to(master_dtype(param.master), copy=True)
+                total = grad.to_dense().to(_wide(param), copy=True)
                 entries[param] = _Kept(total, param.master.grad)
             else:
                 kept.total += grad

@@ -25,6 +25,8 @@ class Precision:
 
     Attributes:
         compute: The format of gathered weights: "bf16", "fp32" or "fp16".
+        master: The format of trainable shards and their gradients: "fp32", or "bf16" for half the
+            memory. Train bf16 masters with `tsharded.AdamW`, which loses no small update.
         cast_inputs: Whether inputs are moved to the GPU, and floating ones cast to that format.
         fp8: The recipe of linear layers: "tensorwise", "rowwise", "blockwise", or Transformer
             Engine's `Float8CurrentScaling()` or `Float8BlockScaling()`. All else is in bf16.
@@ -35,6 +37,7 @@ class Precision:
     """
 
     compute: str = "bf16"
+    master: str = "fp32"
     cast_inputs: bool = True
     fp8: Any = None
     fp8_exclude: Iterable[Any] = ()
@@ -42,6 +45,13 @@ class Precision:
 
     def __post_init__(self) -> None:
         check_choice("compute", self.compute, FORMATS)
+        check_choice("master", self.master, ("fp32", "bf16"))
+        if (self.master, self.compute) == ("bf16", "fp16"):
+            raise ValueError(
+                "master='bf16' does not go with compute='fp16': it would hold fewer digits than "
+                "the weights, and GradScaler needs fp32 gradients. Use compute='bf16', or keep "
+                "fp32 masters and save memory with AdamW(state='8bit')."
+            )
         check_choice("cast_inputs", self.cast_inputs, (True, False))
         if self.fp8 is not None:
             as_recipe(self.fp8)
@@ -64,9 +74,11 @@ class Options:
     transport: str
     kernels: str
     has_weights: bool
+    recompute: bool
 
     def __post_init__(self) -> None:
         check_choice("reshard", self.reshard, (True, False))
+        check_choice("recompute", self.recompute, (True, False))
         check_choice("transport", self.transport, TRANSPORTS)
         check_choice("kernels", self.kernels, KERNELS)
 

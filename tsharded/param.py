@@ -1,7 +1,7 @@
 """One parameter: its master shard, and the places where modules hold it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,10 +21,16 @@ _BY_ROWS = Shard(0)
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def master_dtype(tensor: torch.Tensor) -> torch.dtype:
-    if not tensor.requires_grad:
-        return tensor.dtype
-    return torch.complex64 if tensor.is_complex() else torch.float32
+class Dtypes(NamedTuple):
+    """What a trainable floating parameter is gathered in, and what it is kept in."""
+
+    compute: torch.dtype
+    master: torch.dtype
+
+    def of_master(self, tensor: torch.Tensor) -> torch.dtype:
+        if not tensor.requires_grad:
+            return tensor.dtype
+        return torch.complex64 if tensor.is_complex() else self.master
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,7 +53,7 @@ class Param:
         self,
         places: Sequence[Place],
         origin: Origin,
-        compute: torch.dtype,
+        dtypes: Dtypes,
         direct: bool,
         ranks: Ranks,
     ) -> None:
@@ -58,9 +64,9 @@ class Param:
         self.shape = tuple(original.shape)
         self.arrival_dtype: torch.dtype = original.dtype
         self.home = ranks.device  # Of the master.
-        self._origin, self._ranks = origin, ranks
+        self._origin, self._dtypes, self._ranks = origin, dtypes, ranks
 
-        dtype = master_dtype(original)
+        dtype, compute = dtypes.of_master(original), dtypes.compute
         # Of the gathered weight. Integers and other formats travel as they are.
         self.dtype = (
             torch.complex64 if dtype.is_complex else compute if dtype in _CASTABLE else dtype
@@ -92,14 +98,14 @@ class Param:
                 f"'{self.path}' is on {shard.device}, but the model was sharded for "
                 f"{self._ranks.device}. {fill if shard.is_meta else 'Leave it there.'}"
             )
-        if shard.dtype is not torch.float32 and shard.dtype != master_dtype(self.master):
+        if shard.dtype != self._dtypes.of_master(self.master):
             # It was frozen until now.
             self.replace_shard(shard)
 
     def replace_shard(self, shard: torch.Tensor) -> None:
         """Move the master onto a copy of `shard`. It stays the object that optimizers hold."""
         with torch.inference_mode(False):
-            new = self._new_master(shard, master_dtype(self.master), like=self.master)
+            new = self._new_master(shard, self._dtypes.of_master(self.master), like=self.master)
             grad = self.master.grad
             torch.utils.swap_tensors(self.master, new)
             if grad is not None and not grad.is_meta:

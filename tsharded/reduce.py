@@ -1,10 +1,11 @@
-"""The gradients' path, from each rank's whole gradients to the fp32 mean of this rank's rows.
+"""The gradients' path, from each rank's whole gradients to the mean of this rank's rows.
 
 Packed: upcast and scale into one buffer, and reduce-scatter it. Direct: all-to-all autograd's own
-tensors, and sum what arrives in fp32, which is as accurate for half the bytes.
+tensors, and sum what arrives in fp32, which is as accurate for half the bytes. Either way, a bf16
+master's gradient is rounded once, after the sum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, cast
 
@@ -51,6 +52,7 @@ class Plan:
         sizes = tuple((p.shape, 8 if p.dtype.is_complex else 4) for p in self.packed)
         self.layout = pack((*sizes, ((), 4 * len(params))), ranks.world)
         self.sum = kernels.grad_sum(ranks.world, 1 / ranks.world)
+        self.narrow = kernels.grad_sum(1, 1)  # For packed gradients of bf16 masters.
         self.inbox: _Inbox | None = None
 
 
@@ -105,9 +107,10 @@ class Reduction:
         unwanted = {
             param for param, any_rank in pairs if not (any_rank and param.master.requires_grad)
         }
-        self._deliver_packed(unwanted)
+        if plan.packed:
+            self._deliver_packed(unwanted)
         if plan.direct:
-            self._deliver_direct(unwanted)
+            self._deliver_sums(plan.direct, self._received[: len(plan.direct)], plan.sum, unwanted)
         self.release()
 
     def release(self) -> None:
@@ -116,11 +119,18 @@ class Reduction:
             self._plan.inbox.memory.free()
 
     def _deliver_packed(self, unwanted: set[Param]) -> None:
+        plan = self._plan
+        likes, parts = [_torch.shard_in(param.master) for param in plan.packed], []
+        for like, span in zip(likes, plan.layout.spans, strict=False):
+            start = span.offset // 4
+            parts.append(self._output[start : start + like.numel() * (1 + like.is_complex())])
+        if any(like.dtype is torch.bfloat16 for like in likes):
+            # All get memory of their own, since one view would keep the whole fp32 buffer.
+            self._deliver_sums(plan.packed, parts, plan.narrow, unwanted)
+            return
         totals, terms = [], []
-        for param, span in zip(self._plan.packed, self._plan.layout.spans, strict=False):
+        for param, like, shard in zip(plan.packed, likes, parts, strict=True):
             if param not in unwanted:
-                like, start = _torch.shard_in(param.master), span.offset // 4
-                shard = self._output[start : start + like.nbytes // 4]
                 if shard.dtype != like.dtype or like.ndim != 1:
                     shard = shard.view(like.dtype).view_as(like)
                 if self.accumulate and param.master.grad is not None:
@@ -131,9 +141,15 @@ class Reduction:
         if totals:
             torch._foreach_add_(totals, terms)
 
-    def _deliver_direct(self, unwanted: set[Param]) -> None:
+    def _deliver_sums(
+        self,
+        params: list[Param],
+        received: list[torch.Tensor],
+        kernel: Callable[..., None],
+        unwanted: set[Param],
+    ) -> None:
         shards, adds = [], []
-        for param in self._plan.direct:
+        for param in params:
             add = self.accumulate and param.master.grad is not None and param not in unwanted
             adds.append(add)
             if add:
@@ -144,8 +160,8 @@ class Reduction:
                 shard = torch.empty_like(_torch.shard_in(param.master))
                 if param not in unwanted:
                     self._hand_over(param, shard)
-            shards.append(shard)
-        self._plan.sum(self._received[: len(shards)], shards, adds)
+            shards.append(as_real(shard) if param.dtype.is_complex else shard)
+        kernel(received, shards, adds)
 
     def _hand_over(self, param: Param, shard: torch.Tensor) -> None:
         grad = _torch.distribute_like(shard, param.master)

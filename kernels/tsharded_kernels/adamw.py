@@ -2,32 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tsharded_kernels.blocks import FP32, locate, read, write
-from tsharded_kernels.launch import Kernel, fp32_addresses, upload
-
-
-class Operands(NamedTuple):
-    """One parameter's fp32 tensors. `step` is a scalar that counts its updates so far."""
-
-    param: torch.Tensor
-    grad: torch.Tensor
-    exp_avg: torch.Tensor
-    exp_avg_sq: torch.Tensor
-    step: torch.Tensor
-
-
-class Settings(NamedTuple):
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
+from tsharded_kernels.chunks import flat_chunks
+from tsharded_kernels.launch import Kernel, upload
+from tsharded_kernels.operands import MOMENTS, Operands, Settings
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -121,43 +104,43 @@ COUNT_KERNEL = Kernel(_count_step)
 KERNEL = Kernel(_adamw)
 
 
-def adamw(
-    operands: Sequence[Operands], settings: Settings, factor: torch.Tensor, skip: torch.Tensor
-) -> None:
+def count_step(steps: Sequence[int], settings: Settings, skip: torch.Tensor) -> torch.Tensor:
+    """Add one to the counts at these addresses, and return their bias corrections."""
+    device = skip.device
+    logs = [math.log(beta) if beta else -math.inf for beta in (settings.beta1, settings.beta2)]
+    corrections = torch.empty(2 * len(steps), dtype=torch.float32, device=device)
+    grid = (triton.cdiv(len(steps), COUNT_KERNEL.tiling_on(device).edge),)
+    COUNT_KERNEL.run(device, grid, upload(steps, device), len(steps), corrections, skip, *logs)
+    return corrections
+
+
+def adamw(operands: Operands, settings: Settings, factor: torch.Tensor, skip: torch.Tensor) -> None:
     """Update in place, with every gradient times `factor`, unless `skip` is not zero.
 
     `factor` and `skip` are fp32 scalars on the device. The gradients are left as they are.
     """
-    if not operands:
-        return
-    device = factor.device
-    columns = list(zip(*operands, strict=True))
-    counts, *others = (list(map(torch.Tensor.numel, tensors)) for tensors in columns[:4])
-    if any(other != counts for other in others):
-        raise ValueError("adamw got a gradient or a moment that has not its parameter's size")
-    *addresses, steps = (fp32_addresses(tensors, device) for tensors in columns)
+    counts = operands.counts
+    addresses = [map(torch.Tensor.data_ptr, tensors) for tensors in _columns(operands)]
     rows = zip(counts, zip(*addresses, counts, range(len(counts)), strict=True), strict=True)
-
-    lr, beta1, beta2, eps, weight_decay = map(float, settings)
-    logs = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)]
-    corrections = torch.empty(2 * len(steps), dtype=torch.float32, device=device)
-    grid = (triton.cdiv(len(steps), COUNT_KERNEL.tiling_on(device).edge),)
-    COUNT_KERNEL.run(device, grid, upload(steps, device), len(steps), corrections, skip, *logs)
+    corrections = count_step(list(map(torch.Tensor.data_ptr, operands.steps)), settings, skip)
+    lr, beta1, beta2, eps, weight_decay = settings
     # Differences from 1 are taken here, in fp64.
     terms = (lr, 1 - lr * weight_decay, beta1, 1 - beta1, beta2, 1 - beta2, eps)
-    KERNEL(device, rows, corrections, factor, skip, *terms)
+    KERNEL(operands.device, rows, corrections, factor, skip, *terms)
 
 
 def adamw_twin(
-    operands: Sequence[Operands], settings: Settings, factor: torch.Tensor, skip: torch.Tensor
+    operands: Operands, settings: Settings, factor: torch.Tensor, skip: torch.Tensor
 ) -> None:
-    if skip:
-        return
-    lr, beta1, beta2, eps, weight_decay = settings
-    for param, grad, exp_avg, exp_avg_sq, step in operands:
-        count = step.add_(1).item()
-        grad = grad * factor
-        exp_avg.lerp_(grad, 1 - beta1)
-        exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        divisor = torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**count)).add_(eps)
-        param.mul_(1 - lr * weight_decay).addcdiv_(exp_avg, divisor, value=-lr / (1 - beta1**count))
+    """torch's fused AdamW, which makes it quick enough to update offloaded masters."""
+    skipped = (skip != 0).float()
+    options = {**settings._asdict(), "amsgrad": False, "maximize": False, "found_inf": skipped}
+    torch._foreach_add_(list(operands.steps), [1 - skipped] * len(operands.steps))
+    for step, *tensors in zip(operands.steps, *_columns(operands), strict=True):
+        for param, grad, avg, square in flat_chunks(*tensors):
+            # Its own `grad_scale` would change the gradient.
+            torch._fused_adamw_([param], [grad * factor], [avg], [square], [], [step], **options)
+
+
+def _columns(operands: Operands) -> list[Sequence[torch.Tensor]]:
+    return [operands.params, operands.grads, *(operands.state[name] for name in MOMENTS)]

@@ -6,29 +6,35 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import FP32, advance, locate, read
-from tsharded_kernels.launch import ADD, Kernel, fp32_addresses
+from tsharded_kernels.blocks import CODES, advance, locate, read
+from tsharded_kernels.chunks import flat_chunks
+from tsharded_kernels.launch import ADD, Kernel, check_flat
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _sum_squares(
-    table: tl.tensor, rows: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr, EDGE: tl.constexpr
+    table: tl.tensor,
+    rows: tl.tensor,
+    sums: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> None:
-    """sums[program] = sum(grad[i] ** 2) over one block. 4 bytes move for each element.
+    """sums[program] = sum(grad[i] ** 2) over one block. In fp32, 4 bytes move for each element.
 
     With no atomics, the same gradients always give the same bits.
     """
     row, start = locate(table, rows, 2, BLOCK)
-    source = advance(tl.load(row), start, FP32)
+    source = advance(tl.load(row), start, FORMAT)
     count = tl.load(row + 1) - start
     if (count >= BLOCK) & ((source & 15) == 0):
-        block = read(source, count, FP32, BLOCK, True)
+        block = read(source, count, FORMAT, BLOCK, True)
         total = tl.reduce(block * block, 0, ADD)
     else:
         squares = tl.full([EDGE], 0, tl.float32)
         done = 0
         while done < tl.minimum(count, BLOCK):
-            values = read(advance(source, done, FP32), count - done, FP32, EDGE, False)
+            values = read(advance(source, done, FORMAT), count - done, FORMAT, EDGE, False)
             squares += values * values
             done += EDGE
         total = tl.reduce(squares, 0, ADD)
@@ -39,19 +45,21 @@ KERNEL = Kernel(_sum_squares)
 
 
 def sum_squares(grads: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """The sum of squares of fp32 tensors, as an fp64 scalar.
+    """The sum of squares of tensors of one floating dtype, in fp32, as an fp64 scalar.
 
     It is not finite if an element is not, or if squares overflow fp32 (from about 1e19).
     """
     counts = list(map(torch.Tensor.numel, grads))
     sums = torch.empty(KERNEL.programs(device, counts), dtype=torch.float32, device=device)
-    columns = zip(fp32_addresses(grads, device), counts, strict=True)
-    KERNEL(device, zip(counts, columns, strict=True), sums)
+    check_flat(grads, grads[0].dtype, device)
+    columns = zip(map(torch.Tensor.data_ptr, grads), counts, strict=True)
+    KERNEL(device, zip(counts, columns, strict=True), sums, CODES[grads[0].dtype])
     return sums.sum(dtype=torch.float64)
 
 
 def sum_squares_twin(grads: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     total = torch.zeros((), dtype=torch.float64, device=device)
     for grad in grads:
-        total += grad.square().sum()
+        for (chunk,) in flat_chunks(grad):
+            total += chunk.float().square().sum()
     return total

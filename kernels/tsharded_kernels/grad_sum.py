@@ -1,4 +1,4 @@
-"""Gradient sum: every rank's part of a gradient, as all-to-all left them, becomes an fp32 shard."""
+"""Gradient sum: every rank's part of a gradient, as all-to-all left them, becomes a shard."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import CODES, FORMATS, FP32, advance, locate, read, write
+from tsharded_kernels.blocks import BF16, CODES, FORMATS, FP32, advance, locate, read, write
 from tsharded_kernels.launch import Kernel, Table, address
 
 
@@ -17,6 +17,7 @@ def _sum_block(
     start: tl.tensor,
     scale: tl.tensor,
     FORMAT: tl.constexpr,
+    TO: tl.constexpr,
     UNROLL: tl.constexpr,
     SIZE: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -24,7 +25,7 @@ def _sum_block(
     source, target, length, adds, parts = place
     source, target, count = (
         advance(source, start, FORMAT),
-        advance(target, start, FP32),
+        advance(target, start, TO),
         length - start,
     )
     total = tl.full([SIZE], 0, tl.float32)
@@ -36,8 +37,8 @@ def _sum_block(
         done += UNROLL
     total *= scale
     if adds != 0:
-        total += read(target, count, FP32, SIZE, WHOLE)
-    write(target, total, count, FP32, SIZE, WHOLE)
+        total += read(target, count, TO, SIZE, WHOLE)
+    write(target, total, count, TO, SIZE, WHOLE)
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
@@ -53,26 +54,29 @@ def _grad_sum(
 ) -> None:
     """shard[i] (+)= scale * (received[0, i] + received[1, i] + ...), in fp32 and in that order.
 
-    From bf16, 2 bytes move for each element received, and 4 for each of the shard (8 to add).
+    From bf16, 2 bytes move for each element received, and 4 for each of an fp32 shard (8 to add).
+    A bf16 shard is rounded once. `PRESENT` has a bit for each pair of formats in the table.
     """
     row, start = locate(table, rows, 5, BLOCK)
     place = (tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), parts)
-    length, code = place[2], tl.load(row + 4)
+    length, pair = place[2], tl.load(row + 4)
     # Every part starts at a multiple of 16 bytes if the first does and 8 divides the length.
     aligned = ((place[0] | place[1] | (length * 2)) & 15) == 0
-    for FORMAT in tl.static_range(FORMATS):
-        if (PRESENT >> FORMAT) & 1:  # noqa: SIM102  Decided at compile time.
-            if code == FORMAT:
-                if (length - start >= BLOCK) & aligned:
-                    _sum_block(place, start, scale, FORMAT, UNROLL, BLOCK, True)
-                else:
-                    first = start
-                    while first < tl.minimum(length, start + BLOCK):
-                        _sum_block(place, first, scale, FORMAT, 1, EDGE, False)
-                        first += EDGE
+    for TO in tl.static_range(FP32, BF16.value + 1):
+        for FORMAT in tl.static_range(FORMATS):
+            if (PRESENT >> (TO * FORMATS.value + FORMAT)) & 1:  # noqa: SIM102  At compile time.
+                if pair == TO * FORMATS + FORMAT:
+                    if (length - start >= BLOCK) & aligned:
+                        _sum_block(place, start, scale, FORMAT, TO, UNROLL, BLOCK, True)
+                    else:
+                        first = start
+                        while first < tl.minimum(length, start + BLOCK):
+                            _sum_block(place, first, scale, FORMAT, TO, 1, EDGE, False)
+                            first += EDGE
 
 
 KERNEL = Kernel(_grad_sum)
+_SHARDS = (torch.float32, torch.bfloat16)
 
 
 class GradSum:
@@ -102,10 +106,13 @@ class GradSum:
         device = shards[0].device
         for source, shard in zip(received, shards, strict=True):
             count, code = shard.numel(), CODES[source.dtype]
-            if source.numel() != self._parts * count or shard.dtype != torch.float32:
-                raise ValueError(f"{source.numel()} elements do not sum to {count} in fp32")
-            self._present |= 1 << code
-            yield count, (address(source, device), address(shard, device), count, 0, code)
+            if source.numel() != self._parts * count or shard.dtype not in _SHARDS:
+                raise ValueError(
+                    f"{source.numel()} elements do not sum to {count} in {shard.dtype}"
+                )
+            pair = CODES[shard.dtype] * FORMATS.value + code
+            self._present |= 1 << pair
+            yield count, (address(source, device), address(shard, device), count, 0, pair)
 
 
 def grad_sum_twin(
@@ -116,9 +123,10 @@ def grad_sum_twin(
     adds: Sequence[bool],
 ) -> None:
     for source, shard, add in zip(received, shards, adds, strict=True):
-        total = torch.zeros_like(shard) if add else shard.zero_()
+        in_place = shard.dtype == torch.float32 and not add
+        total = shard.zero_() if in_place else torch.zeros_like(shard, dtype=torch.float32)
         for part in source.view(parts, *shard.shape):
             total += part
         total *= scale
-        if add:
-            shard += total
+        if not in_place:
+            shard.copy_(total.add_(shard) if add else total)

@@ -192,14 +192,20 @@ def address(tensor: torch.Tensor, device: torch.device) -> int:
     return tensor.data_ptr()
 
 
-def fp32_addresses(tensors: Sequence[torch.Tensor], device: torch.device) -> list[int]:
-    """`address` for each of a whole model's tensors, which must be fp32."""
-    if set(map(_KIND, tensors)) - {(torch.float32, device)}:
-        kinds = ", ".join(f"{dtype} on {where}" for dtype, where in set(map(_KIND, tensors)))
-        raise ValueError(f"this kernel takes fp32 tensors on {device}, not {kinds}")
+def check_flat(
+    tensors: Sequence[torch.Tensor],
+    dtype: torch.dtype,
+    device: torch.device,
+    counts: list[int] | None = None,
+) -> None:
+    """The check of `address` for a whole model's tensors, and that of their dtype and sizes."""
+    if others := set(map(_KIND, tensors)) - {(dtype, device)}:
+        kinds = ", ".join(f"{other} on {where}" for other, where in others)
+        raise ValueError(f"this kernel takes {dtype} tensors on {device}, not {kinds}")
     if not all(map(torch.Tensor.is_contiguous, tensors)):
         raise ValueError("this kernel takes contiguous tensors")
-    return list(map(torch.Tensor.data_ptr, tensors))
+    if counts is not None and list(map(torch.Tensor.numel, tensors)) != counts:
+        raise ValueError("this kernel got a tensor that has not the size of its parameter")
 
 
 def _interpretable(function: Any) -> Callable[..., Any]:

@@ -17,6 +17,8 @@ from tsharded_kernels.fp8.transpose import unflatten_transposed, unflatten_trans
 from tsharded_kernels.grad_norm import sum_squares, sum_squares_twin
 from tsharded_kernels.grad_pack import grad_pack, grad_pack_twin
 from tsharded_kernels.grad_sum import GradSum, grad_sum_twin
+from tsharded_kernels.small.adamw import small_adamw
+from tsharded_kernels.small.twin import small_adamw_twin
 from tsharded_kernels.unflatten import unflatten, unflatten_twin
 
 
@@ -25,6 +27,7 @@ class Suite(NamedTuple):
     cast_pack: Callable[..., Callable[..., None]]
     grad_sum: Callable[..., Callable[..., None]]
     adamw: Callable[..., None]
+    small_adamw: Callable[..., None]
     unflatten: Callable[..., None]
     grad_pack: Callable[..., None]
     sum_squares: Callable[..., torch.Tensor]
@@ -40,6 +43,7 @@ SUITES = {
         CastPack,
         GradSum,
         adamw,
+        small_adamw,
         unflatten,
         grad_pack,
         sum_squares,
@@ -53,6 +57,7 @@ SUITES = {
         partial(partial, cast_pack_twin),
         partial(partial, grad_sum_twin),
         adamw_twin,
+        small_adamw_twin,
         unflatten_twin,
         grad_pack_twin,
         sum_squares_twin,

@@ -54,6 +54,12 @@ def launches(world, with_fp8):
                 tsharded.shard(model, precision=precision, kernels="triton", transport="direct")
                 loss_of(model(rows())).backward()
                 tsharded.AdamW(model.parameters(), max_grad_norm=1.0).step()
+        for master in ("fp32", "bf16"):
+            precision = tsharded.Precision(master=master)
+            model = Stack(Block(hidden=64), nn.BatchNorm1d(7))
+            tsharded.shard(model, precision=precision, kernels="triton", transport="direct")
+            loss_of(model(rows())).backward()
+            tsharded.AdamW(model.parameters(), state="8bit").step()
         for precision in FP8_FORMATS if with_fp8 else ():
             model = tsharded.shard(fp8_model(), precision=precision, kernels="triton")
             for tokens in (1, 16):

@@ -99,16 +99,16 @@ def test_gradient_sum_adds_in_rank_order_in_fp32(seed):
     rng, world = random.Random(seed), [1, 2, 3, 8, 12, 16][seed % 6]
     sizes = [size for size in shapes(rng) if size]
     received = [values(rng, (world, *size), rng.choice(FLOATS[:3])) for size in sizes]
-    before = [values(rng, size, torch.float32) for size in sizes]
+    before = [values(rng, size, rng.choice(FLOATS[:2])) for size in sizes]
     adds = [rng.random() < 0.5 for _ in sizes]
     for suite in SUITES.values():
         rooms = [canaries(shard.nbytes + 32) for shard in before]
         pairs = zip(rooms, before, strict=True)
-        shards = [room[16:-16].view(torch.float32).view_as(old).copy_(old) for room, old in pairs]
+        shards = [room[16:-16].view(old.dtype).view_as(old).copy_(old) for room, old in pairs]
         suite.grad_sum(world, 1 / world)(received, shards, adds)
         for parts, old, add, shard, room in zip(received, before, adds, shards, rooms, strict=True):
             mean = sum(part.float() for part in parts) * (1 / world)
-            assert_same_bits(shard, old + mean if add else mean)
+            assert_same_bits(shard, (old.float() + mean if add else mean).to(old.dtype))
             assert (torch.cat([room[:16], room[-16:]]) == CANARY).all()
 
 

@@ -2,13 +2,15 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.kernels.samples import device, shapes
+from perf import jobs
+from tests.kernels.samples import FLOATS, device, shapes
 from tests.pool import DEVICE
-from tsharded_kernels.adamw import Operands, Settings
+from tsharded_kernels.operands import Format, Settings
 from tsharded_kernels.suite import SUITES
 
 pytestmark = [pytest.mark.usefixtures("tiling"), pytest.mark.parametrize("kernels", SUITES)]
@@ -24,14 +26,20 @@ def scalar(value):
 
 
 def fresh_operands(params):
-    return [
-        Operands(p.clone(), *(torch.zeros_like(p) for _ in range(3)), scalar(0)) for p in params
-    ]
+    return jobs.fresh_operands(params, params, Format())
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_sum_of_squares(kernels, seed):
-    grads = [*tensors(seed), torch.randn(9001, device=DEVICE)[1:]]
+def each(operands):
+    columns = {"param": operands.params, "grad": operands.grads, "step": operands.steps}
+    columns |= operands.state
+    rows = zip(*columns.values(), strict=True)
+    return [SimpleNamespace(**dict(zip(columns, row, strict=True))) for row in rows]
+
+
+@pytest.mark.parametrize(("seed", "dtype"), list(enumerate(FLOATS[:3])))
+def test_sum_of_squares(kernels, seed, dtype):
+    grads = [grad.to(dtype) for grad in tensors(seed)]
+    grads.append(torch.randn(9001, device=DEVICE).to(dtype)[1:])
     expected = sum(grad.double().square().sum() for grad in grads)
     actual = SUITES[kernels].sum_squares(grads, device())
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
@@ -59,11 +67,11 @@ def test_adamw_follows_torch(kernels, settings):
     params = [param.double() for param in params]
     reference = torch.optim.AdamW(params, lr, (beta1, beta2), eps, weight_decay)
     for _ in range(3):
-        for param, ours in zip(params, operands, strict=True):
+        for param, ours in zip(params, each(operands), strict=True):
             param.grad = ours.grad.normal_().double() * 0.25
         reference.step()
         SUITES[kernels].adamw(operands, settings, scalar(0.25), scalar(0))
-    for param, ours in zip(params, operands, strict=True):
+    for param, ours in zip(params, each(operands), strict=True):
         state = reference.state[param]
         assert ours.step == 3
         torch.testing.assert_close(ours.grad * 0.25, param.grad.float(), rtol=0, atol=0)
@@ -75,20 +83,20 @@ def test_adamw_follows_torch(kernels, settings):
 def test_a_skipped_step_changes_nothing(kernels):
     params = tensors(1)
     operands = fresh_operands(params)
-    for ours in operands:
+    for ours in each(operands):
         ours.grad.fill_(math.nan)
     SUITES[kernels].adamw(operands, Settings(1.0, 0.9, 0.999, 1e-8, 0.1), scalar(1), scalar(1))
-    for param, ours in zip(params, operands, strict=True):
+    for param, ours in zip(params, each(operands), strict=True):
         assert torch.equal(ours.param, param)
         assert not any(state.any() for state in (ours.step, ours.exp_avg, ours.exp_avg_sq))
 
 
 def test_each_tensor_has_its_own_step_count(kernels):
     operands = fresh_operands([torch.zeros(1, device=DEVICE) for _ in range(40)])
-    for count, ours in enumerate(operands):
+    for count, ours in enumerate(each(operands)):
         ours.step.fill_(count)
         ours.grad.fill_(1)
     SUITES[kernels].adamw(operands, Settings(1.0, 0.9, 0.999, 0.0, 0.0), scalar(1), scalar(0))
-    for step, ours in enumerate(operands, 1):
+    for step, ours in enumerate(each(operands), 1):
         expected = -(0.1 / (1 - 0.9**step)) / math.sqrt(0.001 / (1 - 0.999**step))
         assert (ours.step.item(), ours.param.item()) == (step, pytest.approx(expected, rel=1e-6))

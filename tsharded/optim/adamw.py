@@ -1,7 +1,9 @@
 """AdamW in one pass over the shards."""
 
 import operator
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,20 +11,24 @@ from torch.optim.optimizer import ParamsT
 
 from tsharded import _torch
 from tsharded.config import check_choice
-from tsharded.master import origin
 from tsharded.optim.norm import check_max_norm, clip_factor, kernels_for, local_grad, total_norm
+from tsharded.optim.state import conformed, first_element, name_of
 from tsharded.param import as_real
-from tsharded_kernels.adamw import Operands, Settings
+from tsharded_kernels.operands import Format, Operands, Settings
+
+_kind = operator.attrgetter("dtype", "device")
 
 
 class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW` that also unscales, clips and skips a non-finite step, on the device.
 
     The gradients themselves are left as they are. State dicts move to and from torch's AdamW.
+    A bf16 parameter gets a one-byte correction, in which updates below its last bit add up.
 
     Args:
         max_grad_norm: If given, the 2-norm of all gradients together is clipped to this.
-        state: The format of the two moments: "fp32".
+        state: The format of the two moments: "fp32", or "8bit" for one byte each. Vectors, and
+            matrices of fewer than 16 columns, keep fp32. Loading converts between the two.
 
     Attributes:
         grad_norm: The last step's gradient norm, unscaled and before clipping, as a tensor on
@@ -31,6 +37,7 @@ class AdamW(torch.optim.Optimizer):
 
     # Makes GradScaler set `grad_scale` and `found_inf` around `step`, and not wait for the device.
     _step_supports_amp_scaling = True
+    _in_8_bits = False
 
     def __init__(
         self,
@@ -43,22 +50,48 @@ class AdamW(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         state: str = "fp32",
     ) -> None:
-        check_choice("state", state, ("fp32",))
+        check_choice("state", state, ("fp32", "8bit"))
         if max_grad_norm is not None:
             check_max_norm("max_grad_norm", max_grad_norm)
-        self.max_grad_norm = max_grad_norm
+        self.max_grad_norm, self._in_8_bits = max_grad_norm, state == "8bit"
         self.grad_norm: torch.Tensor | None = None
         super().__init__(
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"max_grad_norm": self.max_grad_norm, "grad_norm": None}
+        own = {
+            "max_grad_norm": self.max_grad_norm,
+            "grad_norm": None,
+            "_in_8_bits": self._in_8_bits,
+        }
         return super().__getstate__() | own
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _settings(self.defaults | param_group)
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch's own would cast all state to its parameter's dtype, so it is not shown any."""
+        states: dict[torch.Tensor, Any] = {}
+
+        def take(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+            rest = dict(given["state"])
+            saved = [group["params"] for group in given["param_groups"]]
+            own = [group["params"] for group in self.param_groups]
+            if list(map(len, saved)) == list(map(len, own)):  # Otherwise torch refuses it.
+                for key, param in zip(chain(*saved), chain(*own), strict=True):
+                    if state := rest.pop(key, None):
+                        with torch.no_grad(), _torch.no_torch_function():
+                            states[param] = conformed(param, state, self._in_8_bits)
+            return given | {"state": rest}
+
+        # Innermost, so that the user's hooks see all of the state.
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
+        ):
+            super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -76,17 +109,20 @@ class AdamW(torch.optim.Optimizer):
 
     def _update(self) -> None:
         # All checks come before the first update, so that an error changes no weight.
+        grads: list[torch.Tensor] = []
         params, work = [], []
         for group in self.param_groups:
-            settings, members = _settings(group), [p for p in group["params"] if p.grad is not None]
-            if members:
-                work.append((self._operands(members), settings))
+            settings = _settings(group)
+            for members in self._alike([p for p in group["params"] if p.grad is not None]):
+                operands = self._operands(members)
+                work.append((kernels_for(members[0]), operands, settings))
                 params += members
+                grads += operands.grads
         if not params:
             self.grad_norm = None
             return
 
-        norm = total_norm(params, [each.grad for operands, _ in work for each in operands])
+        norm = total_norm(params, grads)
         factor = torch.ones_like(norm)
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = factor / scale.to(norm.device)
@@ -95,46 +131,57 @@ class AdamW(torch.optim.Optimizer):
             factor = factor * clip_factor(self.grad_norm, self.max_grad_norm)
         skip = self.grad_norm.isfinite().logical_not().float()
         if (found_inf := getattr(self, "found_inf", None)) is not None:
-            skip = skip + found_inf
+            skip = skip + found_inf.to(norm.device)
 
-        kernels, factor = kernels_for(params[0]), factor.float()
-        for operands, settings in work:
-            kernels.adamw(operands, settings, factor, skip)
+        factor = factor.float()
+        for kernels, operands, settings in work:
+            update = kernels.small_adamw if any(operands.form) else kernels.adamw
+            update(operands, settings, factor.to(operands.device), skip.to(operands.device))
 
-    def _operands(self, params: list[torch.Tensor]) -> list[Operands]:
+    def _alike(self, params: list[torch.Tensor]) -> Iterable[list[torch.Tensor]]:
+        """Those that one launch can update."""
+        kinds = list(map(_kind, params))
+        if self._in_8_bits:
+            kinds = list(zip(kinds, map(self._format, params), strict=True))
+        if len(set(kinds)) == 1:
+            return [params]
+        by_kind = defaultdict(list)
+        for kind, param in zip(kinds, params, strict=True):
+            by_kind[kind].append(param)
+        return by_kind.values()
+
+    def _format(self, param: torch.Tensor) -> Format:
+        return Format.of(param.shape, param.dtype, self._in_8_bits)
+
+    def _operands(self, params: list[torch.Tensor]) -> Operands:
         """Nothing here is kept, so state that the user moves or drops gives up its memory."""
-        states = list(map(self.state.__getitem__, params))
-        shards = list(map(_torch.local, params))
-        steps: list[Any] = [state.get("step") for state in states]
-        if not (
-            set(map(type, steps)) == {torch.Tensor}
-            and set(map(_kind, shards + steps)) == {(torch.float32, shards[0].device)}
-            and all(map(torch.Tensor.is_contiguous, shards))
-        ):
-            return list(map(self._unusual_operands, params, states))
-        avgs = [_torch.local(state["exp_avg"]) for state in states]
-        squares = [_torch.local(state["exp_avg_sq"]) for state in states]
-        return list(map(Operands, shards, map(local_grad, params), avgs, squares, steps))
+        try:
+            return self._collect(params, _torch.local)
+        except (AttributeError, KeyError, ValueError):
+            pass  # The state is new, or has been edited, or the parameters are unusual.
+        for param in params:
+            shard = as_real(_torch.local(param))
+            if shard.dtype not in (torch.float32, torch.bfloat16) or not shard.is_contiguous():
+                raise ValueError(
+                    f"tsharded.AdamW updates contiguous fp32 or bf16 parameters, but "
+                    f"{name_of(param)} is {param.dtype} with strides {param.stride()}. Pass its "
+                    "model to tsharded.shard() first."
+                )
+            state = self.state[param]
+            new = conformed(param, state, self._in_8_bits)
+            state.clear()
+            state.update(new)
+        return self._collect(params, lambda tensor: as_real(_torch.local(tensor)))
 
-    def _unusual_operands(self, param: torch.Tensor, state: dict[str, Any]) -> Operands:
-        shard = as_real(_torch.local(param))
-        if shard.dtype != torch.float32 or not shard.is_contiguous():
-            source = origin(param)
-            name = f"'{source.path}'" if source else f"a parameter of shape {list(param.shape)}"
-            raise ValueError(
-                f"tsharded.AdamW updates contiguous fp32 parameters, but {name} is {param.dtype} "
-                f"with strides {param.stride()}. Pass its model to tsharded.shard() first."
-            )
-        if not state:
-            state["step"] = shard.new_zeros(())
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
-        # Loading a state dict may leave the count on the host.
-        state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=shard.device)
-        avg, square = (as_real(_torch.local(state[name])) for name in ("exp_avg", "exp_avg_sq"))
-        return Operands(shard, local_grad(param), avg, square, state["step"])
-
-
-_kind = operator.attrgetter("dtype", "device")
+    def _collect(
+        self, params: list[torch.Tensor], local: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Operands:
+        form, states = self._format(params[0]), list(map(self.state.__getitem__, params))
+        steps = [state["step"] for state in states]
+        columns = {name: [local(state[name]) for state in states] for name in form.dtypes()}
+        firsts = list(map(first_element, params)) if any(form) else ()
+        shards, grads = list(map(local, params)), list(map(local_grad, params))
+        return Operands(form, shards, grads, steps, columns, firsts)
 
 
 def _settings(group: dict[str, Any]) -> Settings:

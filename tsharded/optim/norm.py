@@ -28,21 +28,26 @@ def local_grad(param: torch.Tensor) -> torch.Tensor:
 
 
 def total_norm(params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The 2-norm of their fp32 `local_grad`s over all ranks, in fp64."""
-    by_split: dict[Any, list[torch.Tensor]] = defaultdict(list)
+    """The 2-norm of their `local_grad`s over all ranks, in fp64."""
+    by_split: dict[Any, dict[Any, tuple[Suite, list[torch.Tensor]]]] = defaultdict(dict)
     last = None
     for param, grad in zip(params, grads, strict=True):
-        split = _torch.split_of(param)
-        if split != last:  # Comparing is quick, and hashing a mesh is not.
-            last, members = split, by_split[split]
+        key = _torch.split_of(param), (grad.dtype, grad.device)
+        if key != last:  # Comparing is quick, and hashing a mesh is not.
+            last, (_, members) = key, by_split[key[0]].setdefault(key[1], (kernels_for(param), []))
         members.append(grad)
-    kernels, sums = kernels_for(params[0]), []
-    for (mesh, placements), members in by_split.items():
-        sums.append(kernels.sum_squares(members, members[0].device))
+    sums = []
+    for (mesh, placements), kinds in by_split.items():
+        parts = [kernels.sum_squares(each, each[0].device) for kernels, each in kinds.values()]
+        sums.append(_sum(parts))
         for dim, placement in enumerate(placements):
             if not placement.is_replicate():  # Replicas, such as scalars, count once.
                 dist.all_reduce(sums[-1], group=mesh.get_group(dim))
-    return sum(sums[1:], sums[0]).sqrt()
+    return _sum(sums).sqrt()
+
+
+def _sum(terms: list[torch.Tensor]) -> torch.Tensor:
+    return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
 
 def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
@@ -74,7 +79,7 @@ def clip_grad_norm_(model: nn.Module | Iterable[torch.Tensor], max_norm: float) 
         used = [param for param in params if param.grad is not None]
         if not used:
             return torch.zeros((), dtype=torch.float32, device=params[0].device if params else None)
-        norm = total_norm(used, [local_grad(param).float() for param in used]).float()
+        norm = total_norm(used, list(map(local_grad, used))).float()
         torch._foreach_mul_(
             [_torch.local(placed_grad(p)) for p in used], clip_factor(norm, max_norm)
         )
