@@ -1,10 +1,21 @@
 """What `units="auto"` chooses."""
 
-import pytest
-from torch import nn
+import copy
+from unittest import mock
 
-from tests.models import Block, Stack, build
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from tests.models import WIDTH, Block, Stack, build, loss_of
+from tests.parity import Pair
+from tests.pool import DEVICE
 from tsharded.blocks import find_blocks
+from tsharded.gather import Gather
 from tsharded.partition import partition
 
 
@@ -59,3 +70,69 @@ def test_a_tied_weight_belongs_to_the_nearest_unit_above_all_its_uses():
     assert owners["blocks.0.blocks.0.up.weight"] == "blocks.0"
     assert owners["blocks.0.blocks.0.up.bias"] == "blocks.0.blocks.0"
     assert owners["blocks.0.stem.weight"] == ""
+
+
+def units_of(model):
+    plan = partition(model, "auto")
+    return [plan.paths[unit] for unit in plan.units]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_large_embeddings_and_heads_leave_the_root_unless_tied(tied):
+    with torch.device("meta"):
+        config = hf.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=tied)
+        found = units_of(hf.LlamaForCausalLM(config))
+    expected = ["", "model.embed_tokens", "model.layers.0", "lm_head"]
+    assert found == (expected[::2] if tied else expected)
+
+
+def test_a_layer_of_experts_is_split_but_recomputed_whole():
+    with torch.device("meta"):
+        model = hf.MixtralModel(hf.MixtralConfig(num_hidden_layers=1, vocab_size=100))
+    assert units_of(model) == ["", "layers.0", "layers.0.mlp"]
+    assert partition(model, "auto").blocks == [model.layers[0]]
+
+
+def test_of_listed_units_the_blocks_are_recomputed():
+    model = Stack(Stack(), Stack())
+    blocks = [block for stack in model.blocks for block in stack.blocks]
+    assert partition(model, [Stack, Block, nn.Linear]).blocks == blocks
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50)
+        self.body = Block()
+
+    def forward(self, tokens, how):
+        hidden = self.body(self.embedding(tokens))
+        if how == "called":
+            return self.head(hidden)
+
+        def fused(part):
+            return F.linear(part, self.head.weight, self.head.bias)
+
+        if how == "read":
+            return fused(hidden) + self.head(hidden)
+        return sum(checkpoint(fused, hidden + i, use_reentrant=how == "reentrant") for i in (0, 1))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["called", "read", "reentrant", "checkpointed"])
+def test_a_head_outside_the_root_may_be_read_as_a_fused_loss_does(how):
+    def step(model, batch):
+        tokens = torch.arange(batch.step, 40, 3 + batch.rank, device=DEVICE)
+        loss_of(model(tokens, how)).backward()
+
+    with mock.patch("tsharded.blocks.VOCABULARY_ELEMENTS", 100):
+        assert units_of(Language()) == ["", "embedding", "head"]
+        pair = Pair(Language(), units="auto")
+    pair.train(step)
+    pair.model = copy.deepcopy(pair.model)
+    with mock.patch.object(Gather, "gather", autospec=True, side_effect=Gather.gather) as gather:
+        pair.backward(step)
+    pair.check_gradients()
+    assert isinstance(pair.model.head.weight, DTensor)
+    # The embedding is not gathered for backward, and the head only if it is called or recomputed.
+    assert gather.call_count == (3 if how == "read" else 4)

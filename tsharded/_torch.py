@@ -210,6 +210,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def set_own_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded import guard, te
+from tsharded import guard, on_demand, te
+from tsharded import recompute as recomputing
 from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
 from tsharded.config import Options, Precision, as_precision
@@ -82,6 +83,7 @@ def shard(
     one_node = ranks.on_one_node()
 
     # No values have been changed so far, so a refused model is still whole.
+    on_demand.prepare(plan.ends)
     with torch.inference_mode(False), torch.no_grad():
         built = {
             module: _build_unit(index, plan.paths[module], claims, options, ranks, one_node)
@@ -91,6 +93,10 @@ def shard(
     te.adopt(model)
     listeners = convert.apply(fp8, list(built.values()), options.kernels, ranks)
     runtime = Runtime(list(built.values()), options, ranks, listeners)
+    for module in plan.ends:
+        on_demand.connect(module, runtime, built[module])
+    if recompute:
+        recomputing.apply(model, plan)
     structure = guard.Structure(model)
     for module, path in plan.paths.items():
         if has_statistics(module) or next(module.parameters(), None) is not None:
@@ -117,6 +123,8 @@ def _plan_together(
         plan = partition(model, units)
         if not plan.units:
             raise ValueError(f"this {type(model).__name__} has no parameters to shard.")
+        if options.recompute:
+            recomputing.check(plan)
         fp8 = choose(model, plan, options.precision, ranks.device)
     except (TypeError, ValueError) as error:
         guard.check_agreement(ranks, [], error)  # The other ranks must not be left waiting.

@@ -1,17 +1,27 @@
-"""Finds a model's repeated blocks, for `units="auto"`."""
+"""Finds a model's repeated blocks and its other units, for `units="auto"`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from tsharded.casts import is_torch_layer
+
 # Below 128 KiB in bf16, a collective is all latency, and keeping the weights costs next to nothing.
 MIN_ELEMENTS = 1 << 16
+# From 2 GiB in bf16, a block and the next one's prefetch are too much to hold at once.
+MAX_ELEMENTS = 1 << 30
+# An embedding or a head of 8 MiB in bf16 is not worth holding through every block.
+VOCABULARY_ELEMENTS = 1 << 22
+
+
+def all_blocks(model: nn.Module) -> list[nn.Module]:
+    return list(dict.fromkeys(_blocks(model)))
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The blocks that hold enough parameters of their own to be worth a collective."""
-    blocks = list(dict.fromkeys(_blocks(model)))
+    blocks = all_blocks(model)
     inside = set(blocks)
     holders = Counter(id(p) for block in blocks for p in block.parameters())
     holders.update(id(p) for module in _outside(model, inside) for p in module.parameters(False))
@@ -20,6 +30,63 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
         for block in blocks
         if sum(p.numel() for p in block.parameters() if holders[id(p)] == 1) >= MIN_ELEMENTS
     ]
+
+
+def find_parts(block: nn.Module) -> Iterator[nn.Module]:
+    """Of a block that is too large, its largest children, until the rest is small enough."""
+    rest = _size(block)
+    if rest <= MAX_ELEMENTS:
+        return
+    # A parent may read a single layer's weight without calling it, and nothing calls a list.
+    children = [
+        child
+        for child in block.children()
+        if not isinstance(child, nn.Linear | nn.ModuleList | nn.ModuleDict)
+        and type(child).forward is not nn.Module.forward
+    ]
+    for child in sorted(children, key=_size, reverse=True):
+        if rest > MAX_ELEMENTS and _size(child) >= MAX_ELEMENTS // 16:
+            rest -= _size(child)
+            yield child
+
+
+def find_ends(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """The large embeddings outside `blocks`, and the heads over their vocabularies, if untied."""
+    holders = Counter(id(p) for module in model.modules() for p in module.parameters(False))
+    layers = [module for module in _outside(model, set(blocks)) if module is not model]
+    sizes = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    return [
+        layer
+        for layer in dict.fromkeys(layers)
+        if isinstance(layer, nn.Embedding)
+        or (isinstance(layer, nn.Linear) and layer.out_features in sizes)
+        if _size(layer) >= VOCABULARY_ELEMENTS and _is_leaf(layer)
+        if all(holders[id(param)] == 1 for param in layer.parameters())
+    ]
+
+
+def outermost(units: Sequence[nn.Module]) -> list[nn.Module]:
+    """Of the user's units, the blocks: not a single layer, a stack of units or a block's part."""
+    chosen = set(units)
+    blocks = [
+        unit
+        for unit in units
+        if not (_is_leaf(unit) and is_torch_layer(unit))
+        if not any(
+            _is_list(module) and any(m in chosen and not _is_leaf(m) for m in module.children())
+            for module in unit.modules()
+        )
+    ]
+    parts = {part for block in blocks for part in block.modules() if part is not block}
+    return [block for block in blocks if block not in parts]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None
 
 
 def _blocks(parent: nn.Module) -> Iterator[nn.Module]:

@@ -46,6 +46,7 @@ class Entry:
         is_unit = not path or any(unit.path == path for unit in needs)
         self._holds_weights = is_unit or any(True for _ in module.parameters(recurse=False))
         self._may_keep_tensors = not is_torch_layer(module)
+        self._only_looks_up = type(module).forward is nn.Embedding.forward and is_unit
         self._moves_inputs = (
             precision.cast_inputs and not path and runtime.ranks.device.type != "cpu"
         )
@@ -130,11 +131,18 @@ class Entry:
             output = method(*args, **kwargs)
         for call in calls:
             output = call.secure(output)
+        if calls and self._only_looks_up and self._is_unchanged():
+            return output  # Its backward reads no weight, so nothing need gather for it.
         if (calls or self._holds_weights) and torch.is_grad_enabled():
             tensors = self._reachable(output, hooked=True)
             for unit in self.needs:
                 unit.user.watch(tensors)
         return output
+
+    def _is_unchanged(self) -> bool:
+        """Whether a call runs nothing but the `forward` of the module's class."""
+        replaced = self._forward.hides or self._forward is not vars(self.module).get("forward")
+        return not (replaced or _torch.has_hooks(self.module) or _torch.own_children(self.module))
 
     def _reachable(self, output: Any, hooked: bool = False) -> list[torch.Tensor]:
         """Where backward may enter a unit from the side.
@@ -154,13 +162,13 @@ class _Method:
     """An instance attribute that hides a module's method. Unlike a closure, it can be copied."""
 
     def __init__(self, entry: Entry, name: str, hidden: Callable[..., Any] | None) -> None:
-        self._entry, self.__name__, self._hidden = entry, name, hidden
+        self._entry, self.__name__, self.hides = entry, name, hidden
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Also gives `inspect.signature` the method's own signature."""
         module = self._entry.module
-        return self._hidden or getattr(type(module), self.__name__).__get__(module)
+        return self.hides or getattr(type(module), self.__name__).__get__(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         entry, name = self._entry, self.__name__

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from tsharded import _torch
-from tsharded.blocks import find_blocks
+from tsharded.blocks import all_blocks, find_blocks, find_ends, find_parts, outermost
 from tsharded.param import Place
 
 
@@ -30,11 +30,19 @@ class Partition:
     paths: dict[nn.Module, str]  # Of every module.
     units: dict[nn.Module, list[Claim]]  # Only those that own parameters.
     needs: dict[nn.Module, list[nn.Module]]  # The units that a call to a module computes with.
+    blocks: list[nn.Module]  # What `recompute` runs again. None is inside another.
+    ends: list[nn.Module]  # The units that are gathered also when their weights are just read.
 
 
 def partition(model: nn.Module, units: Any) -> Partition:
     paths = {module: path for path, module in model.named_modules()}
-    chosen = {model, *_choose(model, units, paths)}
+    if isinstance(units, str) and units == "auto":
+        blocks, large = all_blocks(model), find_blocks(model)
+        ends = find_ends(model, large)
+        chosen = {model, *large, *ends, *(part for block in large for part in find_parts(block))}
+    else:
+        chosen = {model, *_listed(model, units, paths)}
+        blocks, ends = outermost([m for m in paths if m in chosen and m is not model]), []
 
     claims: dict[int, Claim] = {}
 
@@ -69,12 +77,17 @@ def partition(model: nn.Module, units: Any) -> Partition:
         return needs[module]
 
     need(model)
-    return Partition(paths, {unit: found for unit, found in owned.items() if found}, needs)
+    owners = {unit: found for unit, found in owned.items() if found}
+    return Partition(
+        paths, owners, needs, [block for block in blocks if _has_parameters(block)], ends
+    )
 
 
-def _choose(model: nn.Module, units: Any, paths: dict[nn.Module, str]) -> list[nn.Module]:
-    if isinstance(units, str) and units == "auto":
-        return find_blocks(model)
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _listed(model: nn.Module, units: Any, paths: dict[nn.Module, str]) -> list[nn.Module]:
     if isinstance(units, str) or not isinstance(units, Iterable):
         raise ValueError(
             f"units={_describe(units)} is not supported. Use 'auto', or a list of the model's "

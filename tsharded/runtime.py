@@ -1,6 +1,7 @@
 """Carries out the schedule's actions for one sharded model."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch.distributed.tensor import DTensor
@@ -38,6 +39,8 @@ class Runtime:
         self.backlog = Backlog()
         self.syncing = True  # False inside `no_sync`.
         self.lent: list[Unit] = []  # Inside `gathered`.
+        self.awaited: set[Unit] = set()  # Gathered for a recomputation, and so for its backward.
+        self.at_pass_end = ExitStack()
         self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
         self._schedule = Schedule()
         self._streams = streams_for(ranks.device)
@@ -70,8 +73,10 @@ class Runtime:
     def end_pass(self) -> None:
         self.depth -= 1
         if self.depth == 0:
-            self.drop_recent()
-            self._run(self._schedule.pass_ends())
+            self.awaited = set()
+            with self.at_pass_end:
+                self.drop_recent()
+                self._run(self._schedule.pass_ends())
 
     # Weights
 
@@ -89,6 +94,9 @@ class Runtime:
         if self._recent and self.options.reshard:
             self.drop_recent(but=unit)
         gathers = holder not in weights.holders and self._recent.get(unit) is not weights
+        if gathers and unit in self.awaited and not self.options.reshard:
+            # The forward that is being recomputed still has them.
+            gathers = all(isinstance(other, Gather) for other in weights.holders)
         number = _number(unit, weights.cargo)
         self._routes[number] = unit, weights.cargo
         self._run(self._schedule.unit_starts(number, gathers), weights)
@@ -119,7 +127,8 @@ class Runtime:
 
     def drop_recent(self, but: Unit | None = None) -> None:
         for unit in [unit for unit in self._recent if unit is not but]:
-            self.forget_recent(unit)
+            if unit not in self.awaited:
+                self.forget_recent(unit)
 
     # Gradients
 

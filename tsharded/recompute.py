@@ -1,0 +1,160 @@
+"""`recompute=True`: a block keeps only its inputs, and runs its forward again in backward.
+
+The second run happens inside the block's backward, so it uses the weights gathered for that.
+"""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tsharded import _torch
+from tsharded.hooks import entry_of
+from tsharded.nested import find_tensors
+from tsharded.partition import Partition
+from tsharded.recipes import te_class_names
+
+# Larger buffers are masks and tables, which would cost too much to copy at each forward.
+_COPIED_ELEMENTS = 1 << 16
+
+
+def check(plan: Partition) -> None:
+    for block in plan.blocks:
+        if any(map(te_class_names, block.modules())):
+            raise ValueError(
+                f"'{plan.paths[block]}' holds Transformer Engine modules, whose fp8 state "
+                "recompute=True would not restore. Call the block through te.checkpoint instead."
+            )
+
+
+def apply(model: nn.Module, plan: Partition) -> None:
+    """Before the modules get their entries."""
+    if not plan.blocks:
+        warnings.warn(
+            "recompute=True found no blocks in this model, and so saves nothing. Name them with "
+            "`units`.",
+            stacklevel=3,
+        )
+    for block in plan.blocks:
+        vars(block)["forward"] = _Recomputed(block, plan.paths[block])
+    for module in model.modules():
+        if hasattr(vars(module).get("config"), "use_cache") and (
+            "use_cache" in inspect.signature(module.forward).parameters
+        ):
+            module.register_forward_pre_hook(_without_cache, with_kwargs=True)
+
+
+def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Unless asked not to, transformers keeps every layer's keys and values, also in training."""
+    unasked = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+    if unasked and len(args) < 2 and module.training and torch.is_grad_enabled():
+        return args, kwargs | {"use_cache": False}
+    return None
+
+
+class _Recomputed:
+    """Stands in for a block's `forward`."""
+
+    def __init__(self, block: nn.Module, path: str) -> None:
+        self._block, self._path, self._hidden = block, path, vars(block).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._hidden or type(self._block).forward.__get__(self._block)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        block = self._block
+        checkpoints_itself = block.training and getattr(block, "gradient_checkpointing", 0) is True
+        if checkpoints_itself or not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        # The graph will own `run`, so the live arguments must not stay in it: the block may add
+        # its results to them.
+        first, inputs, state = [(args, kwargs)], _copy((args, kwargs)), _State(block)
+
+        def run(*_: torch.Tensor) -> Any:
+            if first:
+                args, kwargs = first.pop()
+                return self.__wrapped__(*args, **kwargs)
+            with state.restored():
+                return self._run_again(*_copy(inputs))
+
+        tensors = find_tensors([v for v in (*args, *kwargs.values()) if not _is_cache(v)])
+        read = [tensor for tensor in (*tensors, *state.shared) if not tensor.is_inference()]
+        versions = list(map(_torch.version, read))
+        output = checkpoint(run, *tensors, use_reentrant=False)
+        if versions != list(map(_torch.version, read)):
+            raise RuntimeError(
+                f"'{self._path}' changed an input or a large buffer in place, so recompute=True "
+                "could not run it again with the same result. Have it work on a copy."
+            )
+        return output
+
+    def _run_again(self, args: Any, kwargs: Any) -> Any:
+        entry = entry_of(self._block)
+        assert entry is not None
+        below = filter(None, map(entry_of, self._block.modules()))
+        entry.runtime.awaited = {unit for each in below for unit in each.needs}
+        # Backward has usually gathered the weights by now. If not, the entry does.
+        return entry.run("forward", self.__wrapped__, args, kwargs)
+
+
+class _State:
+    """What a block's forward may read and change, such as running statistics, as it was before."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._modes = {module: module.training for module in block.modules()}
+        self._buffers = [
+            (buffers, name, buffer.clone() if _is_copied(buffer) else buffer)
+            for buffers in map(_torch.own_buffers, self._modes)
+            for name, buffer in buffers.items()
+            if buffer is not None
+        ]
+        self.shared = [buffer for *_, buffer in self._buffers if not _is_copied(buffer)]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        modes = {module: module.training for module in self._modes}
+        current = [(buffers, name, buffers[name]) for buffers, name, _ in self._buffers]
+        copies = [(*place, b.clone() if _is_copied(b) else b) for *place, b in self._buffers]
+        try:
+            _put(self._modes, copies)
+            yield
+        finally:
+            _put(modes, current)
+
+
+def _is_copied(buffer: torch.Tensor) -> bool:
+    return buffer.numel() <= _COPIED_ELEMENTS
+
+
+def _put(modes: dict[nn.Module, bool], buffers: Sequence[Any]) -> None:
+    for module, training in modes.items():
+        vars(module)["training"] = training
+    for holder, name, buffer in buffers:
+        holder[name] = buffer
+
+
+def _is_cache(value: Any) -> bool:
+    """One of transformers' key-value caches, or a layer of one."""
+    return any(
+        cls.__module__.startswith("transformers.") and "Cache" in cls.__name__
+        for cls in type(value).__mro__
+    )
+
+
+def _copy(value: Any) -> Any:
+    """New containers around the same tensors."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if _is_cache(value):
+        value = copy.copy(value)
+        vars(value).update(_copy(vars(value)))
+    return value
