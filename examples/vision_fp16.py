@@ -1,6 +1,8 @@
 """Teach a vision transformer which way stripes run, in fp16 with loss scaling.
 
 torchrun --nproc-per-node 8 examples/vision_fp16.py
+
+It also runs on a CPU, where fp16 is very slow.
 """
 
 import argparse

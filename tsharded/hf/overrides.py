@@ -44,14 +44,12 @@ class Overrides(transformers.Trainer):
         """Export the model, or a PeftModel's adapter, with its tokenizer. Call it on every rank."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         meet(self._ranks, "Trainer.save_model")
-        tsharded.export(folder, self.model)
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        tsharded.export(folder, self.model, tokenizer=processor)
         with together(self._ranks):
             if self.args.should_save:
-                processor = self.processing_class
-                if processor is None:
-                    processor = getattr(self.data_collator, "tokenizer", None)
-                if processor is not None:
-                    processor.save_pretrained(folder)
                 torch.save(self.args, folder / "training_args.bin")
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
