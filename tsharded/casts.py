@@ -18,6 +18,10 @@ def has_statistics(module: nn.Module) -> bool:
     return _torch.own_buffers(module).get("running_mean") is not None
 
 
+def under_autocast(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
 def cast(value: Any, dtype: torch.dtype) -> Any:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         # Formats of one byte are quantized data, which means nothing without its scale.
@@ -44,7 +48,7 @@ class InputCast:
             return inputs
         if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) is self.dtype:
             return inputs  # The usual call of a layer.
-        if self.dtype == torch.float32 and torch.is_autocast_enabled(device.type):
+        if self.dtype == torch.float32 and under_autocast(device):
             return inputs  # The formats are autocast's to choose, as they are without sharding.
         return cast(inputs, self.dtype)
 

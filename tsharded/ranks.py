@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded import _torch
+from tsharded.streams import CpuStreams, CudaStreams, streams_for
 
 T = TypeVar("T")
 
@@ -38,6 +39,9 @@ class Ranks:
     def alone(self) -> bool:
         """Whether there is no one to hear from, as in torch's fake process group."""
         return self.world == 1 or dist.get_backend(self.group) == "fake"
+
+    def streams(self) -> CpuStreams | CudaStreams:
+        return streams_for(self.device)
 
     def on_one_node(self) -> bool:
         """Every rank must call this. A fake group is taken to have eight ranks to a node."""
@@ -76,6 +80,8 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def find_ranks(model: nn.Module, mesh: DeviceMesh | None) -> Ranks:
+    if isinstance(mesh, Ranks):  # `plan` brings its own.
+        return mesh
     if mesh is None:
         gpu = next((p.device for p in model.parameters() if p.is_cuda), None)
         mesh = _whole_world(gpu)

@@ -15,7 +15,6 @@ from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded.reduce import Grads, Plan, Reduction
 from tsharded.schedule import Action, Actions, Schedule, Stream, Verb
-from tsharded.streams import streams_for
 from tsharded.unit import Unit, Weights
 from tsharded_kernels.suite import suite
 
@@ -43,7 +42,7 @@ class Runtime:
         self.at_pass_end = ExitStack()
         self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
         self._schedule = Schedule()
-        self._streams = streams_for(ranks.device)
+        self._streams = ranks.streams()
         self._kernels = suite(options.kernels, ranks.device)
         self._events: dict[tuple[Verb | None, int], Any] = {}
         self._routes: dict[int, tuple[Unit, Cargo]] = {}

@@ -1,6 +1,8 @@
 """The kernels and their twins as two interchangeable sets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -70,8 +72,23 @@ SUITES = {
 }
 
 
+_stand_ins: ContextVar[Suite | None] = ContextVar("stand_ins", default=None)
+
+
+@contextmanager
+def standing_in(kernels: Suite) -> Iterator[None]:
+    """Within this block and thread, `kernels` serve the meta device."""
+    token = _stand_ins.set(kernels)
+    try:
+        yield
+    finally:
+        _stand_ins.reset(token)
+
+
 def suite(name: str, device: torch.device) -> Suite:
     """The set called `name`; "auto" is Triton on a GPU and the twins elsewhere."""
+    if (stand_ins := _stand_ins.get()) is not None and device.type == "meta":
+        return stand_ins
     if name == "auto":
         name = "triton" if device.type == "cuda" else "torch"
     return SUITES[name]

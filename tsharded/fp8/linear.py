@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tsharded import _torch
-from tsharded.casts import cast
+from tsharded.casts import cast, under_autocast
 from tsharded.fp8.matmul import matmul
 from tsharded.fp8.quantizer import Quantizer
 from tsharded.fp8.weight import Fp8Weight, layouts_of
@@ -48,7 +48,7 @@ class Fp8Forward:
         # A second-order gradient must get from the saved bytes back to `x`, without keeping `x`.
         ghost = _StandIn.apply(x, None) if saves and x.requires_grad else None
         output = _Linear.apply(x, weight, bias, self._quantizer, saves, [ghost])
-        if torch.is_autocast_enabled(x.device.type):
+        if under_autocast(x.device):
             return output.to(torch.get_autocast_dtype(x.device.type))
         return output
 

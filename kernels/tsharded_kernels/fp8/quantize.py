@@ -164,8 +164,8 @@ def quantize(
         amax = torch.zeros(count, dtype=torch.int32, device=device)
         AMAX_KERNEL.run(device, grid, source, fold, amax, *sizes, code, plain, transposed)
 
-    first = _empty(padded, width, grain, scaling, device) if plain else None
-    second = _empty(width, padded, grain, scaling, device) if transposed else None
+    first = empty_quantized(padded, width, grain, scaling, device) if plain else None
+    second = empty_quantized(width, padded, grain, scaling, device) if transposed else None
     targets = (*_targets(first), *_targets(second))
     caps = (_plain_scaling(scaling, fold).cap, scaling.cap)
     constants = (code, scaling.e5m2, scaling.power_of_two)
@@ -173,7 +173,7 @@ def quantize(
     return first, second
 
 
-def _empty(
+def empty_quantized(
     rows: int, columns: int, grain: Grain, scaling: Scaling, device: torch.device
 ) -> Quantized:
     data = torch.empty((rows, columns), dtype=scaling.dtype, device=device)
@@ -202,7 +202,7 @@ def quantize_twin(
     def along_rows(values: torch.Tensor, scaling: Scaling) -> Quantized:
         rows, columns = values.shape
         result, scales = (
-            _empty(rows, columns, grain, scaling, values.device),
+            empty_quantized(rows, columns, grain, scaling, values.device),
             scaling.scale(grain.amax(values)),
         )
         result.data.copy_(encode_twin(values * grain.spread(scales, rows, columns), scaling.dtype))
