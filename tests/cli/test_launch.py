@@ -3,6 +3,9 @@
 import os
 import random
 import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import torch
 from tests.cli.launcher import launched, warm_process
 from tests.cli.reference import plain_run
 from tests.cli.runs import assert_same_run, command, metric, saved
-from tests.programs import output_of, python
+from tests.programs import ROOT, python
 
 KILLS = int(os.environ.get("TSHARDED_KILLS", 2))
 
@@ -31,10 +34,18 @@ def test_defaults_use_what_the_machine_has(llama, tmp_path):
 
 
 @pytest.mark.cpu
-def test_trains_under_torchrun(llama, data, tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
-    output_of(*torchrun, "-m", "tsharded", *command(llama, data, tmp_path), CUDA_VISIBLE_DEVICES="")
-    assert metric(tmp_path, "loss") == pytest.approx(plain_run(llama, data)[1]["loss"], abs=1e-5)
+def test_trains_under_torchrun_and_saves_on_its_sigterm(llama, data, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    arguments = ["-m", "tsharded", *command(llama, data, tmp_path, "--steps", 10**6)]
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}"}
+    with subprocess.Popen([*torchrun, *arguments], env=os.environ | variables) as process:
+        deadline = time.monotonic() + 600
+        while lines(tmp_path) < 4 and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        process.terminate()
+    expected = plain_run(llama, data)[1]["loss"]
+    assert metric(tmp_path, "loss")[:4] == pytest.approx(expected, abs=1e-5)
+    assert saved(tmp_path) == [f"step-{lines(tmp_path)}"]
 
 
 def lines(out):

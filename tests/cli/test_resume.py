@@ -204,8 +204,7 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(gpt2, data, tmp_path):
     ]:
         with files_up_to(size):
             message = refusal(gpt2, data, out, *options, *more)
-        assert f"{place}: " in message.partition("cannot write")[2]
-        assert os.strerror(errno.EFBIG) in message
+        assert f"{place}: {os.strerror(errno.EFBIG)}. Check the free space" in message
         assert saved(out) == ["step-2"]
         assert {path: path.read_bytes() for path in (out / "model").iterdir()} == model
     run(gpt2, data, out, *options)

@@ -1,11 +1,15 @@
 """What the command line reports without a traceback."""
 
+import errno
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
@@ -17,7 +21,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = (error.strerror or str(error)).rstrip(".")
+        codes = {getattr(each, "errno", None) for each in (error, error.__cause__)}
+        full = [os.strerror(code) for code in _NO_ROOM if code in codes]
+        reason = full[0] if full else (error.strerror or str(error)).rstrip(".")
         raise UserError(
             f"cannot write {path}: {reason}. Check the free space and the permissions there. No "
             "checkpoint was lost, and --resume goes on from the last one."

@@ -68,6 +68,8 @@ def _finish(
     try:
         _export(job, learner, team)
     except UserError:
+        with suppress(OSError):
+            folder.model.rmdir()  # Only if it is empty, when it might pass for a model.
         with suppress(UserError):
             checkpoints.save()
         raise
