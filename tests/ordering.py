@@ -12,8 +12,7 @@ from unittest import mock
 
 from tsharded import streams
 from tsharded.hooks import entry_of
-from tsharded.runtime import HANDLERS
-from tsharded.schedule import Verb
+from tsharded.schedule import Stream, Verb
 
 
 class Work(NamedTuple):
@@ -47,6 +46,25 @@ ACCESSES = {
     Verb.DELIVER: (["reduce output"], ["reduce input", "reduce output"]),
 }
 
+# With offload. The host lets a downloaded gradient's device memory go, so that is the host's write.
+OFFLOAD_ACCESSES = ACCESSES | {
+    Verb.STAGE: ([], ["staged masters"]),
+    Verb.UPLOAD: (["masters"], ["staged masters"]),
+    Verb.PACK: (["staged masters"], ["gather buffer"]),
+    Verb.UNSTAGE: ([], ["staged masters"]),
+    Verb.DELIVER: (["reduce output"], ["reduce input", "reduce output", "device gradients"]),
+    Verb.DOWNLOAD: (["device gradients"], ["host gradients"]),
+    Verb.SETTLE: (["host gradients"], ["host gradients", "device gradients"]),
+}
+
+
+class _Event(NamedTuple):
+    number: int
+    trace: list
+
+    def synchronize(self):
+        self.trace.append(Wait("host", self.number))
+
 
 class _Stream:
     def __init__(self, name, trace):
@@ -54,29 +72,38 @@ class _Stream:
 
     def record_event(self):
         self._trace.append(Record(self.name, len(self._trace)))
-        return self._trace[-1].event
+        return _Event(self._trace[-1].event, self._trace)
 
     def wait_event(self, event):
-        self._trace.append(Wait(self.name, event))
+        self._trace.append(Wait(self.name, event.number))
 
 
 @contextmanager
 def recording(model):
     """Yields the list that the steps of `model` are noted in."""
     runtime, trace = entry_of(model).runtime, []
-    current, names = [_Stream("compute", trace)], iter(["gather", "reduce"])
-    pending, handlers = [], dict(HANDLERS)
+    current, names = [_Stream("compute", trace)], iter(streams.SIDE_STREAMS)
+    pending, handlers, end_pass = [], runtime._handlers, runtime.end_pass
+    accesses = OFFLOAD_ACCESSES if runtime.options.offload else ACCESSES
 
     def note():
-        (verb, unit, *_), subject = pending.pop()
-        reads, writes = (tuple((name, unit) for name in names) for names in ACCESSES[verb])
+        (verb, unit, stream, _), subject = pending.pop()
+        reads, writes = (tuple((name, unit) for name in names) for names in accesses[verb])
         # A direct gather writes into gathered weights, and frees them if they were not wanted.
         if verb in (Verb.GATHER, Verb.RELEASE) and (target := runtime._gathers[unit].target):
             assert set(target.holders) == {runtime._gathers[unit]}, "the weights are in use"
             writes += (("memory", id(target)),)
         elif verb in (Verb.UNFLATTEN, Verb.FREE):
             writes += (("memory", id(subject)),)
-        trace.append(Work(current[-1].name, verb.name, reads, writes))
+        name = "host" if stream is Stream.HOST else current[-1].name
+        trace.append(Work(name, verb.name, reads, writes))
+
+    def leave_pass():
+        """Between passes, the host may write to offloaded masters."""
+        end_pass()
+        if runtime.options.offload and not runtime.depth:
+            numbers = range(-len(runtime.units), len(runtime.units))
+            trace.append(Work("host", "EDIT", (), tuple(("masters", n) for n in numbers)))
 
     @contextmanager
     def switch(stream):
@@ -86,24 +113,23 @@ def recording(model):
         current.pop()
 
     def perform(owner, action, subject):
-        if owner is not runtime:
-            return handlers[action.verb](owner, action, subject)
         if action.verb is not Verb.WAIT:
             pending.append((action, subject))
-        if action.verb not in (Verb.WAIT, Verb.GATHER, Verb.REDUCE):
-            note()
+            if action.stream not in streams.SIDE_STREAMS:
+                note()
         handlers[action.verb](owner, action, subject)
         assert not pending, f"{action} did not go to a side stream"
 
     cuda = SimpleNamespace(
-        Stream=lambda device, priority: _Stream(next(names), trace),
+        Stream=lambda device, priority: _Stream(next(names).name.lower(), trace),
         current_stream=lambda device: current[-1],
         stream=switch,
     )
     with (
         mock.patch.object(streams, "torch", SimpleNamespace(cuda=cuda)),
         mock.patch.object(runtime, "_streams", streams.CudaStreams(None)),
-        mock.patch.dict(HANDLERS, dict.fromkeys(Verb, perform)),
+        mock.patch.object(runtime, "_handlers", dict.fromkeys(Verb, perform)),
+        mock.patch.object(runtime, "end_pass", leave_pass),
     ):
         yield trace
 
@@ -117,6 +143,7 @@ def clocks(trace):
         elif isinstance(step, Wait):
             seen[step.stream] |= events[step.event]
         else:
+            seen[step.stream] |= seen["host"]  # Nothing runs before the host has queued it.
             seen[step.stream][step.stream] += 1
             yield step, seen[step.stream].copy()
 

@@ -19,6 +19,8 @@ from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
 from tsharded.layout import go_direct
 from tsharded.master import Origin
+from tsharded.offload.host import on_host
+from tsharded.offload.runtime import OffloadRuntime
 from tsharded.optim.stock import watch_other_optimizers
 from tsharded.param import Dtypes, Param
 from tsharded.partition import Claim, Partition, partition
@@ -41,6 +43,7 @@ def shard(
     kernels: str = "auto",
     weights: str | os.PathLike[str] | None = None,
     recompute: bool = False,
+    offload: bool = False,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
 
@@ -60,6 +63,8 @@ def shard(
         weights: A folder or a hub name with safetensors files, to fill a model that was built on
             the meta device as `from_pretrained` would. Each rank reads only its own rows.
         recompute: Whether each unit runs its forward again in backward, to keep no activations.
+        offload: Whether masters, their gradients and optimizer state live in host memory, and the
+            optimizer runs there.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"tsharded.shard takes a module, not {type(model).__name__}.")
@@ -69,12 +74,19 @@ def shard(
             "dict, use tsharded.load_full_state_dict."
         )
     options = Options(
-        as_precision(precision), reshard, transport, kernels, weights is not None, recompute
+        as_precision(precision),
+        reshard,
+        transport,
+        kernels,
+        weights is not None,
+        recompute,
+        offload,
     )
     if isinstance(units, Iterator):
         units = list(units)
     ranks = find_ranks(model, mesh)
     plan, fp8 = _plan_together(model, units, options, ranks)
+    home, runtime_type = (on_host(ranks), OffloadRuntime) if offload else (ranks, Runtime)
     pretrained = None if weights is None else Pretrained(model, weights, ranks)
     if pretrained is not None:
         pretrained.adapt_model()
@@ -86,13 +98,13 @@ def shard(
     on_demand.prepare(plan.ends)
     with torch.inference_mode(False), torch.no_grad():
         built = {
-            module: _build_unit(index, plan.paths[module], claims, options, ranks, one_node)
+            module: _build_unit(index, plan.paths[module], claims, options, ranks, home, one_node)
             for index, (module, claims) in enumerate(plan.units.items())
         }
         share_buffers(model, ranks)
     te.adopt(model)
     listeners = convert.apply(fp8, list(built.values()), options.kernels, ranks)
-    runtime = Runtime(list(built.values()), options, ranks, listeners)
+    runtime = runtime_type(list(built.values()), options, ranks, listeners)
     for module in plan.ends:
         on_demand.connect(module, runtime, built[module])
     if recompute:
@@ -134,20 +146,23 @@ def _plan_together(
 
 
 def _build_unit(
-    index: int, path: str, claims: list[Claim], options: Options, ranks: Ranks, one_node: bool
+    index: int,
+    path: str,
+    claims: list[Claim],
+    options: Options,
+    ranks: Ranks,
+    home: Ranks,
+    one_node: bool,
 ) -> Unit:
     shapes, params = [claim.tensor.shape for claim in claims], []
     ways = go_direct(shapes, ranks.world, options.transport, one_node)
+    # These are the optimizer's kernels. On the host, Triton would be its interpreter.
+    kernels = "torch" if options.offload else options.kernels
+    usual = Dtypes(DTYPES[options.precision.compute], DTYPES[options.precision.master])
     for claim, direct in zip(claims, ways, strict=True):
         in_fp32 = any(has_statistics(module) for module, _ in claim.places)
-        formats = (
-            ("fp32",) * 2 if in_fp32 else (options.precision.compute, options.precision.master)
-        )
-        origin, dtypes = (
-            Origin(claim.path, options.kernels),
-            Dtypes(*map(DTYPES.__getitem__, formats)),
-        )
-        params.append(Param(claim.places, origin, dtypes, direct, ranks))
+        dtypes = Dtypes(torch.float32, torch.float32) if in_fp32 else usual
+        params.append(Param(claim.places, Origin(claim.path, kernels), dtypes, direct, ranks, home))
     return Unit(index, path, params, ranks.world)
 
 

@@ -99,8 +99,8 @@ class Cargo:
     def masters_changed(self) -> None:
         """Forget anything that was derived from the masters earlier in this pass."""
 
-    def pack(self, landings: Landings, kernels: Suite) -> None:
-        shards = list(map(_torch.shard_in, self.masters))
+    def pack(self, shards: list[torch.Tensor], landings: Landings, kernels: Suite) -> None:
+        """`shards` are this rank's masters, or copies of them, on the device."""
         if not self._shards.are(shards):
             self._cast = kernels.cast_pack(list(map(packed_dtype, self.params)), self.layout.spans)
             self._shards = Same(shards)
@@ -114,11 +114,6 @@ class Cargo:
         ]
         if copies:
             kernels.unflatten(*zip(*copies, strict=True))
-
-
-def shard_of(param: Param) -> torch.Tensor:
-    """The master, as the pack kernel takes it."""
-    return as_real(_torch.local(param.master))
 
 
 def packed_dtype(param: Param) -> torch.dtype:

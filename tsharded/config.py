@@ -75,10 +75,12 @@ class Options:
     kernels: str
     has_weights: bool
     recompute: bool
+    offload: bool
 
     def __post_init__(self) -> None:
         check_choice("reshard", self.reshard, (True, False))
         check_choice("recompute", self.recompute, (True, False))
+        check_choice("offload", self.offload, (True, False))
         check_choice("transport", self.transport, TRANSPORTS)
         check_choice("kernels", self.kernels, KERNELS)
 

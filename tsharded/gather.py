@@ -33,14 +33,14 @@ class Gather:
             if wanted.idle:
                 self.target = wanted
 
-    def pack(self) -> None:
+    def pack(self, shards: list[torch.Tensor]) -> None:
         target = self.target
         if target is not None:
             target.holders.add(self)  # Nothing may free them under the collective.
             self._unit.take(target)
             target.restore()
         self._landings = (target and target.landings) or self._find_landings()
-        self._cargo.pack(self._landings, self._kernels)
+        self._cargo.pack(shards, self._landings, self._kernels)
 
     def gather(self, async_op: bool) -> list[Any]:
         wholes, parts = self._landings.operands

@@ -64,6 +64,7 @@ def describe(model: nn.Module, plan: Partition, options: Options, fp8: list[str]
     lines = [f"precision {compute=}, {cast_inputs=}", *fp8]
     lines += [f"reshard={options.reshard}", f"transport={options.transport!r}"]
     lines += [f"master={options.precision.master!r}", f"recompute={options.recompute}"]
+    lines += [f"offload={options.offload}"]
     lines += ["weights to load" if options.has_weights else "no weights to load"]
     for unit, claims in plan.units.items():
         owner = f"unit '{plan.paths[unit]}'" if plan.paths[unit] else "the root unit"

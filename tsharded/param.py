@@ -56,15 +56,19 @@ class Param:
         dtypes: Dtypes,
         direct: bool,
         ranks: Ranks,
+        home: Ranks,
     ) -> None:
+        """`home` is `ranks` itself, or the same ranks on the host."""
         module, name = places[0]
         original = _torch.own_parameters(module)[name]
         self.path = origin.path
         self.places = tuple(places)
         self.shape = tuple(original.shape)
         self.arrival_dtype: torch.dtype = original.dtype
-        self.home = ranks.device  # Of the master.
-        self._origin, self._dtypes, self._ranks = origin, dtypes, ranks
+        self.home = home.device  # Of the master and its gradient.
+        self.offloaded = home is not ranks
+        self._pinned = self.offloaded and ranks.device.type == "cuda"
+        self._origin, self._dtypes, self._ranks = origin, dtypes, home
 
         dtype, compute = dtypes.of_master(original), dtypes.compute
         # Of the gathered weight. Integers and other formats travel as they are.
@@ -87,16 +91,21 @@ class Param:
 
     def distribute(self, shard: torch.Tensor) -> DTensor:
         placement = _BY_ROWS if self.shape else Replicate()
+        shard = shard if shard.is_meta else shard.to(self.home)
         return _torch.distribute(shard, self._ranks.mesh, placement, self.shape)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Memory at home. Only if it is pinned can a GPU copy it while the host goes on."""
+        return torch.empty(shape, dtype=dtype, device=self.home, pin_memory=self._pinned)
 
     def check_ready(self) -> None:
         """Before a gather: the master must have values."""
         shard = _torch.shard_in(self.master)
-        if shard.device != self._ranks.device:
+        if shard.device != self.home:
             fill = "Pass `weights` to shard, or call tsharded.initialize or load_full_state_dict."
             raise RuntimeError(
                 f"'{self.path}' is on {shard.device}, but the model was sharded for "
-                f"{self._ranks.device}. {fill if shard.is_meta else 'Leave it there.'}"
+                f"{self.home}. {fill if shard.is_meta else 'Leave it there.'}"
             )
         if shard.dtype != self._dtypes.of_master(self.master):
             # It was frozen until now.
@@ -114,11 +123,14 @@ class Param:
     def write_back(self, gathered: torch.Tensor) -> None:
         """Keep edits to this rank's rows. Elements that did not change keep all their bits."""
         shard, rows = _torch.local(self.master), self.rows_of(gathered.detach())
+        rows = rows.to(self.home)  # On the host, this wait also covers the master's upload.
         shard.copy_(torch.where(rows != shard.to(rows.dtype), rows.to(shard.dtype), shard))
 
     def _new_master(self, shard: torch.Tensor, dtype: torch.dtype, like: torch.Tensor) -> Master:
-        device = shard.device if shard.is_meta else self.home
-        own = torch.empty(shard.shape, dtype=dtype, device=device).copy_(shard)
+        if shard.is_meta:
+            own = shard.new_empty(shard.shape, dtype=dtype)
+        else:
+            own = self.allocate(shard.shape, dtype).copy_(shard)
         master: Any = nn.Parameter(self.distribute(own), like.requires_grad)
         vars(master).update(vars(like))
         vars(master).pop(REPLACED, None)

@@ -133,8 +133,8 @@ class Reduction:
             if param not in unwanted:
                 if shard.dtype != like.dtype or like.ndim != 1:
                     shard = shard.view(like.dtype).view_as(like)
-                if self.accumulate and param.master.grad is not None:
-                    totals.append(_torch.local(placed_grad(param.master)))
+                if (total := self._total(param)) is not None:
+                    totals.append(total)
                     terms.append(shard)
                 else:
                     self._hand_over(param, shard)
@@ -148,20 +148,23 @@ class Reduction:
         kernel: Callable[..., None],
         unwanted: set[Param],
     ) -> None:
-        shards, adds = [], []
+        shards, adds, device = [], [], self._plan.ranks.device
         for param in params:
-            add = self.accumulate and param.master.grad is not None and param not in unwanted
-            adds.append(add)
-            if add:
-                shard = _torch.local(placed_grad(param.master))
-                if not shard.is_contiguous():  # The user has assigned it.
-                    self._hand_over(param, shard := shard.contiguous())
-            else:
-                shard = torch.empty_like(_torch.shard_in(param.master))
+            shard = None if param in unwanted else self._total(param)
+            adds.append(shard is not None)
+            if shard is None:
+                shard = torch.empty_like(_torch.shard_in(param.master), device=device)
                 if param not in unwanted:
                     self._hand_over(param, shard)
+            elif not shard.is_contiguous():  # The user has assigned it.
+                self._hand_over(param, shard := shard.contiguous())
             shards.append(as_real(shard) if param.dtype.is_complex else shard)
         kernel(received, shards, adds)
+
+    def _total(self, param: Param) -> torch.Tensor | None:
+        """The shard to add to, if there is one."""
+        adds = self.accumulate and param.master.grad is not None
+        return _torch.local(placed_grad(param.master)) if adds else None
 
     def _hand_over(self, param: Param, shard: torch.Tensor) -> None:
         grad = _torch.distribute_like(shard, param.master)

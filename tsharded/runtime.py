@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
@@ -25,6 +26,8 @@ class Runtime:
     When memory goes may also depend on garbage collection, which they do not.
     """
 
+    _schedule_type, _reduction_type = Schedule, Reduction
+
     def __init__(
         self,
         units: Sequence[Unit],
@@ -41,7 +44,8 @@ class Runtime:
         self.awaited: set[Unit] = set()  # Gathered for a recomputation, and so for its backward.
         self.at_pass_end = ExitStack()
         self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
-        self._schedule = Schedule()
+        self._schedule = self._schedule_type()
+        self._handlers = _handlers_of(type(self))
         self._streams = ranks.streams()
         self._kernels = suite(options.kernels, ranks.device)
         self._events: dict[tuple[Verb | None, int], Any] = {}
@@ -60,7 +64,7 @@ class Runtime:
         return self.units, self.options, self.ranks, self.before_forward
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Runtime.__init__(self, *state)
+        type(self).__init__(self, *state)
 
     # Passes
 
@@ -164,7 +168,7 @@ class Runtime:
         key = (totals is grads, *totals)
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = Plan(list(totals), totals is grads, self.ranks, self._kernels)
-        reduction = Reduction(totals, plan, accumulate)
+        reduction = self._reduction_type(totals, plan, accumulate)
         self._run(self._schedule.gradients_ready(unit.index), reduction)
         return reduction
 
@@ -177,17 +181,21 @@ class Runtime:
         with _torch.Housekeeping():
             try:
                 for action in actions:
-                    HANDLERS[action.verb](self, action, subject)
+                    self._handlers[action.verb](self, action, subject)
             except BaseException:  # Most likely out of memory; the caller may go on.
                 self._abandon()
                 raise
+
+    def _shards(self, cargo: Cargo) -> list[torch.Tensor]:
+        """This rank's masters, on the device."""
+        return list(map(_torch.shard_in, cargo.masters))
 
     def _pack(self, action: Action, weights: Weights) -> None:
         unit, cargo = self._routes[action.unit]
         gather = self._gathers[action.unit] = Gather(
             unit, cargo, weights, self.ranks, self._kernels
         )
-        gather.pack()
+        gather.pack(self._shards(cargo))
         self._events[action[:2]] = self._streams.mark()
 
     def _gather(self, action: Action, _: Any) -> None:
@@ -222,7 +230,7 @@ class Runtime:
     def _abandon(self) -> None:
         """Let all buffers go, once no collective uses them, and start the schedule afresh."""
         events, self._events = self._events, {}
-        self._schedule = Schedule()
+        self._schedule = self._schedule_type()
         for event in events.values():
             self._streams.wait(Stream.COMPUTE, event)
         for gather in self._gathers.values():
@@ -232,7 +240,9 @@ class Runtime:
         self._gathers, self._reduction = {}, None
 
 
-HANDLERS = {verb: getattr(Runtime, f"_{verb.name.lower()}") for verb in Verb}
+def _handlers_of(kind: type[Runtime]) -> dict[Verb, Callable[[Runtime, Action, Any], None]]:
+    names = {verb: f"_{verb.name.lower()}" for verb in Verb}
+    return {verb: getattr(kind, name) for verb, name in names.items() if hasattr(kind, name)}
 
 
 def _number(unit: Unit, cargo: Cargo) -> int:

@@ -1,4 +1,4 @@
-"""The order of work on the three streams: events in, actions out. Plain Python.
+"""The order of work on the streams: events in, actions out. Plain Python.
 
 Every kernel and every allocation is on the compute stream; only collectives run beside it. So a
 buffer needs two waits. The side stream waits for the kernel that filled it, and the compute
@@ -18,6 +18,9 @@ class Stream(Enum):
     COMPUTE = auto()
     GATHER = auto()
     REDUCE = auto()
+    UPLOAD = auto()  # This and the next two serve offload alone.
+    DOWNLOAD = auto()
+    HOST = auto()  # The calling thread.
 
 
 class Verb(Enum):
@@ -32,6 +35,11 @@ class Verb(Enum):
     REDUCE = auto()
     DELIVER = auto()  # Finish and hand over the gradients, and let the reduce buffers go.
     WAIT = auto()  # Hold `stream` back until the unit's action `after` has finished.
+    STAGE = auto()  # Allocate room on the device for offloaded masters.
+    UPLOAD = auto()
+    UNSTAGE = auto()
+    DOWNLOAD = auto()  # Copy delivered gradients to the host.
+    SETTLE = auto()  # Hand them over there, and let them go on the device.
 
 
 class Action(NamedTuple):
@@ -75,12 +83,12 @@ class Schedule:
             if self._prefetched == unit:
                 self._prefetched = None
             else:
-                actions += self.drop_prefetch() + _start_gather(unit)
+                actions += self._drop_gather() + _start_gather(unit)
         # The next gather is queued before the wait for this one, so the network never idles.
         # A unit does not prefetch itself: its forward may edit its weights.
         upcoming = self._predict(unit)
         if upcoming is not None and upcoming not in (unit, self._prefetched):
-            actions += self.drop_prefetch() + _start_gather(upcoming)
+            actions += self._drop_gather() + _start_gather(upcoming)
             self._prefetched = upcoming
         if gathers:
             actions += _finish_gather(unit, wanted=True)
@@ -91,13 +99,12 @@ class Schedule:
 
     def gradients_ready(self, unit: int) -> Actions:
         # Finishing the last reduction first bounds memory to one set of reduce buffers.
-        actions = self.gradients_needed()
+        actions = self._finish_reducing()
         self._reducing = unit
         return actions + _start_reduction(unit)
 
     def gradients_needed(self) -> Actions:
-        unit, self._reducing = self._reducing, None
-        return () if unit is None else _finish_reduction(unit)
+        return self._finish_reducing()
 
     def pass_ends(self) -> Actions:
         # A prefetch must not outlive its pass: the masters may change before the next.
@@ -105,9 +112,13 @@ class Schedule:
             self._history[self._kind, self._visits[0].unit] = self._visits
         return self.drop_prefetch()
 
+    def drop_prefetch(self) -> Actions:
+        """The masters may be about to change."""
+        return self._drop_gather()
+
     def _predict(self, unit: int) -> int | None:
         """The next unit that was gathered after this point last time."""
-        past = self._history.get((self._kind, self._visits[0].unit), [])
+        past = self._past()
         for here in range(self._cursor, len(past)):
             if past[here].unit == unit:
                 self._cursor = here + 1
@@ -117,7 +128,14 @@ class Schedule:
                 break
         return None
 
-    def drop_prefetch(self) -> Actions:
+    def _past(self) -> list[Visit]:
+        return self._history.get((self._kind, self._visits[0].unit), [])
+
+    def _finish_reducing(self) -> Actions:
+        unit, self._reducing = self._reducing, None
+        return () if unit is None else _finish_reduction(unit)
+
+    def _drop_gather(self) -> Actions:
         unit, self._prefetched = self._prefetched, None
         return () if unit is None else _finish_gather(unit, wanted=False)
 

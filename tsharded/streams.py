@@ -1,4 +1,4 @@
-"""Runs collectives beside compute: on CUDA streams, or on gloo's threads on a CPU."""
+"""Runs collectives and copies beside compute: on CUDA streams, or on gloo's threads on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,8 @@ from tsharded.schedule import Stream
 
 # One or more of torch's collectives. It takes their `async_op`, and returns their handles.
 Collective = Callable[[bool], list[Any]]
+
+SIDE_STREAMS = (Stream.GATHER, Stream.REDUCE, Stream.UPLOAD, Stream.DOWNLOAD)
 
 
 class CpuStreams:
@@ -33,10 +35,7 @@ class CudaStreams:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # High priority lets a collective's few blocks start among a matmul's many.
-        self._side = {
-            stream: torch.cuda.Stream(device, priority=-1)
-            for stream in (Stream.GATHER, Stream.REDUCE)
-        }
+        self._side = {stream: torch.cuda.Stream(device, priority=-1) for stream in SIDE_STREAMS}
 
     def mark(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()
@@ -51,6 +50,8 @@ class CudaStreams:
     def wait(self, stream: Stream, event: Any) -> None:
         if stream is Stream.COMPUTE:
             torch.cuda.current_stream(self._device).wait_event(event)
+        elif stream is Stream.HOST:
+            event.synchronize()
         else:
             self._side[stream].wait_event(event)
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from tsharded import _torch
-from tsharded.cargo import Cargo, Landings, Memory, packed_dtype, shard_of
+from tsharded.cargo import Cargo, Landings, Memory, packed_dtype
 from tsharded.fp8.scales import Scaled, Scales
 from tsharded.fp8.weight import Fp8Memory
 from tsharded.layout import place
-from tsharded.param import Param
+from tsharded.param import Param, as_real
 from tsharded_kernels.suite import Suite
 
 _E4M3 = torch.float8_e4m3fn
@@ -39,17 +39,19 @@ class Fp8Cargo(Cargo):
     def masters_changed(self) -> None:
         self._scales.expire(self._weights.values())
 
-    def pack(self, landings: Landings, kernels: Suite) -> None:
+    def pack(self, shards: list[torch.Tensor], landings: Landings, kernels: Suite) -> None:
         def places(indices: Any) -> tuple[list[Any], list[torch.Tensor]]:
             return [self.layout.spans[i] for i in indices], [landings[i].slot for i in indices]
 
-        pieces, inverses = self._scales.of(list(self._weights.values()), kernels)
+        pieces, inverses = self._scales.of(
+            {w: shards[i] for i, w in self._weights.items()}, kernels
+        )
         others = self._others.values()
-        shards = [*map(shard_of, others), *inverses]
+        sources = [*(as_real(shards[i]) for i in self._others), *inverses]
         dtypes = [*map(packed_dtype, others), *[torch.float32] * len(inverses)]
         wide = [*self._others, *range(len(self.params), len(landings))]
         spans, slots = places(wide)
-        kernels.cast_pack(dtypes, spans)(shards, slots)
+        kernels.cast_pack(dtypes, spans)(sources, slots)
         kernels.quantize_pack(pieces, *places(self._weights))
 
     def unflatten(self, landings: Landings, memories: Sequence[Any], kernels: Suite) -> None:

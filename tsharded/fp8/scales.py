@@ -54,8 +54,8 @@ class Scaled:
         both, self.recomputed = self.recomputed, False
         return [False, True] if both else [not self.inputs_first]
 
-    def piece(self, scales: torch.Tensor) -> Piece:
-        return Piece(_torch.local(self.param.master), self.grain, self._skip, scales)
+    def piece(self, shard: torch.Tensor, scales: torch.Tensor) -> Piece:
+        return Piece(shard, self.grain, self._skip, scales)
 
 
 class _Batch:
@@ -92,27 +92,33 @@ class Scales:
         self._fresh.difference_update(weights)
 
     def of(
-        self, weights: Sequence[Scaled], kernels: Suite
+        self, shards: dict[Scaled, torch.Tensor], kernels: Suite
     ) -> tuple[list[Piece], list[torch.Tensor]]:
         """What to quantize, and this rank's share of the dequantizing scales.
 
         The first call in a forward takes the scales of all weights below that forward's module.
+        Offloaded ones wait for their own call, which brings their `shards` to the device.
         """
         # Backward takes none: only some ranks may have started a forward in the meantime.
         usable = self._fresh if _torch.running_backward() is None else self._current
-        if any(weight not in usable for weight in weights):
+        if any(weight not in usable for weight in shards):
             below = (w for w in self._weights if w.param.path.startswith(self._prefix))
-            wanted = dict.fromkeys([*below, *weights])
-            self._take(tuple(weight for weight in wanted if weight not in usable), kernels)
-        pieces = [weight.piece(self._current[weight][0]) for weight in weights]
-        return pieces, [self._current[weight][1] for weight in weights]
+            wanted = dict.fromkeys([*(w for w in below if not w.param.offloaded), *shards])
+            self._take(tuple(weight for weight in wanted if weight not in usable), shards, kernels)
+        pieces = [w.piece(shard, self._current[w][0]) for w, shard in shards.items()]
+        return pieces, [self._current[weight][1] for weight in shards]
 
-    def _take(self, weights: tuple[Scaled, ...], kernels: Suite) -> None:
+    def _take(
+        self, weights: tuple[Scaled, ...], shards: dict[Scaled, torch.Tensor], kernels: Suite
+    ) -> None:
         device = self._ranks.device
         if weights not in self._batches:
             self._batches[weights] = _Batch(weights, device)
         batch = self._batches[weights]
-        pieces = [weight.piece(scales) for weight, (scales, _) in batch.views.items()]
+        pieces = [
+            weight.piece(shards.get(weight, _torch.local(weight.param.master)), scales)
+            for weight, (scales, _) in batch.views.items()
+        ]
         for weight, piece in zip(batch.views, pieces, strict=True):
             if piece.shard.device != device:
                 weight.param.check_ready()

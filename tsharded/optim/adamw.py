@@ -31,8 +31,8 @@ class AdamW(torch.optim.Optimizer):
             matrices of fewer than 16 columns, keep fp32. Loading converts between the two.
 
     Attributes:
-        grad_norm: The last step's gradient norm, unscaled and before clipping, as a tensor on
-            the device. If it is not finite, that step was skipped.
+        grad_norm: The last step's gradient norm, unscaled and before clipping, as a tensor
+            beside the parameters. If it is not finite, that step was skipped.
     """
 
     # Makes GradScaler set `grad_scale` and `found_inf` around `step`, and not wait for the device.

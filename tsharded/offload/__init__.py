@@ -1,0 +1,1 @@
+"""`offload=True`: masters, their gradients and optimizer state in host memory."""

@@ -1,0 +1,80 @@
+"""What lets torch's own tools work on DTensors in host memory, beside a GPU."""
+
+import atexit
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tsharded import _torch
+from tsharded.master import Master
+from tsharded.ranks import Ranks
+
+_meshes: WeakKeyDictionary[dist.ProcessGroup, DeviceMesh] = WeakKeyDictionary()
+
+
+def on_host(ranks: Ranks) -> Ranks:
+    """The same ranks, with a mesh of CPUs. Every rank must call this.
+
+    NCCL cannot reduce the norm of a tensor on the host, and DTensor would move that tensor to a
+    GPU mesh's device without a word.
+    """
+    mesh = ranks.mesh
+    if mesh.device_type != "cpu":
+        if ranks.group not in _meshes:
+            _meshes[ranks.group] = DeviceMesh.from_group(_cpu_group(ranks.group), "cpu")
+        mesh = _meshes[ranks.group]
+    return Ranks(mesh, torch.device("cpu"), ranks.rank, ranks.world)
+
+
+def _cpu_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    if "cpu:" in dist.get_backend_config(group):
+        return group
+    if dist.get_process_group_ranks(group) != list(range(dist.get_world_size())):
+        raise ValueError(  # A new group needs every rank of the job, or later ones may hang.
+            "offload=True on some of the ranks needs a group that can send CPU tensors. Start "
+            "the job with torch.distributed.init_process_group('cpu:gloo,cuda:nccl')."
+        )
+    own: Any = dist.new_group(backend="gloo")
+    atexit.register(_stop, own)  # gloo's threads can abort a process that exits under them.
+    return own
+
+
+def _stop(group: dist.ProcessGroup) -> None:
+    with suppress(ValueError):  # It went with the default group.
+        dist.destroy_process_group(group)
+
+
+class _HostGrad(DTensor):
+    """GradScaler and fused optimizers send the loss scale from the GPU to a gradient's device, and
+    do not wait for it. That is safe only if the gradient is on a GPU too."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        reads_scale = getattr(func, "__name__", "").startswith(("_amp_", "_fused_"))
+        if reads_scale and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        if Master in types:
+            return NotImplemented  # A master takes it from here.
+        with _torch.no_torch_function():
+            return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
+        return _torch.distribute_like(_torch.local(self).clone(), self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _torch.distribute_like(_torch.local(self), self).__reduce_ex__(protocol)
+
+
+def guard_grad(grad: torch.Tensor | None) -> None:
+    if type(grad) is DTensor:
+        grad.__class__ = _HostGrad
