@@ -43,7 +43,7 @@ _TILINGS = json.loads(TILINGS.read_text(encoding="utf-8"))
 INTERPRETER_TILING = Tiling(block=1 << 18, edge=1 << 13)
 
 
-_KIND = operator.attrgetter("dtype", "device")
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Kernel:
@@ -199,8 +199,13 @@ def check_flat(
     counts: list[int] | None = None,
 ) -> None:
     """The check of `address` for a whole model's tensors, and that of their dtype and sizes."""
-    if others := set(map(_KIND, tensors)) - {(dtype, device)}:
-        kinds = ", ".join(f"{other} on {where}" for other, where in others)
+    # Reading `.device` takes longer than all the rest.
+    if device.type == "cuda":
+        there = set(map(torch.Tensor.get_device, tensors)) <= {device.index}
+    else:
+        there = all(map(operator.attrgetter(f"is_{device.type}"), tensors))
+    if not (there and set(map(_DTYPE, tensors)) <= {dtype}):
+        kinds = ", ".join({f"{tensor.dtype} on {tensor.device}" for tensor in tensors})
         raise ValueError(f"this kernel takes {dtype} tensors on {device}, not {kinds}")
     if not all(map(torch.Tensor.is_contiguous, tensors)):
         raise ValueError("this kernel takes contiguous tensors")

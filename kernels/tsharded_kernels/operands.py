@@ -81,7 +81,7 @@ class Operands:
         dtype = torch.bfloat16 if form.corrected else torch.float32
         check_flat(params, dtype, device)
         check_flat(grads, dtype, device, self.counts)
-        check_flat(steps, torch.float32, device, [1] * len(params))
+        check_flat(steps, torch.float32, device)
         for name, dtype in form.dtypes().items():
             counts = self.counts
             if name.endswith("_scales"):

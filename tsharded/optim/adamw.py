@@ -1,8 +1,7 @@
 """AdamW in one pass over the shards."""
 
-import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -11,12 +10,21 @@ from torch.optim.optimizer import ParamsT
 
 from tsharded import _torch
 from tsharded.config import check_choice
-from tsharded.optim.norm import check_max_norm, clip_factor, kernels_for, local_grad, total_norm
+from tsharded.optim.norm import (
+    Tensors,
+    alike,
+    check_max_norm,
+    clip_factor,
+    kernels_for,
+    local_grad,
+    total_norm,
+)
 from tsharded.optim.state import conformed, first_element, name_of
 from tsharded.param import as_real
 from tsharded_kernels.operands import Format, Operands, Settings
 
-_kind = operator.attrgetter("dtype", "device")
+# State is new or has been edited, or its parameter is unusual.
+_MISFITS = (AttributeError, KeyError, ValueError)
 
 
 class AdamW(torch.optim.Optimizer):
@@ -109,20 +117,15 @@ class AdamW(torch.optim.Optimizer):
 
     def _update(self) -> None:
         # All checks come before the first update, so that an error changes no weight.
-        grads: list[torch.Tensor] = []
-        params, work = [], []
+        work = []
         for group in self.param_groups:
-            settings = _settings(group)
-            for members in self._alike([p for p in group["params"] if p.grad is not None]):
-                operands = self._operands(members)
-                work.append((kernels_for(members[0]), operands, settings))
-                params += members
-                grads += operands.grads
-        if not params:
+            settings, used = _settings(group), [p for p in group["params"] if p.grad is not None]
+            work += [(*batch, settings) for batch in self._batches(used)]
+        if not work:
             self.grad_norm = None
             return
 
-        norm = total_norm(params, grads)
+        norm = total_norm((params, operands.grads) for params, operands, _ in work)
         factor = torch.ones_like(norm)
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = factor / scale.to(norm.device)
@@ -134,31 +137,28 @@ class AdamW(torch.optim.Optimizer):
             skip = skip + found_inf.to(norm.device)
 
         factor = factor.float()
-        for kernels, operands, settings in work:
+        for params, operands, settings in work:
+            kernels = kernels_for(params[0])
             update = kernels.small_adamw if any(operands.form) else kernels.adamw
             update(operands, settings, factor.to(operands.device), skip.to(operands.device))
 
-    def _alike(self, params: list[torch.Tensor]) -> Iterable[list[torch.Tensor]]:
-        """Those that one launch can update."""
-        kinds = list(map(_kind, params))
-        if self._in_8_bits:
-            kinds = list(zip(kinds, map(self._format, params), strict=True))
-        if len(set(kinds)) == 1:
-            return [params]
-        by_kind = defaultdict(list)
-        for kind, param in zip(kinds, params, strict=True):
-            by_kind[kind].append(param)
-        return by_kind.values()
+    def _batches(self, params: Tensors) -> list[tuple[Tensors, Operands]]:
+        """One for each launch.
+
+        Nothing here is kept, so state that the user moves or drops gives up its memory.
+        """
+        if params and not self._in_8_bits:
+            with suppress(*_MISFITS):  # Usually all are alike, and sorting them would be a waste.
+                return [(params, self._collect(params, _torch.local))]
+        batches = alike(params, lambda param: (param.dtype, param.device, self._format(param)))
+        return [(members, self._operands(members)) for members in batches]
 
     def _format(self, param: torch.Tensor) -> Format:
         return Format.of(param.shape, param.dtype, self._in_8_bits)
 
-    def _operands(self, params: list[torch.Tensor]) -> Operands:
-        """Nothing here is kept, so state that the user moves or drops gives up its memory."""
-        try:
+    def _operands(self, params: Tensors) -> Operands:
+        with suppress(*_MISFITS):
             return self._collect(params, _torch.local)
-        except (AttributeError, KeyError, ValueError):
-            pass  # The state is new, or has been edited, or the parameters are unusual.
         for param in params:
             shard = as_real(_torch.local(param))
             if shard.dtype not in (torch.float32, torch.bfloat16) or not shard.is_contiguous():
@@ -173,9 +173,7 @@ class AdamW(torch.optim.Optimizer):
             state.update(new)
         return self._collect(params, lambda tensor: as_real(_torch.local(tensor)))
 
-    def _collect(
-        self, params: list[torch.Tensor], local: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Operands:
+    def _collect(self, params: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> Operands:
         form, states = self._format(params[0]), list(map(self.state.__getitem__, params))
         steps = [state["step"] for state in states]
         columns = {name: [local(state[name]) for state in states] for name in form.dtypes()}

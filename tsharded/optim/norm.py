@@ -1,7 +1,8 @@
 """The norm of sharded gradients, and clipping by it."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from tsharded.reduce import dense, placed_grad
 from tsharded.weight import Gathered
 from tsharded_kernels.suite import Suite, suite
 
+Tensors = list[torch.Tensor]
+
 
 def kernels_for(param: torch.Tensor) -> Suite:
     """The kernels that the parameter's model was sharded with."""
@@ -27,18 +30,31 @@ def local_grad(param: torch.Tensor) -> torch.Tensor:
     return dense(_torch.local(placed_grad(param)))
 
 
-def total_norm(params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The 2-norm of their `local_grad`s over all ranks, in fp64."""
-    by_split: dict[Any, dict[Any, tuple[Suite, list[torch.Tensor]]]] = defaultdict(dict)
-    last = None
-    for param, grad in zip(params, grads, strict=True):
-        key = _torch.split_of(param), (grad.dtype, grad.device)
-        if key != last:  # Comparing is quick, and hashing a mesh is not.
-            last, (_, members) = key, by_split[key[0]].setdefault(key[1], (kernels_for(param), []))
-        members.append(grad)
+def alike(params: Tensors, kind: Callable[[torch.Tensor], Hashable]) -> list[Tensors]:
+    """`params` in lists of one kind, for one launch each."""
+    by_kind = defaultdict(list)
+    for param in params:
+        by_kind[kind(param)].append(param)
+    return list(by_kind.values())
+
+
+def total_norm(batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]]) -> torch.Tensor:
+    """The 2-norm over all ranks, in fp64.
+
+    A batch is parameters, and their `local_grad`s, which have one dtype and one device.
+    """
+    by_split: dict[Any, Tensors] = defaultdict(list)
+    for params, grads in batches:
+        runs: dict[Any, Tensors] = defaultdict(list)
+        last = None
+        for split, grad in zip(map(_torch.split_of, params), grads, strict=True):
+            if split != last:  # Comparing is quick, and hashing a mesh is not.
+                last, members = split, runs[split]
+            members.append(grad)
+        for split, members in runs.items():
+            by_split[split].append(kernels_for(params[0]).sum_squares(members, members[0].device))
     sums = []
-    for (mesh, placements), kinds in by_split.items():
-        parts = [kernels.sum_squares(each, each[0].device) for kernels, each in kinds.values()]
+    for (mesh, placements), parts in by_split.items():
         sums.append(_sum(parts))
         for dim, placement in enumerate(placements):
             if not placement.is_replicate():  # Replicas, such as scalars, count once.
@@ -79,7 +95,8 @@ def clip_grad_norm_(model: nn.Module | Iterable[torch.Tensor], max_norm: float) 
         used = [param for param in params if param.grad is not None]
         if not used:
             return torch.zeros((), dtype=torch.float32, device=params[0].device if params else None)
-        norm = total_norm(used, list(map(local_grad, used))).float()
+        batches = alike(used, operator.attrgetter("grad.dtype", "device"))
+        norm = total_norm((each, list(map(local_grad, each))) for each in batches).float()
         torch._foreach_mul_(
             [_torch.local(placed_grad(p)) for p in used], clip_factor(norm, max_norm)
         )
