@@ -43,7 +43,8 @@ def as_gathered(tensor: torch.Tensor, master: torch.Tensor) -> Gathered:
     alias = tensor.detach()
     if type(alias) is torch.Tensor:
         alias.__class__ = Gathered
-    vars(alias).update(vars(master), _master=master)
+    # A fake tensor keeps its class, and so has no default for the flag.
+    vars(alias).update(vars(master), _master=master, data_was_used=False)
     return alias  # type: ignore[return-value]
 
 

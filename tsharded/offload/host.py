@@ -3,6 +3,7 @@
 import atexit
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,8 @@ def on_host(ranks: Ranks) -> Ranks:
     NCCL cannot reduce the norm of a tensor on the host, and DTensor would move that tensor to a
     GPU mesh's device without a word.
     """
+    if ranks.device.type == "meta":  # In `plan`, that device stands for the host too.
+        return replace(ranks)
     mesh = ranks.mesh
     if mesh.device_type != "cpu":
         if ranks.group not in _meshes:
