@@ -7,6 +7,7 @@ from tsharded.checkpoint.save import save
 from tsharded.config import Precision
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.norm import clip_grad_norm_
+from tsharded.planning.api import plan
 from tsharded.pretrained.export import export
 from tsharded.pretrained.initialize import initialize
 
@@ -22,6 +23,7 @@ __all__ = [
     "load",
     "load_full_state_dict",
     "no_sync",
+    "plan",
     "save",
     "shard",
 ]

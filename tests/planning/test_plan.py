@@ -1,0 +1,212 @@
+"""What `plan` takes, what it says, and what it leaves alone."""
+
+import json
+import random
+from dataclasses import asdict, replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+import tsharded
+from perf.llamas import llama
+from perf.plan_memory import build
+from tests.models import Block, Stack
+from tsharded.cli.main import main
+from tsharded.planning.cards import find_card
+from tsharded.planning.device import Device
+
+pytestmark = pytest.mark.cpu
+
+GIB = 1 << 30
+SMALL = {"precision": tsharded.Precision(master="bf16"), "state": "8bit"}
+
+
+def stack(depth=8):
+    return Stack(*(Block(96, 384) for _ in range(depth)), width=96)
+
+
+def test_70b_fits_on_one_node_with_the_small_optimizer():
+    plan = tsharded.plan(llama("70B"), world_size=8, seq_len=4096, recompute=True, **SMALL)
+    assert plan.fits
+    assert plan.parameters == sum(u.count * u.parameters for u in plan.units) == 70_553_706_496
+    assert plan.memory["shards"] == 2 * plan.parameters / 8
+    assert plan.memory["optimizer"] == pytest.approx(3.0625 * plan.parameters / 8, rel=1e-3)
+    assert sum(plan.memory.values()) == plan.peak_bytes < 76 * GIB
+    # With recomputation, a token takes under 8 FLOPs a parameter, at a part of 989 TFLOPS.
+    assert 0.45 < 8 * plan.parameters * 4096 / plan.step_seconds / 989e12 < 0.7
+
+
+def test_every_alternative_fits_when_it_is_planned():
+    config, given = llama("8B"), {"gpu": "a100-40", "world_size": 4, "batch_size": 8}
+    plan = tsharded.plan(config, seq_len=2048, **given)
+    assert not plan.fits
+    assert len(plan.alternatives) > 2
+    here = [each.step_seconds for each in plan.alternatives if "world_size" not in each.changes]
+    assert here == sorted(here)
+    for each in plan.alternatives[0], plan.alternatives[-1]:
+        changes = dict(each.changes)
+        precision = tsharded.Precision(master=changes.pop("master", "fp32"))
+        other = tsharded.plan(config, seq_len=2048, precision=precision, **given | changes)
+        assert other.fits
+        assert (other.peak_bytes, other.step_seconds) == (each.peak_bytes, each.step_seconds)
+
+
+def test_the_work_does_not_grow_with_the_ranks_or_the_depth():
+    def operators(world, depth):
+        real, calls = Device.move, []
+        with mock.patch.object(Device, "move", lambda *args: calls.append(real(*args))):
+            inputs = torch.zeros(4, 96)
+            tsharded.plan(stack(depth), world_size=world, inputs=inputs, transport="packed")
+        return len(calls)
+
+    assert operators(8, 8) == operators(1024, 40)
+
+
+def test_a_slow_link_exposes_communication():
+    fast, slow, alone = (
+        tsharded.plan(build("llama").config, world_size=world, seq_len=4096, gpu=gpu)
+        for world, gpu in [(8, "h100"), (8, "h100,link=0.001"), (1, "h100,link=0.001")]
+    )
+    assert slow.step_seconds == pytest.approx(slow.sent_bytes / 0.8e6, rel=0.02)
+    assert fast.exposed_share < 0.5 < 0.99 < slow.exposed_share
+    assert (alone.sent_bytes, alone.exposed_share) == (0, 0)
+
+
+def test_attention_keeps_no_scores_and_logits_are_counted():
+    config = build("llama", 1).config
+    config.vocab_size = 1 << 15
+    short, long = (
+        tsharded.plan(config, world_size=8, seq_len=tokens, recompute=True).memory
+        for tokens in (1 << 13, 1 << 15)
+    )
+    assert long["activations"] == pytest.approx(4 * short["activations"], rel=0.01)
+    assert long["logits"] == 3 * 4 * (1 << 30)  # The log-softmax, and two gradients in fp32.
+
+
+def test_it_leaves_no_trace():
+    model, inputs = stack(), torch.randn(4, 96)
+    model.head = nn.Sequential(nn.Dropout(), nn.Linear(96, 2))
+    before = {name: (p, p.clone()) for name, p in model.named_parameters()}
+    attributes = [set(vars(module)) for module in model.modules()]
+    states = torch.get_rng_state(), random.getstate()
+    with torch.no_grad():
+        plan = tsharded.plan(model, world_size=4, inputs=inputs, units=[Block], recompute=True)
+    assert [(u.path, u.count) for u in plan.units] == [("", 1), ("blocks.*", 8)]
+    assert torch.equal(states[0], torch.get_rng_state())
+    assert states[1] == random.getstate()
+    assert not dist.is_initialized()
+    assert attributes == [set(vars(module)) for module in model.modules()]
+    for name, param in model.named_parameters():
+        assert param is before[name][0]
+        assert torch.equal(param, before[name][1])
+        assert param.grad is None
+
+
+class Routed(nn.Module):
+    """The shapes in its forward depend on values."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(8, 4)
+        self.experts = nn.ModuleList(nn.Linear(8, 4096) for _ in range(4))
+
+    def forward(self, x):
+        chosen = self.gate(x).topk(1).indices.flatten()
+        return [self.experts[i](x[chosen == i]).tanh() for i in chosen.unique().tolist()]
+
+
+def test_tokens_are_spread_evenly_over_experts():
+    model, rows = Routed(), []
+    for expert in model.experts:
+        expert.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    assert not tsharded.plan(model, world_size=2, inputs=torch.zeros(4096, 8)).notes
+    assert rows == [1024] * 8
+
+
+class Between(Stack):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x).tanh()
+        return x
+
+
+def test_work_between_blocks_is_counted_once():
+    def activations(depth):
+        model = Between(*(Block(96, 384) for _ in range(depth)), width=96)
+        return tsharded.plan(model, world_size=2, inputs=torch.zeros(4096, 96)).memory[
+            "activations"
+        ]
+
+    three, four, nine = map(activations, (3, 4, 9))
+    assert nine == four + 5 * (four - three)
+
+
+def test_the_command_gives_the_same_as_the_function(tmp_path, capsys):
+    config = build("llama", 2).config
+    config.save_pretrained(tmp_path)
+    flags = ["--gpus", "4", "--gpu", "T4", "--seq-len", "32", "--state", "8bit", "--offload"]
+    plan = tsharded.plan(config, world_size=4, gpu="t4", seq_len=32, state="8bit", offload=True)
+    main(["plan", str(tmp_path), *flags, "--json"])
+    assert json.loads(capsys.readouterr().out) == asdict(plan)
+    main(["plan", str(tmp_path / "config.json"), *flags])
+    assert capsys.readouterr().out == f"{plan}\n"
+    assert plan.host_bytes == pytest.approx(10.06 * plan.parameters / 4, rel=0.02)
+
+
+def test_the_command_runs_no_remote_code(tmp_path):
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match="needs no remote code"):
+        main(["plan", str(tmp_path), "--seq-len", "8"])
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100-80GB"),
+        ("A100-SXM4-40GB", "A100-40GB"),
+        ("a100_40g", "A100-40GB"),
+        ("a100", "A100-80GB"),
+        ("Tesla V100-SXM2-32GB", "V100-32GB"),
+        ("4090", "RTX-4090"),
+        ("NVIDIA GeForce RTX 4090", "RTX-4090"),
+        ("l40s", "L40S-48GB"),
+    ],
+)
+def test_names_of_cards_are_forgiving(text, name):
+    assert find_card(text).name == name
+
+
+def test_a_card_can_be_given_by_its_figures():
+    assert find_card("h100, memory=94") == replace(find_card("h100"), name=mock.ANY, memory=94)
+    assert find_card("memory=24,tflops=121,bandwidth=300").flops(2) == 121e12
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "h100-pcie"}, "is not known"),
+        ({"gpu": "memory=24"}, "lacks tflops, bandwidth"),
+        ({"gpu": "h100,memory=nan"}, "above 0"),
+        ({"gpu": "a100", "precision": "fp8"}, "fp8 needs"),
+        ({"gpu": "v100", "precision": "bf16"}, "Use fp16"),
+        ({"gpu": "l40s", "precision": "fp8-blockwise"}, "blockwise fp8 needs"),
+        ({"world_size": 0}, "world_size=0"),
+        ({"seq_len": None}, "needs a sequence length"),
+        ({"seq_len": 2048}, "at most 1,024"),
+        ({"inputs": torch.zeros(1)}, "leave out seq_len"),
+        ({"transport": "fast"}, "transport='fast'"),
+        ({"model": nn.Linear(2, 2)}, "as `inputs`"),
+        ({"model": "no/such/config.json"}, "no file"),
+    ],
+)
+def test_bad_input_is_refused(options, message):
+    given = {"model": transformers.GPT2Config(n_layer=1), "world_size": 2, "seq_len": 8}
+    with pytest.raises(ValueError, match=message):
+        tsharded.plan(**given | options)

@@ -1,0 +1,80 @@
+"""The planner's use of torch's private or version-dependent API."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+M = TypeVar("M", bound=DispatchMode)
+
+aten = torch.ops.aten
+GROUPED_MM = aten._grouped_mm.default
+
+no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
+# Calls a function with the mode still on inside it. torch 2.11 cannot.
+redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+
+GROUPED_QUERIES_NEED_FLASH = "Memory-efficient attention also supports" not in (
+    torch.nn.functional.scaled_dot_product_attention.__doc__ or ""
+)
+
+
+class LoneMesh(DeviceMesh):
+    """The first rank's view of a mesh, for which torch knows no process group."""
+
+    def __init__(self, group: Any) -> None:
+        # DTensor caches by equal meshes, and the name keeps this one from equalling a real one.
+        ranks, names = torch.arange(group.size()), ("rehearsed",)
+        super().__init__("cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
+        self._coordinate_on_dim, self._group = (0,), group
+
+    def get_group(self, mesh_dim: Any = None) -> Any:
+        return self._group
+
+
+def backward(loss: torch.Tensor) -> None:
+    """`loss.backward()` would turn a function mode off for all that backward recomputes."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    grads = (torch.ones_like(loss),)
+    engine.run_backward(
+        (loss,), grads, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def dispatch_mode(kind: type[M]) -> M:
+    """The one of this kind that is on."""
+    return next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, kind))
+
+
+def inferring_shapes() -> bool:
+    """Whether DTensor is trying an operator on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def named_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+
+
+@cache
+def written_arguments(func: Any) -> list[str]:
+    return [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+@cache
+def only_reshapes(func: Any) -> bool:
+    return func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
+
+
+def flash_attention(*args: Any, scale: float | None) -> torch.Tensor:
+    """Takes the query, key, value, dropout and whether it is causal."""
+    return aten._scaled_dot_product_flash_attention(*args, scale=scale)[0]
+
+
+def efficient_attention(*args: Any, scale: float | None) -> torch.Tensor:
+    """As `flash_attention`, with a bias after the value."""
+    return aten._scaled_dot_product_efficient_attention(*args[:4], True, *args[4:], scale=scale)[0]

@@ -1,0 +1,105 @@
+"""`plan`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from torch import nn
+
+from tsharded.config import Precision, as_precision, check_choice
+from tsharded.nested import find_tensors
+from tsharded.planning.cards import GIB, find_card
+from tsharded.planning.models import as_module
+from tsharded.planning.rehearsal import Rehearsal, Setup, leaving_no_trace
+from tsharded.planning.result import Plan
+from tsharded.planning.search import Search, fits, reserve_for
+
+
+def plan(
+    model: Any,
+    *,
+    world_size: int,
+    gpu: str = "h100",
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    accumulate: int = 1,
+    inputs: Any = None,
+    state: str = "fp32",
+    precision: str | Precision | Any = None,
+    units: Literal["auto"] | Iterable[nn.Module | type[nn.Module]] = "auto",
+    reshard: bool = True,
+    transport: str = "auto",
+    recompute: bool = False,
+    offload: bool = False,
+) -> Plan:
+    """Predict the memory, traffic and time of a training step, with no weights and no GPU.
+
+    The result prints as a table. The options from `precision` on are those of `shard`.
+
+    Args:
+        model: A module that is not sharded, which is left as it is. Or a transformers config, or
+            a folder, config.json or hub name to read one from.
+        world_size: The number of GPUs, eight to a node.
+        gpu: A card's name, or figures such as "memory=24,tflops=121,bandwidth=300", or both.
+        seq_len: The tokens in a row.
+        batch_size: The rows in a step, over all GPUs together. By default one for each.
+        accumulate: The number of parts in which each GPU takes its rows.
+        inputs: In place of `seq_len` and `batch_size`: what one GPU passes to one forward, as a
+            tensor, a tuple of arguments or a dict of keywords.
+        state: That of `AdamW`.
+        precision: By default "bf16", or "fp16" on a card that has no bf16.
+    """
+    card = find_card(gpu)
+    precision = as_precision(card.precision if precision is None else precision)
+    card.check(precision)
+    check_choice("state", state, ("fp32", "8bit"))
+    counts = {"world_size": world_size, "accumulate": accumulate}
+    given = {"seq_len": seq_len, "batch_size": batch_size}
+    for name, value in (counts | {k: v for k, v in given.items() if v is not None}).items():
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{name}={value!r} is not a whole number of 1 or more.")
+    if inputs is not None:
+        if (seq_len, batch_size) != (None, None):
+            raise ValueError("`inputs` has its own sizes, so leave out seq_len and batch_size.")
+        rows = next((len(tensor) for tensor in find_tensors(inputs) if tensor.ndim), 1)
+        batch_size = max(1, rows) * accumulate * world_size
+    options = {
+        "reshard": reshard,
+        "transport": transport,
+        "recompute": recompute,
+        "offload": offload,
+    }
+    setup = Setup(world_size, batch_size or world_size, accumulate, precision, state, options)
+
+    with leaving_no_trace():
+        module = as_module(model)
+        units = list(units) if isinstance(units, Iterator) else units
+        rehearse = Rehearsal(module, units, precision, card, seq_len, inputs)
+        outcome = rehearse(setup)
+        peak, alternatives, notes = sum(outcome.memory.values()), [], outcome.notes
+        if not fits(peak, card):
+            alternatives = Search(rehearse, setup, outcome, inputs is None).alternatives()
+            if not alternatives:
+                notes = ["No option or number of GPUs helps. Try shorter rows or smaller units."]
+                notes += outcome.notes
+
+    seconds, waiting, sending, sent = outcome.totals
+    return Plan(
+        model=type(module).__name__,
+        parameters=sum(param.numel() for param in module.parameters()),
+        gpu=card.name,
+        world_size=world_size,
+        batch_size=setup.batch_size,
+        seq_len=seq_len,
+        units=outcome.units,
+        memory={str(kind): size for kind, size in outcome.memory.items()},
+        peak_bytes=peak,
+        reserve_bytes=reserve_for(peak),
+        capacity_bytes=int(card.memory * GIB),
+        fits=fits(peak, card),
+        host_bytes=outcome.host_bytes,
+        sent_bytes=round(sent),
+        step_seconds=seconds,
+        exposed_share=min(1.0, waiting / sending) if sending else 0.0,
+        alternatives=alternatives,
+        notes=notes,
+    )

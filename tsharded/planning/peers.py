@@ -1,0 +1,95 @@
+"""The other ranks, the streams and the network, as the runtime sees them in a rehearsal."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tsharded.planning import _torch
+from tsharded.planning.costs import collective_cost
+from tsharded.planning.device import META, Device
+from tsharded.planning.tape import Kind, Send
+from tsharded.ranks import Ranks
+from tsharded.schedule import Stream
+from tsharded.streams import Collective
+
+
+class Streams:
+    """Puts the marks and waits of the schedule's actions on the tape."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._tape = device, device.tape
+
+    def mark(self) -> Any:
+        return self._tape.mark(Stream.COMPUTE)
+
+    def launch(self, stream: Stream, collective: Collective) -> Any:
+        self._device.stream = stream
+        collective(False)
+        self._device.stream = Stream.COMPUTE
+        return self._tape.mark(stream)
+
+    def wait(self, stream: Stream, event: Any) -> None:
+        self._tape.wait(stream, event)
+
+
+class Group:
+    """Has the methods of a process group that a step calls. torch never hears of it."""
+
+    def __init__(self, world: int) -> None:
+        self._world = world
+
+    @property
+    def _device(self) -> Device:
+        """DTensor's caches hand later rehearsals an earlier one's mesh, and so its group."""
+        return _torch.dispatch_mode(Device)
+
+    def size(self) -> int:
+        return self._world
+
+    def _get_backend(self, device: torch.device) -> "Group":
+        return self
+
+    def all_gather_single(self, whole: torch.Tensor, *_: Any) -> None:
+        self.all_gather_single_coalesced([whole])
+
+    _allgather_base = all_gather_single
+
+    def all_gather_single_coalesced(self, wholes: list[torch.Tensor], *_: Any) -> None:
+        self._device.label(wholes, Kind.GATHERED)  # Until a kernel unflattens one.
+        self._send(sum(whole.nbytes for whole in wholes))
+
+    def reduce_scatter_single(self, part: torch.Tensor, whole: torch.Tensor, *_: Any) -> None:
+        self._device.label([part, whole], Kind.BUFFERS)
+        self._send(whole.nbytes)
+
+    def all_to_all_single(self, received: torch.Tensor, sent: torch.Tensor, *_: Any) -> None:
+        self._device.label([received], Kind.BUFFERS)
+        self._device.label([sent], Kind.GRADIENTS)
+        self._send(sent.nbytes, in_ring=False)
+
+    def allreduce(self, tensors: list[torch.Tensor], *_: Any) -> None:
+        for _half in ("reduce-scatter", "all-gather"):
+            self._send(sum(tensor.nbytes for tensor in tensors))
+
+    def _send(self, size: int, in_ring: bool = True) -> None:
+        cost = collective_cost(self._device.card, self._world, size, in_ring)
+        self._device.tape.entries.append(Send(self._device.stream, *cost))
+
+
+@dataclass(frozen=True)
+class Peers(Ranks):
+    """The first of `world` ranks, which has the most rows."""
+
+    modelled: Streams
+
+    @staticmethod
+    def on(device: Device, world: int) -> "Peers":
+        return Peers(_torch.LoneMesh(Group(world)), META, 0, world, Streams(device))
+
+    @property
+    def alone(self) -> bool:
+        return True
+
+    def streams(self) -> Any:
+        return self.modelled

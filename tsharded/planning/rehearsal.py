@@ -1,0 +1,216 @@
+"""Runs two training steps through `shard` and `AdamW` as one rank, and measures the second."""
+
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from tsharded import guard
+from tsharded._torch import local, no_torch_function
+from tsharded.api import shard
+from tsharded.config import Precision
+from tsharded.fp8.choice import choose
+from tsharded.hooks import entry_of, runtimes_in
+from tsharded.nested import find_tensors, map_tensors
+from tsharded.optim.adamw import AdamW
+from tsharded.partition import partition
+from tsharded.planning._torch import backward
+from tsharded.planning.cards import Card
+from tsharded.planning.cuda import AsOnCuda
+from tsharded.planning.device import META, Device
+from tsharded.planning.double import Double
+from tsharded.planning.kernels import StandIns
+from tsharded.planning.models import batch_for, head_of
+from tsharded.planning.peers import Peers
+from tsharded.planning.result import Units, list_units
+from tsharded.planning.runs import Run, find_runs
+from tsharded.planning.tape import Allocation, Kind, Totals
+from tsharded.recipes import te_class_names
+from tsharded_kernels.suite import standing_in
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a search may change."""
+
+    world_size: int
+    batch_size: int
+    accumulate: int
+    precision: Precision
+    state: str
+    options: Mapping[str, Any]  # The rest of `shard`'s.
+
+    @property
+    def rows(self) -> int:
+        """Of the first rank, in a step."""
+        return -(-self.batch_size // self.world_size)
+
+    @property
+    def parts(self) -> int:
+        return min(self.accumulate, self.rows)
+
+
+class Outcome(NamedTuple):
+    memory: dict[Kind, int]  # At the peak.
+    host_bytes: int
+    totals: Totals
+    units: list[Units]
+    notes: list[str]
+
+
+class Rehearsal:
+    """Of one model on one card. The model itself is only read."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Any,
+        precision: Precision,
+        card: Card,
+        seq_len: int | None,
+        inputs: Any,
+    ) -> None:
+        if any(map(entry_of, model.modules())):
+            raise ValueError("this model is already sharded. Plan it first, or plan its config.")
+        if any(map(te_class_names, model.modules())):
+            raise ValueError("Transformer Engine's modules need a GPU, so they cannot be planned.")
+        guard.check_shardable(model)
+        self.card, self._model, self._seq_len, self._inputs = card, model, seq_len, inputs
+        self._auto, self._partition = isinstance(units, str), partition(model, units)
+        self._fp8 = choose(model, self._partition, precision, META)
+        self._runs: dict[int, list[Run]] = {}
+        self._results: dict[Any, Any] = {}
+        if inputs is None:
+            batch_for(model, 1, seq_len)  # Its errors are the caller's to fix.
+
+    def __call__(self, setup: Setup) -> Outcome:
+        ahead = 2 if setup.options["offload"] else 1
+        if ahead not in self._runs:
+            self._runs[ahead] = list(find_runs(self._model, self._partition, self._fp8, ahead))
+        if self._runs[ahead]:
+            # If skipping blocks was not the cause, the whole model raises the error again.
+            with suppress(Exception):
+                return self._rehearse(setup, self._runs[ahead])
+            self._runs[ahead] = []
+        return self._rehearse(setup, [])
+
+    def _rehearse(self, setup: Setup, runs: list[Run]) -> Outcome:
+        device = Device(self.card, self._results)
+        tape = device.tape
+        with standing_in(StandIns(device).suite()):
+            peers: Any = Peers.on(device, setup.world_size)
+            double, batch = Double(self._model, runs, device), self._batch(setup, device)
+            model = double.model
+            units: Any = "auto" if self._auto else double.kept(self._partition.units)
+            precision = double.precision(setup.precision, self._fp8)
+            shard(model, mesh=peers, units=units, precision=precision, **setup.options)
+            optimizer = AdamW(model.parameters(), state=setup.state, max_grad_norm=1.0)
+            if (head := head_of(model)) is not None:
+                head.register_forward_hook(
+                    lambda _, __, output: device.label(find_tensors(output), Kind.LOGITS)
+                )
+            _label(device, double, optimizer, setup.options["offload"])
+
+            with device, AsOnCuda(self.card):
+                # The first step makes the optimizer's state, and teaches the schedule its order.
+                backward(_loss(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+                for marks in double.marks:
+                    marks.forget()
+                tape.restart()
+                laps = []
+                for _ in range(min(setup.parts, 2)):  # Later parts are like the second.
+                    backward(_loss(model, batch))
+                    laps.append(len(tape.entries))
+                    for marks in double.marks:
+                        marks.extend()
+                _label(device, double, optimizer, setup.options["offload"])
+                optimizer.step()
+                laps.append(len(tape.entries))
+
+        memory, (*parts, whole) = tape.replay(laps)
+        more = max(0, setup.parts - 2)
+        sums = zip(whole, parts[0], parts[-1], strict=True)
+        totals = Totals(*(total + more * (second - first) for total, first, second in sums))
+        (runtime,) = runtimes_in(model, "plan")
+        copies = {path: double.copies.get(module, 1) for path, module in model.named_modules()}
+        on_host, listed = memory.pop(Kind.HOST), list_units(runtime.units, copies)
+        return Outcome(memory, on_host, totals, listed, _notes(device, double))
+
+    def _batch(self, setup: Setup, device: Device) -> Any:
+        if self._inputs is None:
+            with device:
+                return batch_for(self._model, -(-setup.rows // setup.parts), self._seq_len)
+        return map_tensors(lambda t: device.upload(t).requires_grad_(t.requires_grad), self._inputs)
+
+
+def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
+    """The model's own, or else one that reaches all its outputs and takes no memory."""
+    if isinstance(batch, Mapping):
+        output = model(**batch)
+    else:
+        output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    tensors = [t for t in find_tensors(output if loss is None else loss) if t.requires_grad]
+    if not tensors:
+        raise ValueError("no output of the model needs a gradient, so there is nothing to train.")
+    return sum((tensor.mean().real for tensor in tensors[1:]), tensors[0].mean().real)
+
+
+def _label(device: Device, double: Double, optimizer: AdamW, offload: bool) -> None:
+    """Say what the tensors are that belong to a module, and for how many modules they stand."""
+    copies: dict[Allocation, int] = {}
+    with no_torch_function():
+        for module in double.model.modules():
+            owned: list[Any] = [(buffer, Kind.BUFFERS) for buffer in module.buffers(recurse=False)]
+            for param in module.parameters(recurse=False):
+                owned += [(param, Kind.SHARDS), (param.grad, Kind.GRADIENTS)]
+                owned += [(t, Kind.OPTIMIZER) for t in find_tensors(optimizer.state.get(param))]
+            for tensor, kind in owned:
+                if tensor is not None:
+                    allocation = device.allocation(local(tensor))
+                    # What a block shares with another block is held once.
+                    own = double.copies.get(module, 1)
+                    copies[allocation] = min(own, copies.get(allocation, own))
+                    allocation.copies = copies[allocation]
+                    allocation.kind = Kind.HOST if offload and kind is not Kind.BUFFERS else kind
+
+
+def _notes(device: Device, double: Double) -> list[str]:
+    notes = []
+    idle = [
+        path
+        for path, param in double.model.named_parameters()
+        if param.requires_grad and param.grad is None
+    ]
+    if idle:
+        notes.append(
+            f"The batch does not reach '{idle[0]}'{' and others' * (len(idle) > 1)}, so they have "
+            "no gradient or optimizer state here. In Python, `inputs` gives a batch that does."
+        )
+    if device.values.guessed:
+        notes.append("The model branches on values that a plan cannot know. Zeros stood for them.")
+    return notes
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """The caller's random state, autograd settings and default device neither matter nor change."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield

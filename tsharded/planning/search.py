@@ -1,0 +1,139 @@
+"""Finds the cheapest changes with which a run fits. Each that it names has been rehearsed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+from tsharded.planning.cards import GIB, Card
+from tsharded.planning.rehearsal import Outcome, Rehearsal, Setup
+from tsharded.planning.result import Alternative
+from tsharded.planning.tape import Kind
+
+# For the CUDA context and NCCL, and for fragmentation and the libraries' workspaces.
+RESERVE, RESERVE_SHARE = 2 * GIB, 0.02
+MOST_GPUS = 1 << 14
+SHOWN = 4  # On the same GPUs.
+
+Changes = dict[str, Any]
+
+
+def reserve_for(peak: int) -> int:
+    return RESERVE + int(RESERVE_SHARE * peak)
+
+
+def fits(peak: int, card: Card) -> bool:
+    return peak + reserve_for(peak) <= card.memory * GIB
+
+
+class Search:
+    def __init__(self, rehearse: Rehearsal, setup: Setup, outcome: Outcome, splits: bool) -> None:
+        """`outcome` is that of `setup`. `splits` says whether a batch can be made smaller."""
+        self._rehearse, self._setup, self._splits = rehearse, setup, splits
+        self._outcomes = {frozenset[Any](): outcome}
+
+    def alternatives(self) -> list[Alternative]:
+        """Those on the fewest GPUs come first, and among them the fastest."""
+        savers = self._savers()
+        smallest = {"accumulate": self._setup.rows} if self._can_split() else {}
+        found: list[Changes] = []
+        if self._fits(_merged(savers) | smallest):
+            for count in range(len(savers) + 1):
+                for chosen in combinations(savers, count):
+                    changes = _merged(chosen)
+                    # More savers are only worth their time if they spare a split of the batch.
+                    simpler = [each for each in found if _without_split(each) <= changes.items()]
+                    if any("accumulate" not in each for each in simpler):
+                        continue
+                    if self._fits(changes):
+                        found.append(changes)
+                    elif smallest and not simpler and self._fits(changes | smallest):
+                        found.append(self._largest_parts(changes))
+        found = sorted(found, key=self._cost)[:SHOWN]
+        on_gpus = [saver for saver in savers if "offload" not in saver]
+        # With offload alone to choose from, it is worth knowing how few GPUs would do without.
+        lean = [] if any("offload" not in each for each in found) else [_merged(on_gpus) | smallest]
+        for changes in ({}, *lean):
+            found += [more for more in self._more_gpus(changes) if more not in found]
+        return [
+            Alternative(changes, self._peak(changes), self._outcome(changes).totals.seconds)
+            for changes in sorted(found, key=self._cost)
+        ]
+
+    def _savers(self) -> list[Changes]:
+        setup = self._setup
+        small: Changes = {} if setup.state == "8bit" else {"state": "8bit"}
+        if setup.precision.master != "bf16" and setup.precision.compute == "bf16":
+            small["master"] = "bf16"
+        wanted = {"recompute": True, "reshard": True, "offload": True}
+        flags = [{name: value} for name, value in wanted.items() if setup.options[name] != value]
+        return [*flags, small] if small else flags
+
+    def _can_split(self) -> bool:
+        return self._splits and self._setup.parts < self._setup.rows
+
+    def _largest_parts(self, changes: Changes) -> Changes:
+        """Parts of one row fit. Memory grows about in line with the rows, which gives a guess."""
+        rows, card = self._setup.rows, self._rehearse.card
+        now, low = -(-rows // self._setup.parts), self._peak(changes | {"accumulate": rows})
+        slope = (self._peak(changes) - low) / (now - 1)
+        size = next(n for n in range(now - 1, 0, -1) if fits(int(low + slope * (n - 1)), card))
+        while not self._fits(split := changes | {"accumulate": -(-rows // size)}):
+            size //= 2
+        return split
+
+    def _more_gpus(self, changes: Changes) -> Iterator[Changes]:
+        """The fewest, by doubling. The batch stays, until each GPU has only one row."""
+        setup, card = self._setup, self._rehearse.card
+        world, last = setup.world_size, changes
+        while (world := 1 << world.bit_length()) <= MOST_GPUS:
+            memory, then = self._outcome(last).memory, self._changed(last)
+            # Rehearse only what has a chance. Shards and state shrink with the number of GPUs.
+            if not fits(
+                (memory[Kind.SHARDS] + memory[Kind.OPTIMIZER]) * then.world_size // world, card
+            ):
+                continue
+            before, last = self._peak(last), changes | {"world_size": world}
+            if world > setup.batch_size or not self._splits:
+                last["batch_size"] = world * (1 if self._splits else setup.rows)
+            if "accumulate" in last and (rows := self._changed(last).rows) < last["accumulate"]:
+                last["accumulate"] = rows
+                if rows == 1:
+                    del last["accumulate"]
+            if self._fits(last):
+                yield last
+                return
+            # All further doublings together save as much as the last one did.
+            floor = self._peak(last) - (before - self._peak(last)) * then.world_size // (
+                world - then.world_size
+            )
+            if then.world_size > 8 and then.rows == 1 and not fits(floor, card):
+                return
+
+    def _cost(self, changes: Changes) -> tuple[int, float]:
+        return self._changed(changes).world_size, self._outcome(changes).totals.seconds
+
+    def _fits(self, changes: Changes) -> bool:
+        return fits(self._peak(changes), self._rehearse.card)
+
+    def _peak(self, changes: Changes) -> int:
+        return sum(self._outcome(changes).memory.values())
+
+    def _outcome(self, changes: Changes) -> Outcome:
+        if (key := frozenset(changes.items())) not in self._outcomes:
+            self._outcomes[key] = self._rehearse(self._changed(changes))
+        return self._outcomes[key]
+
+    def _changed(self, changes: Changes) -> Setup:
+        setup, own = self._setup, dict(changes)
+        precision = replace(setup.precision, master=own.pop("master", setup.precision.master))
+        options = {name: own.pop(name, value) for name, value in setup.options.items()}
+        return replace(setup, precision=precision, options=options, **own)
+
+
+def _merged(savers: Any) -> Changes:
+    return {name: value for saver in savers for name, value in saver.items()}
+
+
+def _without_split(changes: Changes) -> set[tuple[str, Any]]:
+    return {item for item in changes.items() if item[0] != "accumulate"}
