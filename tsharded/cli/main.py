@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from tsharded.cli.errors import UserError
 from tsharded.cli.options import Options, add_options
+from tsharded.cli.plan import add_plan, run_plan
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 "this command needs transformers. Install it with `pip install transformers`, or "
                 'install tsharded with its hf extra: `pip install ".[hf]"` in a checkout.'
             )
+        if command == "plan":
+            return run_plan(**arguments)
         from tsharded.cli.launch import launch
 
         launch(Options(**arguments))
@@ -32,4 +35,5 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "fine-tune a Hugging Face causal language model"
     add_options(commands.add_parser("train", help=summary, description=summary))
+    add_plan(commands)
     return parser
