@@ -19,6 +19,7 @@ from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
 from tsharded.layout import go_direct
 from tsharded.master import Origin
+from tsharded.monitor.out_of_memory import while_sharding
 from tsharded.offload.host import on_host
 from tsharded.offload.runtime import OffloadRuntime
 from tsharded.optim.stock import watch_other_optimizers
@@ -96,7 +97,7 @@ def shard(
 
     # No values have been changed so far, so a refused model is still whole.
     on_demand.prepare(plan.ends)
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
         built = {
             module: _build_unit(index, plan.paths[module], claims, options, ranks, home, one_node)
             for index, (module, claims) in enumerate(plan.units.items())
@@ -116,7 +117,8 @@ def shard(
     guard.guard_optimizers()
     watch_other_optimizers()
     if pretrained is not None:
-        pretrained.fill()
+        with while_sharding(model, options):
+            pretrained.fill()
     return model
 
 

@@ -4,6 +4,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from tsharded import _torch
+from tsharded.monitor.out_of_memory import after_failed_backward
 from tsharded.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -33,7 +34,14 @@ class Task:
 
         _torch.after_backward(succeeded)
         # The engine has no callback for failure, but it then drops this one without calling it.
-        weakref.finalize(succeeded, self._end, False).atexit = False
+        weakref.finalize(succeeded, self._dropped).atexit = False
+
+    def _dropped(self) -> None:
+        try:
+            if self._key in _tasks:
+                after_failed_backward(self._runtime)
+        finally:
+            self._end(succeeded=False)
 
     def close_calls_after(self, time: float) -> None:
         """Backward has got back to `time`, so it is done with the calls that began later."""

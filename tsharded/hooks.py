@@ -15,6 +15,7 @@ from tsharded.call import Call
 from tsharded.casts import DTYPES, call_in_fp32, has_statistics, input_cast, is_torch_layer
 from tsharded.guard import Structure, watch_steps
 from tsharded.marks import mark
+from tsharded.monitor.out_of_memory import explain
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
@@ -94,6 +95,9 @@ class Entry:
                 tracked = torch.is_grad_enabled()
                 calls = [_start(stack, Call(runtime, u, u.cargo, tracked)) for u in missing]
                 return self._compute(method, args, kwargs, calls)
+        except RuntimeError as error:
+            explain(error, [runtime])
+            raise
         finally:
             self.running = outer
             if outermost:

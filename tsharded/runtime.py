@@ -12,6 +12,8 @@ from tsharded.backlog import Backlog
 from tsharded.cargo import Cargo
 from tsharded.config import Options
 from tsharded.gather import Gather
+from tsharded.monitor.memory import note_runtime
+from tsharded.monitor.out_of_memory import explain
 from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded.reduce import Grads, Plan, Reduction
@@ -54,6 +56,7 @@ class Runtime:
         self._reduction: Reduction | None = None
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._recent: dict[Unit, Weights] = {}
+        note_runtime(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
         if any(unit.user is not None for unit in self.units):
@@ -182,7 +185,8 @@ class Runtime:
             try:
                 for action in actions:
                     self._handlers[action.verb](self, action, subject)
-            except BaseException:  # Most likely out of memory; the caller may go on.
+            except BaseException as error:  # Most likely out of memory; the caller may go on.
+                explain(error, [self])
                 self._abandon()
                 raise
 

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,6 +17,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 class Weights:
     """A unit's gathered tensors, which are filled and freed together."""
+
+    alive: ClassVar[weakref.WeakSet["Weights"]] = weakref.WeakSet()  # For counting memory.
 
     def __init__(self, cargo: Cargo, device: torch.device, tracked: bool) -> None:
         self.cargo = cargo
@@ -34,6 +36,7 @@ class Weights:
         # Aliases that an earlier backward is done with, and the masters' attributes that they have.
         self.leaves: tuple[list[Any], list[Any]] | None = None
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.alive.add(self)
 
     @property
     def idle(self) -> bool:

@@ -10,6 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from tsharded import _torch
 from tsharded.config import check_choice
+from tsharded.monitor.memory import note_optimizer, runtimes_of
+from tsharded.monitor.out_of_memory import explain
 from tsharded.optim.norm import (
     Tensors,
     alike,
@@ -66,6 +68,7 @@ class AdamW(torch.optim.Optimizer):
         super().__init__(
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         )
+        note_optimizer(self)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {
@@ -107,8 +110,12 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with _torch.no_torch_function():
-            self._update()
+        try:
+            with _torch.no_torch_function():
+                self._update()
+        except RuntimeError as error:
+            explain(error, runtimes_of(self), stepping=True)
+            raise
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
