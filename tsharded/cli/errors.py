@@ -9,7 +9,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from tsharded.monitor.out_of_memory import is_out_of_memory
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FLAGS = {
+    "a smaller batch, with gradient accumulation,": "a greater --accumulate",
+    "recompute=True": "--recompute",
+    "offload=True": "--offload",
+    "Precision(master='bf16')": "--master bf16",
+    "tsharded.AdamW(state='8bit')": "--state 8bit",
+    "building the model on the meta device and passing weights=": "a model in safetensors files",
+}
 
 
 class UserError(Exception):
@@ -42,6 +52,18 @@ def loading(name: str) -> Iterator[None]:
             f"cannot load the model {name!r}: {reason}. --model takes a Hugging Face name, such "
             "as distilbert/distilgpt2, or a folder written by save_pretrained."
         ) from error
+
+
+@contextmanager
+def advising_in_flags() -> Iterator[None]:
+    """Spell the advice in an out-of-memory error as the command line does."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            for option, flag in _FLAGS.items():
+                error.args = (str(error).replace(option, flag),)
+        raise
 
 
 def say(message: str) -> None:

@@ -12,6 +12,8 @@ from tsharded.cli.job import Job
 from tsharded.cli.model import build
 from tsharded.cli.rate import rate_factor
 from tsharded.cli.team import Team
+from tsharded.hooks import runtimes_in
+from tsharded.monitor.out_of_memory import explain
 
 MAX_SKIPS = 25  # In a row. fp16's loss scale can halve 16 times before it reaches 1.
 
@@ -44,10 +46,14 @@ class Learner:
         batch = team.first(self._job.rows.batch, self.step, options.batch_size, options.seed)
         tokens = batch[:, 1:].numel()
         total = torch.zeros((), dtype=torch.float64, device=team.device)
-        for loss in self._summed_losses(batch):
-            # The ranks' gradients are averaged, however unevenly the batch splits.
-            self._scaler.scale(loss * (team.world / tokens)).backward()
-            total += loss.detach()
+        try:
+            for loss in self._summed_losses(batch):
+                # The ranks' gradients are averaged, however unevenly the batch splits.
+                self._scaler.scale(loss * (team.world / tokens)).backward()
+                total += loss.detach()
+        except RuntimeError as error:  # The loss, which is the largest tensor, is not the model's.
+            explain(error, runtimes_in(self.model, "train"))
+            raise
         self._scaler.step(optimizer)
         self._scaler.update()
         optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """Checks the user's model, and builds it and its optimizer."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import tsharded
 from tsharded.cli.errors import UserError, loading
 from tsharded.cli.options import Options
 from tsharded.cli.team import Team
+from tsharded.config import as_precision
 from tsharded.pretrained.source import weight_files
 
 MAX_GRAD_NORM = 1.0
@@ -27,20 +29,27 @@ def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
 
 def build(options: Options, precision: str, team: Team) -> tuple[Any, tsharded.AdamW]:
     transformers.utils.logging.disable_progress_bar()
+    if (options.master, precision) == ("bf16", "fp16"):
+        raise UserError(
+            "--master bf16 has fewer digits than --precision fp16. Choose another --precision, or "
+            "save memory with --state 8bit alone."
+        )
     on_meta = team.sum(team.each(_has_plain_safetensors, options.model)) == team.world
     model = team.each(_unsharded, options, on_meta)
     try:
         tsharded.shard(
             model.train(),
-            precision=precision,
+            precision=replace(as_precision(precision), master=options.master),
             kernels=options.kernels,
             weights=options.model if on_meta else None,
+            recompute=options.recompute,
+            offload=options.offload,
         )
     except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.
         raise UserError(str(error)) from error
     trainable = [param for param in model.parameters() if param.requires_grad]
     return model, tsharded.AdamW(
-        trainable, lr=options.lr, weight_decay=0.0, max_grad_norm=MAX_GRAD_NORM
+        trainable, lr=options.lr, weight_decay=0.0, max_grad_norm=MAX_GRAD_NORM, state=options.state
     )
 
 

@@ -25,6 +25,10 @@ class Options:
     lora: int | None
     precision: str | None
     kernels: str
+    master: str
+    state: str
+    recompute: bool
+    offload: bool
     seed: int
     eval_data: list[Path] | None
     eval_share: float | None
@@ -62,6 +66,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PRECISIONS, help="default: bf16 on GPUs that have it, fp32 on a CPU")
     add("--kernels", choices=KERNELS, default="auto", help="default: Triton on GPUs")
     count("--seed", 0, "of data order, dropout and adapters", least=0)
+
+    add("--master", choices=("fp32", "bf16"), default="fp32", help="of shards and gradients")
+    add("--state", choices=("fp32", "8bit"), default="fp32", help="of AdamW's moments")
+    add("--recompute", action="store_true", help="run each block again in backward")
+    add("--offload", action="store_true", help="keep shards and the optimizer in host memory")
 
     files("--eval-data", "held-out files, in the formats of --data")
     add("--eval-share", type=_below(1, "0.05"), metavar="X", help="or hold out this much of --data")

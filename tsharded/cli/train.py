@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import tsharded
 from tsharded.cli.checkpoints import Checkpoints
-from tsharded.cli.errors import UserError, say, writing
+from tsharded.cli.errors import UserError, advising_in_flags, say, writing
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner
 from tsharded.cli.report import Report
@@ -15,6 +15,7 @@ from tsharded.cli.team import Team
 from tsharded.config import FP8_FORMATS
 
 
+@advising_in_flags()
 def train(job: Job, team: Team) -> bool:
     """Returns whether the run finished. If not, a SIGTERM stopped it and it is saved."""
     options, folder = job.options, job.folder
