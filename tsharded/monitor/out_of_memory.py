@@ -99,15 +99,11 @@ def _describe(runtimes: Sequence["Runtime"], stepping: bool) -> str:
             advice.append("reshard=True frees weights between forward and backward")
         if not runtime.syncing:
             advice.append("accumulating without no_sync keeps no whole gradients")
-    if not all(map(_is_in_8_bits, optimizers_of(runtime) or [None])):
+    if not any(getattr(each, "_in_8_bits", False) for each in optimizers_of(runtime)):
         advice.append("tsharded.AdamW(state='8bit') quarters the moments")
     advice += _for_shards(options)
     note = " The first three are in host memory." * options.offload
     return _words(held, f"{note} Activations are not counted.", advice)
-
-
-def _is_in_8_bits(optimizer: Any) -> bool:
-    return getattr(optimizer, "_in_8_bits", False)
 
 
 def _for_shards(options: Options) -> list[str]:
