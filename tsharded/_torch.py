@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, Reduce
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -81,16 +82,25 @@ def _groups_collectives(group: Any, device: torch.device) -> bool:
 
 
 def distribute(
-    shard: torch.Tensor, mesh: DeviceMesh, placement: Placement, shape: Sequence[int]
+    shard: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:
     meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(tuple(shape)), shard.dtype)
-    return DTensor(shard, DTensorSpec(mesh, (placement,), meta), requires_grad=False)
+    return DTensor(shard, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
 def split_of(tensor: torch.Tensor) -> tuple[Any, tuple[Placement, ...]]:
     """A DTensor's mesh and placements."""
     spec = getattr(tensor, "_spec", None)
     return (None, ()) if spec is None else (spec.mesh, spec.placements)
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of one of DTensor's collectives, as a plain tensor."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
 def same_split(first: Any, second: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded import guard, on_demand, te
+from tsharded import _torch, guard, on_demand, te
 from tsharded import recompute as recomputing
 from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
@@ -17,8 +17,10 @@ from tsharded.config import Options, Precision, as_precision
 from tsharded.fp8 import convert
 from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
+from tsharded.hybrid.runtime import HybridRuntime
 from tsharded.layout import go_direct
 from tsharded.master import Origin
+from tsharded.meshes import find_ranks
 from tsharded.monitor.out_of_memory import while_sharding
 from tsharded.offload.host import on_host
 from tsharded.offload.runtime import OffloadRuntime
@@ -26,7 +28,7 @@ from tsharded.optim.stock import watch_other_optimizers
 from tsharded.param import Dtypes, Param
 from tsharded.partition import Claim, Partition, partition
 from tsharded.pretrained.load import Pretrained
-from tsharded.ranks import Ranks, find_ranks
+from tsharded.ranks import Ranks
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
 
@@ -55,8 +57,8 @@ def shard(
             "fp8-blockwise", a `Precision`, or one of Transformer Engine's recipes.
         units: What is gathered and freed together: "auto" for the model's repeated blocks, or a
             list of modules or module classes. All other parameters belong to the root.
-        mesh: A one-dimensional mesh of the ranks to shard over. By default all ranks, in the
-            process group that exists or else in a new one.
+        mesh: The ranks to shard over. With two dimensions, the first replicates. By default all
+            ranks, in the process group that exists or else in a new one.
         reshard: Whether to free weights between forward and backward (ZeRO-3) or not (ZeRO-2).
         transport: How bytes travel: "packed" in one buffer for each unit, "direct" for every
             parameter whose rows divide evenly, or "auto" for the large ones within one node.
@@ -87,7 +89,7 @@ def shard(
         units = list(units)
     ranks = find_ranks(model, mesh)
     plan, fp8 = _plan_together(model, units, options, ranks)
-    home, runtime_type = (on_host(ranks), OffloadRuntime) if offload else (ranks, Runtime)
+    home = on_host(ranks) if offload else ranks
     pretrained = None if weights is None else Pretrained(model, weights, ranks)
     if pretrained is not None:
         pretrained.adapt_model()
@@ -105,7 +107,7 @@ def shard(
         share_buffers(model, ranks)
     te.adopt(model)
     listeners = convert.apply(fp8, list(built.values()), options.kernels, ranks)
-    runtime = runtime_type(list(built.values()), options, ranks, listeners)
+    runtime = _runtime_type(options, ranks)(list(built.values()), options, ranks, listeners)
     for module in plan.ends:
         on_demand.connect(module, runtime, built[module])
     if recompute:
@@ -120,6 +122,12 @@ def shard(
         with while_sharding(model, options):
             pretrained.fill()
     return model
+
+
+def _runtime_type(options: Options, ranks: Ranks) -> type[Runtime]:
+    if options.offload:
+        return OffloadRuntime
+    return HybridRuntime if ranks.replicas and ranks.replicas.world > 1 else Runtime
 
 
 def _plan_together(
@@ -141,9 +149,9 @@ def _plan_together(
             recomputing.check(plan)
         fp8 = choose(model, plan, options.precision, ranks.device)
     except (TypeError, ValueError) as error:
-        guard.check_agreement(ranks, [], error)  # The other ranks must not be left waiting.
+        guard.check_agreement(ranks.crowd, [], error)  # The other ranks must not be left waiting.
         raise
-    guard.check_agreement(ranks, guard.describe(model, plan, options, fp8.describe()), None)
+    guard.check_agreement(ranks.crowd, guard.describe(model, plan, options, fp8.describe()), None)
     return plan, fp8
 
 
@@ -156,7 +164,7 @@ def _build_unit(
     home: Ranks,
     one_node: bool,
 ) -> Unit:
-    shapes, params = [claim.tensor.shape for claim in claims], []
+    shapes, params = [_torch.local(claim.tensor).shape for claim in claims], []
     ways = go_direct(shapes, ranks.world, options.transport, one_node)
     # These are the optimizer's kernels. On the host, Triton would be its interpreter.
     kernels = "torch" if options.offload else options.kernels
@@ -169,20 +177,25 @@ def _build_unit(
 
 
 @contextmanager
-def no_sync(model: nn.Module) -> Iterator[None]:
+def no_sync(model: nn.Module, *, replicas_only: bool = False) -> Iterator[None]:
     """Add up whole fp32 gradients on each rank, at 4 bytes a parameter, instead of reducing them.
 
     The first backward outside this block reduces the sum.
+
+    Args:
+        replicas_only: Reduce as usual, and put off only the average over a mesh's replicas. That
+            takes no memory, and does nothing if there are none.
     """
-    before = {runtime: runtime.syncing for runtime in runtimes_in(model, "no_sync")}
+    switch = "averaging" if replicas_only else "syncing"
+    before = {runtime: getattr(runtime, switch) for runtime in runtimes_in(model, "no_sync")}
     for runtime in before:
-        runtime.syncing = False
+        setattr(runtime, switch, False)
         guard.watch_steps(runtime)
     try:
         yield
     finally:
-        for runtime, syncing in before.items():
-            runtime.syncing = syncing
+        for runtime, value in before.items():
+            setattr(runtime, switch, value)
 
 
 @contextmanager

@@ -13,7 +13,9 @@ def share_buffers(model: nn.Module, ranks: Ranks) -> None:
     for buffer in model.buffers():
         if buffer.is_meta:
             continue
-        first = ranks.from_first(buffer) if _torch.is_plain(buffer) else buffer.to(ranks.device)
+        first = (
+            ranks.crowd.from_first(buffer) if _torch.is_plain(buffer) else buffer.to(ranks.device)
+        )
         if first is not buffer and buffer.device == ranks.device and buffer.is_contiguous():
             buffer.copy_(first)  # The model may hold other references to it.
         else:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor
 
 from tsharded import _torch, backward
 from tsharded.backlog import add
@@ -75,7 +76,8 @@ class Call:
         def is_weight(tensor: torch.Tensor) -> bool:
             if _torch.is_plain(tensor):
                 return _torch.storage_id(tensor) in self._weights.storages
-            return isinstance(tensor, Gathered)
+            part = _torch.local(tensor) if isinstance(tensor, DTensor) else None
+            return isinstance(tensor, Gathered) if part is None else is_weight(part)
 
         output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
         tensors, anchor = find_tensors(output), self._anchor
@@ -92,6 +94,7 @@ class Call:
         self.end, self._installed, self._anchor, self._hook = next(_clock), [], None, None
         try:
             self.unit.check_held()
+            self.unit.notice_edits(installed, always=not self.runtime.depth)
             memories = self._weights.memories
             for memory, tensor, version in zip(memories, installed, self._versions, strict=True):
                 if tensor.data_was_used or _torch.version(tensor) != version:
@@ -104,7 +107,7 @@ class Call:
         runtime, unit = self.runtime, self.unit
         # The root's weights are the first that backward needs, and so are a recomputed unit's.
         keep = not runtime.options.reshard or not unit.path
-        if runtime.depth and (keep or _torch.running_backward() is not None):
+        if runtime.depth and (keep or runtime.keeping or _torch.running_backward() is not None):
             runtime.keep_recent(unit, self._weights)
         if not (keep and watched):
             runtime.release(unit, self._weights, self)
@@ -228,6 +231,7 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *grads: torch.Tensor | None) -> Any:
         ctx.set_materialize_grads(False)
+        ctx.device = call.runtime.ranks.device  # Offloaded shards are elsewhere.
         whole = dict(zip(call.trainable, grads, strict=True))
         shards = call.runtime.reduce_now(call.unit, whole, backlog=False)
         return tuple(shards.get(param) for param in call.trainable)
@@ -236,7 +240,7 @@ class _Reduce(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *shards: Any) -> Any:
         # No division by the number of ranks: the reduction that follows takes the mean.
-        wholes = [None if shard is None else shard.full_tensor() for shard in shards]
+        wholes = [None if shard is None else shard.full_tensor().to(ctx.device) for shard in shards]
         needed = ctx.needs_input_grad[1:]
         return None, *(whole if need else None for whole, need in zip(wholes, needed, strict=True))
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tsharded import _torch
 from tsharded.config import Options
+from tsharded.crowd import Crowd
 from tsharded.master import Master, origin
 from tsharded.param import REPLACED
 from tsharded.partition import Partition
-from tsharded.ranks import Ranks
 from tsharded.runtime import Runtime
+from tsharded.tensor_parallel import Split
 
 # Before sharding
 
@@ -28,7 +28,7 @@ def check_shardable(model: nn.Module) -> None:
     for path, param in model.named_parameters():
         if isinstance(param, nn.UninitializedParameter):
             raise ValueError(f"'{path}' has no shape yet. Run one forward before tsharded.shard().")
-        if isinstance(param, DTensor):
+        if isinstance(param, Master):
             raise ValueError(
                 f"'{path}' is already sharded. Call tsharded.shard() once, on the whole model, and "
                 "use no other sharding on it."
@@ -38,13 +38,14 @@ def check_shardable(model: nn.Module) -> None:
                 f"'{path}' is also '{getattr(param, REPLACED)}' of a model that is already "
                 "sharded, and the two would train apart. Put both in one module, and shard that."
             )
-        if not _torch.is_plain(param):
+        part = _torch.local(param) if Split.of(param) else param
+        if not _torch.is_plain(part):
             raise ValueError(
                 f"'{path}' is a {type(param).__name__} with layout {param.layout}, which cannot be "
                 "split by rows. Make it a dense nn.Parameter, or a buffer."
             )
-        if param.numel() and not param.is_meta:
-            start = (_torch.storage_id(param), int(param.storage_offset()))
+        if part.numel() and not part.is_meta:
+            start = (_torch.storage_id(part), int(part.storage_offset()))
             if (other := starts.setdefault(start, path)) != path:
                 raise ValueError(
                     f"'{other}' and '{path}' are two parameters on the same memory, and sharding "
@@ -77,10 +78,11 @@ def describe(model: nn.Module, plan: Partition, options: Options, fp8: list[str]
 
 def _tensor(path: str, tensor: torch.Tensor) -> str:
     meta = " on the meta device" if tensor.is_meta else ""
-    return f"'{path}' ({tensor.dtype}, shape {list(tensor.shape)}){meta}"
+    split = f" split as {each.placement}" if (each := Split.of(tensor)) else ""
+    return f"'{path}' ({tensor.dtype}, shape {list(tensor.shape)}){split}{meta}"
 
 
-def check_agreement(ranks: Ranks, description: list[str], error: Exception | None) -> None:
+def check_agreement(ranks: Crowd, description: list[str], error: Exception | None) -> None:
     """Raise on every rank if one has an `error`, or if their descriptions differ."""
     digest = hashlib.sha256("\n".join(description).encode()).digest()
     reports = ranks.exchange((digest, None if error is None else str(error)))
@@ -172,7 +174,7 @@ def check_gradients_complete(params: Iterable[torch.Tensor]) -> None:
                     f"'{param.path}' is gathered, and its gathered copy would miss this step. Step "
                     "and clip after the `with tsharded.gathered(...)` block."
                 )
-        for param in runtime.backlog.waiting():
+        for param in runtime.unreduced():
             if id(param.master) in held:
                 raise RuntimeError(
                     f"the gradient of '{param.path}' has not been reduced. Run the last backward "

@@ -44,5 +44,7 @@ class _SavePretrained:
                     "model) on every rank. In a Trainer script, import Trainer from tsharded.hf."
                 )
             # peft gathers the adapters itself.
-            meet(self._ranks, "save_pretrained (in a Trainer script, use tsharded.hf.Trainer)")
+            meet(
+                self._ranks.crowd, "save_pretrained (in a Trainer script, use tsharded.hf.Trainer)"
+            )
         return self.__wrapped__(*args, **kwargs)

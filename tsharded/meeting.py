@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from tsharded.ranks import Ranks
+from tsharded.crowd import Crowd
 
 # The first rank is the one that scripts send alone into a save, so it gives up early. It is also
 # the one that logs and uploads, so the others give it as long as a collective would.
@@ -10,11 +10,11 @@ FIRST_RANK_WAITS = timedelta(minutes=2)
 OTHERS_WAIT = timedelta(minutes=30)
 
 
-def meet(ranks: Ranks, call: str) -> None:
+def meet(ranks: Crowd, call: str) -> None:
     """Wait until every rank has reached `call`. Only the group's store is used, on the host."""
     if ranks.alone:
         return
-    store = ranks.group.get_group_store()
+    store = ranks.store()
     count = f"tsharded/meetings/{ranks.rank}"
     number = store.add(count, 1)
     keys = [f"tsharded/meeting/{number}/{rank}" for rank in range(ranks.world)]

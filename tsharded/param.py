@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.utils.hooks import unserializable_hook
 
 from tsharded import _torch
 from tsharded.layout import own_rows
 from tsharded.master import Master, Origin, as_master
 from tsharded.ranks import Ranks
+from tsharded.tensor_parallel import Split
 
 REPLACED = "_tsharded_replaced"  # Set, to its path, on a parameter that `shard` has replaced.
 
@@ -63,7 +64,9 @@ class Param:
         original = _torch.own_parameters(module)[name]
         self.path = origin.path
         self.places = tuple(places)
-        self.shape = tuple(original.shape)
+        self.split = Split.of(original)
+        part = _torch.local(original)
+        self.shape = tuple(part.shape)  # Of what is gathered.
         self.arrival_dtype: torch.dtype = original.dtype
         self.home = home.device  # Of the master and its gradient.
         self.offloaded = home is not ranks
@@ -77,8 +80,10 @@ class Param:
         )
         self.direct = direct and dtype in _CASTABLE
 
-        whole = original.detach() if original.is_meta else ranks.from_first(original.detach())
-        self.master = self._new_master(self.rows_of(whole), dtype, like=original)
+        for axis in () if part.is_meta else ranks.crowd.axes:
+            if axis is not ranks.tensor or self.split is None or self.split.dim is None:
+                part = axis.from_first(part)
+        self.master = self._new_master(self.rows_of(part), dtype, like=original)
         setattr(original, REPLACED, self.path)
         if original.requires_grad:
             original.register_hook(unserializable_hook(lambda _: _refuse_stale(origin.path)))
@@ -89,10 +94,30 @@ class Param:
             return whole
         return whole[own_rows(self.shape[0], self._ranks.rank, self._ranks.world)]
 
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """The index of this rank's shard in the whole parameter."""
+        starts, ranks = [0] * len(self.shape), self._ranks
+        if self.split is not None and (dim := self.split.dim) is not None:
+            assert ranks.tensor is not None
+            starts[dim] = own_rows(
+                self.split.shape[dim], ranks.tensor.rank, ranks.tensor.world
+            ).start
+        box = [slice(start, start + size) for start, size in zip(starts, self.shape, strict=True)]
+        if box:
+            rows = own_rows(self.shape[0], ranks.rank, ranks.world)
+            box[0] = slice(starts[0] + rows.start, starts[0] + rows.stop)
+        return tuple(box)
+
     def distribute(self, shard: torch.Tensor) -> DTensor:
-        placement = _BY_ROWS if self.shape else Replicate()
+        placements: list[Placement] = [Replicate()] * self._ranks.mesh.ndim
+        if self.shape:
+            placements[-1] = _BY_ROWS
+        if self.split is not None and self.split.dim is not None:
+            placements[-2] = Shard(self.split.dim)
+        shape = self.shape if self.split is None else self.split.shape
         shard = shard if shard.is_meta else shard.to(self.home)
-        return _torch.distribute(shard, self._ranks.mesh, placement, self.shape)
+        return _torch.distribute(shard, self._ranks.mesh, placements, shape)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Memory at home. Only if it is pinned can a GPU copy it while the host goes on."""

@@ -60,7 +60,7 @@ class Reduction:
     """One reduction of one unit's gradients."""
 
     def __init__(self, grads: Grads, plan: Plan, accumulate: bool) -> None:
-        self._grads, self._plan = grads, plan
+        self._grads, self._plan, self.params = grads, plan, plan.params
         self._used = tuple([grads[param] is not None for param in plan.params])
         self.accumulate = accumulate  # Into `.grad`; otherwise the caller takes `shards`.
         self.shards: dict[Param, DTensor] = {}
@@ -75,10 +75,10 @@ class Reduction:
             self._input = torch.empty((world, length), dtype=torch.float32, device=device)
             self._output = torch.empty(length, dtype=torch.float32, device=device)
             packed = [None if (grad := grads[p]) is None else dense(grad) for p in plan.packed]
-            packed.append(_flags(self._used, 1, device))
+            packed.append(flags_of(self._used, 1, device))
             plan.kernels.grad_pack(packed, plan.layout.spans, 1 / world, self._input)
         else:
-            self._sent.append(_flags(self._used, world, device))
+            self._sent.append(flags_of(self._used, world, device))
         self._received: list[torch.Tensor] = []
         if self._sent:
             if plan.inbox is None:
@@ -191,7 +191,7 @@ def _as_sent(grad: torch.Tensor | None, param: Param, device: torch.device) -> t
 
 
 @lru_cache(maxsize=256)
-def _flags(used: tuple[bool, ...], copies: int, device: torch.device) -> torch.Tensor:
+def flags_of(used: tuple[bool, ...], copies: int, device: torch.device) -> torch.Tensor:
     return torch.tensor([used] * copies, dtype=torch.float32, device=device)
 
 

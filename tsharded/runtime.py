@@ -42,6 +42,8 @@ class Runtime:
         self.before_forward = tuple(before_forward)
         self.backlog = Backlog()
         self.syncing = True  # False inside `no_sync`.
+        self.averaging = True  # False inside `no_sync(replicas_only=True)`.
+        self.keeping = False  # While set, gathered weights outlive their pass, as in a pipeline.
         self.lent: list[Unit] = []  # Inside `gathered`.
         self.awaited: set[Unit] = set()  # Gathered for a recomputation, and so for its backward.
         self.at_pass_end = ExitStack()
@@ -72,9 +74,11 @@ class Runtime:
     # Passes
 
     def start_pass(self, kind: Hashable) -> None:
+        if not self.depth:
+            self.drop_recent()
+            # A pass that finds its weights there prefetches nothing, so it has its own history.
+            self._schedule.pass_starts((kind, bool(self._recent)))
         self.depth += 1
-        if self.depth == 1:
-            self._schedule.pass_starts(kind)
 
     def end_pass(self) -> None:
         self.depth -= 1
@@ -117,17 +121,21 @@ class Runtime:
         """Within a pass: let go of all that was made from the masters of `units`."""
         self._run(self._schedule.drop_prefetch())
         for unit in units:
-            self.forget_recent(unit)
+            self._let_go(unit)
             unit.cargo.masters_changed()
 
     def keep_recent(self, unit: Unit, weights: Weights) -> None:
         """Let later uses in this pass skip their gather; under `reshard`, only the very next."""
         if self._recent.get(unit) is not weights:
-            self.forget_recent(unit)
+            self._let_go(unit)
             self._recent[unit] = weights
             weights.holders.add(self)
 
     def forget_recent(self, unit: Unit) -> None:
+        if not self.keeping:
+            self._let_go(unit)
+
+    def _let_go(self, unit: Unit) -> None:
         if (weights := self._recent.pop(unit, None)) is not None:
             self.release(unit, weights, self)
 
@@ -151,6 +159,10 @@ class Runtime:
         reduction = self._start_reduction(unit, grads, backlog, accumulate=False)
         self._run(self._schedule.gradients_needed())
         return reduction.shards
+
+    def unreduced(self) -> list[Param]:
+        """The parameters whose `.grad` is not yet the mean over all ranks."""
+        return self.backlog.waiting()
 
     def finish_gradients(self, succeeded: bool) -> None:
         if succeeded and self.syncing:

@@ -18,6 +18,7 @@ class Stream(Enum):
     COMPUTE = auto()
     GATHER = auto()
     REDUCE = auto()
+    REPLICAS = auto()
     UPLOAD = auto()  # This and the next two serve offload alone.
     DOWNLOAD = auto()
     HOST = auto()  # The calling thread.
@@ -35,6 +36,9 @@ class Verb(Enum):
     REDUCE = auto()
     DELIVER = auto()  # Finish and hand over the gradients, and let the reduce buffers go.
     WAIT = auto()  # Hold `stream` back until the unit's action `after` has finished.
+    PACK_SHARDS = auto()  # Copy delivered gradients into one buffer, for the replicas' average.
+    AVERAGE = auto()
+    UNPACK_SHARDS = auto()
     STAGE = auto()  # Allocate room on the device for offloaded masters.
     UPLOAD = auto()
     UNSTAGE = auto()

@@ -10,7 +10,7 @@ from tsharded.schedule import Stream
 # One or more of torch's collectives. It takes their `async_op`, and returns their handles.
 Collective = Callable[[bool], list[Any]]
 
-SIDE_STREAMS = (Stream.GATHER, Stream.REDUCE, Stream.UPLOAD, Stream.DOWNLOAD)
+SIDE_STREAMS = (Stream.GATHER, Stream.REDUCE, Stream.REPLICAS, Stream.UPLOAD, Stream.DOWNLOAD)
 
 
 class CpuStreams:

@@ -12,6 +12,8 @@ from tsharded.cargo import Cargo, Landings
 from tsharded.param import Param
 from tsharded.same import Same
 
+Tensors = Sequence[torch.Tensor]
+
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -82,7 +84,9 @@ class Unit:
         self.user: Any = None  # Whoever's tensors the modules hold now; None for the masters.
         places = [(*place, index) for index, param in enumerate(params) for place in param.places]
         self._places = _torch.Places(places)
-        self._installed: list[tuple[Any, Sequence[torch.Tensor]]] = [(None, self.masters)]
+        self._splits = {index: param.split for index, param in enumerate(params) if param.split}
+        # Each user, its tensors, and those as the modules see them.
+        self._installed: list[tuple[Any, Tensors, Tensors]] = [(None, self.masters, self.masters)]
         self._put()
         self._flags: list[bool] = []  # With `_shards`, what `_trainable` was found from.
         self._shards = Same()
@@ -124,12 +128,26 @@ class Unit:
             self._shared = None
 
     def install(self, user: Any, tensors: Sequence[torch.Tensor]) -> None:
-        self._installed.append((user, tensors))
+        shown = list(tensors) if self._splits else tensors
+        for index, split in self._splits.items():
+            if _torch.is_plain(tensors[index]):  # An fp8 layer sees to the split itself.
+                with torch.enable_grad():
+                    shown[index] = split.wrap(tensors[index])  # type: ignore[index]
+        self._installed.append((user, tensors, shown))
         self._put()
 
     def uninstall(self, tensors: Sequence[torch.Tensor]) -> None:
         self._installed = [entry for entry in self._installed if entry[1] is not tensors]
         self._put()
+
+    def notice_edits(self, tensors: Sequence[Any], always: bool) -> None:
+        """A write to a DTensor moves no version counter of the tensor inside it."""
+        for index in self._splits:
+            shown = next(entry[2][index] for entry in self._installed if entry[1] is tensors)
+            if shown is not tensors[index] and (
+                always or (not shown.is_inference() and _torch.version(shown))
+            ):
+                tensors[index].data_was_used = True
 
     def trainable(self) -> dict[Param, torch.Tensor]:
         """The masters that want a gradient, once all are checked to be ready for a gather."""
@@ -145,7 +163,7 @@ class Unit:
 
     def check_held(self) -> None:
         """The modules must hold what they were last given."""
-        if (index := self._places.first_not_held(self._installed[-1][1])) is not None:
+        if (index := self._places.first_not_held(self._installed[-1][2])) is not None:
             raise RuntimeError(
                 f"'{self.params[index].path}' was replaced or removed after tsharded.shard(). "
                 "Change the model before sharding it, and load weights in place: with "
@@ -153,5 +171,5 @@ class Unit:
             )
 
     def _put(self) -> None:
-        self.user, tensors = self._installed[-1]
+        self.user, _, tensors = self._installed[-1]
         self._places.put(tensors)

@@ -152,7 +152,7 @@ class Quantized(torch.optim.Optimizer):
         for param in self.param_groups[0]["params"]:
             count = len(param.to_local())
             scales = torch.rand(count, 3, device=DEVICE)
-            scales = _torch.distribute(scales, param.device_mesh, Shard(0), (len(param), 3))
+            scales = _torch.distribute(scales, param.device_mesh, [Shard(0)], (len(param), 3))
             codes = (param.detach() * 100).to(torch.int8)
             self.state[param] = {"codes": codes, "blocks": {0: scales}, "count": len(param)}
 

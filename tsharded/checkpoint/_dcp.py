@@ -5,14 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor import Placement
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from tsharded.checkpoint.items import Box, Chunk, Item
@@ -32,14 +30,6 @@ def view(file: Any, chunk: Chunk) -> IO[bytes]:
 def own_box(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
     sizes, offsets = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
     return Box(tuple(offsets), tuple(sizes))
-
-
-def distribute(
-    shard: torch.Tensor, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
-) -> DTensor:
-    """`shard` stays on its device, which need not be the mesh's."""
-    meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(tuple(shape)), shard.dtype)
-    return DTensor(shard, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
 def dump_metadata(items: Iterable[Item]) -> bytes:

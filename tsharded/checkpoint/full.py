@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
 from tsharded.buffers import replace_buffers
 from tsharded.checkpoint.buffers import compute_buffers
+from tsharded.crowd import Crowd
 from tsharded.hooks import runtimes_in
-from tsharded.layout import rows_per_rank
 from tsharded.param import Param
 from tsharded.ranks import Ranks
+from tsharded.stages import pipeline_of, stage_of
 
 
 class Contents:
@@ -36,6 +38,10 @@ class Contents:
         params = {id(param.master): param for unit in units for param in unit.params}
         self.params = {key: params[id(v)] for key, v in self.state.items() if id(v) in params}
 
+    @property
+    def pipeline(self) -> Ranks | None:
+        return pipeline_of([param.master for param in self.params.values()], "a checkpoint")
+
     def key_groups(self) -> list[list[str]]:
         """All the keys of each value."""
         keys: dict[object, list[str]] = {}
@@ -50,17 +56,28 @@ class Contents:
 
     def whole(self, key: str, dtype: torch.dtype | None = None) -> Any:
         """A tensor is on the device, and may be the model's own. Every rank must call this."""
-        value, param = self.state[key], self.params.get(key)
+        value, param, crowd = self.state[key], self.params.get(key), self.ranks.crowd
         if not isinstance(value, torch.Tensor):
             return value
         if _is_extra_state(key) and _torch.is_plain(value):
-            return self.ranks.exchange(value.cpu() if self.ranks.rank == 0 else None)[0]
+            return crowd.exchange(value.cpu() if crowd.rank == 0 else None)[0]
+        if param is None and isinstance(value, DTensor):
+            return value.full_tensor()
         value = _torch.local(value).to(self.ranks.device, dtype)
         if param is None or not param.shape:
-            return self.ranks.from_first(value) if _torch.is_plain(value) else value
-        rows = param.shape[0]
-        chunk = rows_per_rank(rows, self.ranks.world)
-        return self.ranks.concatenate(value, rows, chunk)
+            return crowd.from_first(value) if _torch.is_plain(value) else value
+        value = self.ranks.concatenate(value, param.shape[0])
+        if self.ranks.tensor is None or param.split is None or (dim := param.split.dim) is None:
+            return value
+        rows = value.movedim(dim, 0)
+        return self.ranks.tensor.concatenate(rows, param.split.shape[dim]).movedim(0, dim)
+
+
+def everyone(model: nn.Module, caller: str) -> Crowd:
+    """The ranks that share `model` and, if it is a stage, the rest of its pipeline."""
+    axes = runtimes_in(model, caller)[0].ranks.crowd.axes
+    stage = next(filter(None, map(stage_of, model.parameters())), None)
+    return Crowd(axes if stage is None else (stage.ranks, *axes))
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -74,6 +91,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         value = contents.whole(keys[0])
         if isinstance(value, torch.Tensor):
             value = value.to("cpu", copy=True)
+            value = value.contiguous() if value.layout is torch.strided else value
         state.update(dict.fromkeys(keys, value))
     return state
 
@@ -91,7 +109,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     shards: dict[Param, torch.Tensor] = {}
     for key, param in contents.params.items():
         if param not in shards:
-            rows = param.rows_of(values[key].detach())
+            rows = values[key].detach()[param.box]
             if param.master.is_meta:
                 param.replace_shard(rows)
                 param.arrival_dtype = rows.dtype

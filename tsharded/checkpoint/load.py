@@ -1,6 +1,7 @@
 """`load`: all ranks check a checkpoint, and only then does any of them change anything."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,16 +10,18 @@ from torch import nn
 from tsharded.checkpoint import background, foreign, random_state
 from tsharded.checkpoint.buffers import compute_buffers
 from tsharded.checkpoint.errors import parsing
-from tsharded.checkpoint.full import Contents
+from tsharded.checkpoint.full import Contents, everyone
 from tsharded.checkpoint.model_state import ModelLoad, stored_name
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
+from tsharded.checkpoint.parts import as_module, join
 from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.team import team_of
-from tsharded.hooks import runtimes_in
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None
+    path: str | os.PathLike[str],
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Any:
     """Load a checkpoint in place, and return its `extra`. Every rank must call this.
 
@@ -26,9 +29,13 @@ def load(
     The random state is restored too, and a model on the meta device is given memory. If the
     checkpoint is damaged or does not fit, nothing is changed.
     """
-    ranks = runtimes_in(model, "load")[0].ranks
-    team = team_of(ranks)
-    contents = team.run(lambda: Contents(model, "load"))
+    module = as_module(model)
+    team = team_of(ranks := everyone(module, "load"))
+    contents = team.run(lambda: Contents(module, "load"))
+    elsewhere: set[str] = set()
+    if (stages := team.run(lambda: contents.pipeline)) is not None:
+        own = dict.fromkeys(map(stored_name, contents.state))
+        elsewhere = team.run(lambda: set(join(stages.exchange(own))) - set(own))
     team.run(background.settle)
     folder = team.folder(path)
     reader = team.run(lambda: Reader(folder))
@@ -38,9 +45,9 @@ def load(
             "while no other job saves there."
         )
     team.run(lambda: reader.verify(ranks.rank, ranks.world))
-    plan = team.run(lambda: _Plan(reader, contents, model, optimizer))
+    plan = team.run(lambda: _Plan(reader, contents, module, optimizer, elsewhere))
     with torch.inference_mode(False), torch.no_grad():
-        team.run(lambda: compute_buffers(model, ranks.device))
+        team.run(lambda: compute_buffers(module, contents.ranks.device))
         team.run(plan.apply)
     return plan.extra
 
@@ -52,13 +59,15 @@ class _Plan:
         contents: Contents,
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
+        elsewhere: set[str],
     ) -> None:
-        ranks = contents.ranks
-        self.extra, self._random, self._device = None, None, ranks.device
+        """`elsewhere` are the keys of a pipeline's other stages."""
+        ranks = everyone(model, "load")
+        self.extra, self._random, self._device = None, None, contents.ranks.device
         if reader.manifest is None:
             with parsing(reader.state_file):
                 tree = foreign.nest(reader.items.values())
-            weights = foreign.find_model(tree, set(map(stored_name, contents.state)))
+            weights = foreign.find_model(tree, {*map(stored_name, contents.state), *elsewhere})
             state = None if optimizer is None else foreign.find_optimizer(tree)
         else:
             with parsing(reader.state_file):
@@ -67,10 +76,11 @@ class _Plan:
                 self.extra = reader.read_all(reader.section("extra"))
                 same = reader.state["world_size"] == ranks.world
                 saved = reader.read(reader.items[f"random.{ranks.rank if same else 0}"])
-                self._random = random_state.prepare(saved, ranks.rank, same, ranks.device)
+                self._random = random_state.prepare(saved, ranks.rank, same, self._device)
+        weights = {key: value for key, value in weights.items() if key not in elsewhere}
         self._parts: list[ModelLoad | OptimizerLoad] = [ModelLoad(model, contents, reader, weights)]
         if optimizer is not None:
-            self._parts.append(OptimizerLoad(optimizer, contents, reader, state))
+            self._parts.append(OptimizerLoad(optimizer, contents, reader, state, elsewhere))
 
     def apply(self) -> None:
         try:

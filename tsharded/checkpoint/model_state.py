@@ -110,7 +110,7 @@ class ModelLoad:
         if not isinstance(own, DTensor):
             return value
         shard = value.to(self._contents.ranks.device)
-        return _dcp.distribute(shard, item.shape, own.device_mesh, own.placements)
+        return _torch.distribute(shard, own.device_mesh, own.placements, item.shape)
 
 
 def _own_box(tensor: torch.Tensor) -> Box:

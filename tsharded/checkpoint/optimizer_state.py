@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tsharded import _torch
 from tsharded.checkpoint import _dcp
@@ -67,7 +67,12 @@ class OptimizerLoad:
     """Making one checks everything and changes nothing. `apply` then loads."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, contents: Contents, reader: Reader, saved: Any
+        self,
+        optimizer: torch.optim.Optimizer,
+        contents: Contents,
+        reader: Reader,
+        saved: Any,
+        elsewhere: set[str],
     ) -> None:
         self._optimizer, self._reader = optimizer, reader
         own_groups = _names_in_groups(optimizer, contents)
@@ -84,6 +89,8 @@ class OptimizerLoad:
                 aliases = {str(index): name for index, name in enumerate(positions)}
             members = [[aliases.get(str(n), str(n)) for n in group["params"]] for group in groups]
             state = {aliases.get(name, name): value for name, value in saved["state"].items()}
+        members = [[name for name in names if name not in elsewhere] for names in members]
+        state = {name: value for name, value in state.items() if name not in elsewhere}
         problems = self._wrong_kind(groups) or _wrong_groups(members, own_groups)
         check_fit(problems, "optimizer", _ADVICE)
 
@@ -117,7 +124,7 @@ class OptimizerLoad:
         placements = master.placements
         if kind == "replicated":
             placements = (Replicate(),) * len(placements)
-        elif item.shape[:1] != master.shape[:1]:
+        elif item.shape[:1] != master.shape[:1] or not _splits_alike(item, master):
             problems.append(f"'{item.key}' has shape {list(item.shape)}, unlike '{name}'")
             return None
         self._reader.check_covers(item, _dcp.own_box(item.shape, master.device_mesh, placements))
@@ -129,7 +136,7 @@ class OptimizerLoad:
         box = _dcp.own_box(item.shape, master.device_mesh, placements)
         shard = torch.empty(box.sizes, dtype=item.dtype, device=_torch.local(master).device)
         self._reader.read_into(shard, item, box)
-        return _dcp.distribute(shard, item.shape, master.device_mesh, placements)
+        return _torch.distribute(shard, master.device_mesh, placements, item.shape)
 
     def apply(self) -> None:
         """The model must have its memory by now."""
@@ -147,6 +154,18 @@ def _beside(own: Any, saved: Any) -> Any:
     """A learning rate may be a tensor on the GPU."""
     both = isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor)
     return saved.to(own.device) if both else saved
+
+
+def _splits_alike(item: Item, master: DTensor) -> bool:
+    """Whether a split along another dimension than the first gives each rank its own state."""
+    for dim, placement in enumerate(master.placements):
+        if isinstance(placement, Shard) and (along := placement.dim) != 0:
+            if len(item.shape) != master.ndim:
+                return False
+            size, own = item.shape[along], master.shape[along]
+            if size != own and (size % master.device_mesh.size(dim) or own % size):
+                return False
+    return True
 
 
 def _guess_kind(item: Item, master: DTensor) -> str:

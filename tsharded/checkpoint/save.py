@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,12 +18,12 @@ from torch import nn
 from tsharded.checkpoint import _dcp
 from tsharded.checkpoint import background as pending
 from tsharded.checkpoint.folder import Output, Transaction
-from tsharded.checkpoint.full import Contents
+from tsharded.checkpoint.full import Contents, everyone
 from tsharded.checkpoint.items import Box, Chunk, Item
 from tsharded.checkpoint.manifest import Digest, file_name
-from tsharded.checkpoint.snapshot import Piece, Snapshot
+from tsharded.checkpoint.parts import as_module, whole_tree
+from tsharded.checkpoint.snapshot import Piece, Snapshot, tree_of
 from tsharded.checkpoint.team import Team, side_team_of, team_of
-from tsharded.hooks import runtimes_in
 
 
 class _Written(NamedTuple):
@@ -34,7 +34,7 @@ class _Written(NamedTuple):
 
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: torch.optim.Optimizer | None = None,
     *,
     extra: Any = None,
@@ -46,20 +46,25 @@ def save(
     there is replaced atomically, and other files in the folder are left alone.
 
     Args:
+        model: Or, of a pipeline, a list of this rank's stages.
         extra: Plain values and tensors for `load` to return. Rank 0's are the ones saved.
         background: Return a future as soon as the state has been copied to host memory. If
             nobody asks it for its result, a failure is raised by the next `save` or `load`, or
             at exit.
     """
-    team = team_of(runtimes_in(model, "save")[0].ranks)
+    model = as_module(model)
+    team = team_of(crowd := everyone(model, "save"))
     contents = team.run(lambda: Contents(model, "save"))
     team.run(pending.settle)
     folder = team.folder(path)
-    snapshot = team.run(lambda: Snapshot(contents, optimizer, extra))
+    tree = team.run(lambda: tree_of(contents, optimizer))
+    if (stages := team.run(lambda: contents.pipeline)) is not None:
+        tree = team.run(lambda: whole_tree(tree, stages))
+    snapshot = team.run(lambda: Snapshot(tree, crowd, optimizer, extra))
     _check_agreement(team, snapshot.shared | {"background": bool(background)})
     if background:
         team.run(snapshot.copy_to_host)
-    writers = side_team_of(contents.ranks) if background else team
+    writers = side_team_of(crowd) if background else team
 
     transaction = Transaction(folder)
     with ExitStack() as stack:

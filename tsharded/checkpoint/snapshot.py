@@ -15,7 +15,9 @@ from tsharded.checkpoint.full import Contents
 from tsharded.checkpoint.items import Box, Item
 from tsharded.checkpoint.model_state import stored_name
 from tsharded.checkpoint.optimizer_state import class_names, named_state
+from tsharded.checkpoint.parts import kind_of
 from tsharded.checkpoint.values import encode
+from tsharded.crowd import Crowd
 
 
 @dataclass
@@ -35,6 +37,14 @@ class Piece:
         return _serialize(data if data.is_cpu and tight else _host_copy(data))
 
 
+def tree_of(contents: Contents, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    tree: dict[str, Any] = {"model": {stored_name(k): v for k, v in contents.state.items()}}
+    if optimizer is not None:
+        tree["optimizer"] = named_state(optimizer, contents)
+    params = contents.params.items()
+    return tree | {"arrival_dtypes": {stored_name(k): str(p.arrival_dtype) for k, p in params}}
+
+
 class Snapshot:
     """Whatever is not split over the ranks is the first rank's, except for the random state.
 
@@ -48,9 +58,12 @@ class Snapshot:
     """
 
     def __init__(
-        self, contents: Contents, optimizer: torch.optim.Optimizer | None, extra: Any
+        self,
+        tree: dict[str, Any],
+        ranks: Crowd,
+        optimizer: torch.optim.Optimizer | None,
+        extra: Any,
     ) -> None:
-        ranks = contents.ranks
         self._first = ranks.rank == 0
         self.items: list[Item] = []
         self.sources: dict[str, str] = {}
@@ -58,9 +71,8 @@ class Snapshot:
         self.shared: dict[str, Any] = {"an optimizer": optimizer is not None}
         self._keys: dict[int, tuple[str, torch.Tensor]] = {}  # The tensor keeps its id in use.
 
-        tree: dict[str, Any] = {"model": {stored_name(k): v for k, v in contents.state.items()}}
-        if optimizer is not None:
-            tree["optimizer"] = named_state(optimizer, contents)
+        tree = dict(tree)
+        arrival_dtypes = tree.pop("arrival_dtypes")
         leaves = _dcp.leaves(tree)
         for path, value in leaves:
             if _is_dense(value):
@@ -69,7 +81,7 @@ class Snapshot:
         for path, value in leaves:
             if self._first and not _is_dense(value):
                 self._add_object(path, value)  # For `dcp.load`. Our own `load` reads the JSON.
-        self._add_object(("random", str(ranks.rank)), random_state.capture(ranks.device))
+        self._add_object(("random", str(ranks.rank)), random_state.capture(ranks.axes[0].device))
 
         self._keys.clear()
         count = len(self.pieces)
@@ -82,9 +94,7 @@ class Snapshot:
 
         state["world_size"] = ranks.world
         state["optimizer_classes"] = None if optimizer is None else class_names(optimizer)
-        state["arrival_dtypes"] = {
-            stored_name(key): str(param.arrival_dtype) for key, param in contents.params.items()
-        }
+        state["arrival_dtypes"] = arrival_dtypes
         self.state = json.dumps(state, separators=(",", ":"), allow_nan=False).encode()
 
     def copy_to_host(self) -> None:
@@ -100,10 +110,7 @@ class Snapshot:
     def _refer(self, tensor: torch.Tensor, where: str, section: str = "nested") -> list[str]:
         if id(tensor) not in self._keys:
             self._add_tensor((section, str(len(self.items))), tensor, where)
-        kind = "plain"
-        if isinstance(tensor, DTensor):
-            kind = "replicated" if all(p.is_replicate() for p in tensor.placements) else "split"
-        return [self._keys[id(tensor)][0], kind]
+        return [self._keys[id(tensor)][0], kind_of(tensor) or "plain"]
 
     def _refer_in_extra(self, tensor: torch.Tensor, where: str) -> list[str]:
         if isinstance(tensor, DTensor):
@@ -122,15 +129,18 @@ class Snapshot:
         self, path: tuple[str | int, ...], tensor: torch.Tensor, where: str | None = None
     ) -> None:
         key, shard = ".".join(map(str, path)), _torch.local(tensor)
-        _check_storable(where or f"'{key}'", tensor, shard)
+        of_other_stage = kind_of(tensor) is not None and not isinstance(tensor, DTensor)
+        if not of_other_stage:
+            _check_storable(where or f"'{key}'", tensor, shard)
         self.items.append(item := Item(path, tensor.dtype, tuple(tensor.shape), ()))
         self.sources[key] = self._keys.setdefault(id(tensor), (key, tensor))[0]
-        box, writes = Box.whole(item.shape), self._first
+        box, writes = Box.whole(item.shape), self._first and not of_other_stage
         if isinstance(tensor, DTensor):
             mesh, placements = tensor.device_mesh, tensor.placements
             box = _dcp.own_box(item.shape, mesh, placements)
             places = zip(placements, mesh.get_coordinate() or (), strict=True)
             writes = not any(placement.is_replicate() and index for placement, index in places)
+        if kind_of(tensor):
             self.shared[f"'{key}'"] = (item.shape, str(item.dtype), self.sources[key])
         elif path[:2] == ("optimizer", "state") and item.shape:
             # It could be an optimizer's own kind of shard, of which one rank's is not enough.

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tsharded.checkpoint.errors import DamagedCheckpoint
-from tsharded.ranks import Ranks
+from tsharded.crowd import Crowd
 
 T = TypeVar("T")
 
@@ -86,11 +86,11 @@ def _portable(error: Exception) -> Exception:
     return kind(str(error)) if kind else RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def team_of(ranks: Ranks) -> Team:
+def team_of(ranks: Crowd) -> Team:
     return Team(ranks.rank, ranks.exchange)
 
 
-def side_team_of(ranks: Ranks) -> Team:
+def side_team_of(ranks: Crowd) -> Team:
     """The same ranks over a gloo group of their own, for a thread that runs beside training.
 
     torch is not told of the group. So ranks outside the mesh need not help to make it, and a save
@@ -98,11 +98,12 @@ def side_team_of(ranks: Ranks) -> Team:
     """
     if ranks.alone:
         return team_of(ranks)
-    if ranks.group not in _side_groups:
+    groups, key = _side_groups.setdefault(ranks.axes[-1].group, {}), tuple(ranks.members())
+    if key not in groups:
         prefix = ranks.exchange(f"tsharded-{secrets.token_hex(8)}")[0]
-        store = dist.PrefixStore(prefix, ranks.group.get_group_store())
-        _side_groups[ranks.group] = dist.ProcessGroupGloo(store, ranks.rank, ranks.world, _PATIENCE)
-    return Team(ranks.rank, partial(_exchange, _side_groups[ranks.group]))
+        store = dist.PrefixStore(prefix, ranks.store())
+        groups[key] = dist.ProcessGroupGloo(store, ranks.rank, ranks.world, _PATIENCE)
+    return Team(ranks.rank, partial(_exchange, groups[key]))
 
 
 def _exchange(group: Any, value: Any) -> list[Any]:

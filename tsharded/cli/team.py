@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tsharded.cli.errors import UserError
-from tsharded.ranks import find_ranks
+from tsharded.meshes import find_ranks
 
 T = TypeVar("T")
 

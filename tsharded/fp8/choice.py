@@ -13,6 +13,7 @@ from tsharded import _torch
 from tsharded.config import Precision
 from tsharded.partition import Partition
 from tsharded.recipes import Recipe, as_recipe, te_class_names
+from tsharded.tensor_parallel import Split
 from tsharded_kernels.fp8.matrix import MULTIPLE
 
 _HEAD = re.compile(r"(.*_)?head|classifier|score|output")
@@ -101,6 +102,11 @@ def _obstacle(layer: nn.Module, tied: set[int]) -> str | None:
         return f"its weight is {weight.dtype}"
     if weight.ndim != 2 or any(size == 0 or size % MULTIPLE for size in weight.shape):
         return f"its weight's sizes, {list(weight.shape)}, are not multiples of {MULTIPLE}"
+    if split := Split.of(weight):
+        if base is not nn.Linear or split.dim is None:
+            return "its weight is a DTensor that is split by neither inputs nor outputs"
+        if weight.shape[split.dim] % (MULTIPLE * split.mesh.size()):
+            return f"its tensor-parallel parts' sizes are not multiples of {MULTIPLE}"
     return None
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from tsharded.fp8.cargo import Fp8Cargo
 from tsharded.fp8.choice import Choice, conv1d_class
 from tsharded.fp8.linear import Fp8Forward
+from tsharded.fp8.parallel import ParallelForward
 from tsharded.fp8.quantizer import Quantizer
 from tsharded.fp8.scales import Scaled, Scales
 from tsharded.ranks import Ranks
@@ -50,7 +51,10 @@ def apply(
         param, inputs_first = params[layer, "weight"], conv1d_class(layer) is not None
         grain = _GRAINS[choice.recipe.scaling][inputs_first]
         weights[param] = Scaled(param, grain, inputs_first, ranks)
-        vars(layer)["forward"] = Fp8Forward(layer, quantizer)
+        if param.split is None:
+            vars(layer)["forward"] = Fp8Forward(layer, quantizer)
+        else:
+            vars(layer)["forward"] = ParallelForward(layer, quantizer, param.split)
     scales = Scales(list(weights.values()), quantizer.scaling, ranks)
     for unit in units:
         if any(param in weights for param in unit.params):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tsharded.ranks import Ranks
+from tsharded.crowd import Crowd
 
 SHARDED = "sharded"
 STATE = "trainer_state.json"  # Trainer writes it last.
@@ -44,7 +44,7 @@ def last_whole(output_dir: str) -> str:
 
 
 @contextmanager
-def together(ranks: Ranks) -> Iterator[None]:
+def together(ranks: Crowd) -> Iterator[None]:
     """All ranks leave the block at once, and with an error if one of them had one."""
     try:
         yield

@@ -10,18 +10,18 @@ import transformers
 from torch import nn
 
 import tsharded
+from tsharded.crowd import Crowd
 from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part, together
 from tsharded.hooks import runtimes_in
 from tsharded.meeting import meet
-from tsharded.ranks import Ranks
 
 
 class Overrides(transformers.Trainer):
     """Every rank runs each of these, also where Trainer's own acts on the first rank alone."""
 
     @property
-    def _ranks(self) -> Ranks:
-        return runtimes_in(self.model, "hf.Trainer")[0].ranks
+    def _ranks(self) -> Crowd:
+        return runtimes_in(self.model, "hf.Trainer")[0].ranks.crowd
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The shards stay where `shard` put them."""

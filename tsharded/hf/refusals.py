@@ -58,6 +58,11 @@ def check_arguments(args: Any) -> None:
 
 def check_model(runtime: Runtime, args: Any, mixed_precision: str) -> None:
     ranks, compute = runtime.ranks, runtime.options.precision.compute
+    if ranks.tensor is not None:
+        raise ValueError(
+            "the model is split for tensor parallelism, whose ranks need one batch, but Trainer "
+            "gives each its own. Train it in a loop of your own."
+        )
     if (ranks.mesh.size(), ranks.device.type) != (args.world_size, args.device.type):
         raise ValueError(
             f"the model is sharded over {ranks.mesh.size()} {ranks.device.type} ranks, but Trainer "

@@ -28,6 +28,11 @@ def on_host(ranks: Ranks) -> Ranks:
     if ranks.device.type == "meta":  # In `plan`, that device stands for the host too.
         return replace(ranks)
     mesh = ranks.mesh
+    if mesh.ndim > 1:
+        raise ValueError(
+            "offload=True needs a mesh of one dimension, with no replicas and no tensor "
+            "parallelism. Shard over all of those ranks instead, which saves more memory."
+        )
     if mesh.device_type != "cpu":
         if ranks.group not in _meshes:
             _meshes[ranks.group] = DeviceMesh.from_group(_cpu_group(ranks.group), "cpu")

@@ -21,8 +21,9 @@ from tsharded.optim.norm import (
     local_grad,
     total_norm,
 )
-from tsharded.optim.state import conformed, first_element, name_of
+from tsharded.optim.state import conformed, first_element, format_of, name_of
 from tsharded.param import as_real
+from tsharded.stages import pipeline_of
 from tsharded_kernels.operands import Format, Operands, Settings
 
 # State is new or has been edited, or its parameter is unusual.
@@ -128,11 +129,12 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             settings, used = _settings(group), [p for p in group["params"] if p.grad is not None]
             work += [(*batch, settings) for batch in self._batches(used)]
-        if not work:
+        stages = pipeline_of([p for g in self.param_groups for p in g["params"]], "tsharded.AdamW")
+        if not work and stages is None:
             self.grad_norm = None
             return
 
-        norm = total_norm((params, operands.grads) for params, operands, _ in work)
+        norm = total_norm([(params, operands.grads) for params, operands, _ in work], stages)
         factor = torch.ones_like(norm)
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = factor / scale.to(norm.device)
@@ -161,7 +163,7 @@ class AdamW(torch.optim.Optimizer):
         return [(members, self._operands(members)) for members in batches]
 
     def _format(self, param: torch.Tensor) -> Format:
-        return Format.of(param.shape, param.dtype, self._in_8_bits)
+        return format_of(param, self._in_8_bits)
 
     def _operands(self, params: Tensors) -> Operands:
         with suppress(*_MISFITS):

@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch import nn
 from tsharded import _torch
 from tsharded.guard import check_gradients_complete
 from tsharded.master import origin
+from tsharded.ranks import Ranks
 from tsharded.reduce import dense, placed_grad
+from tsharded.stages import pipeline_of
 from tsharded.weight import Gathered
 from tsharded_kernels.suite import Suite, suite
 
@@ -38,8 +41,10 @@ def alike(params: Tensors, kind: Callable[[torch.Tensor], Hashable]) -> list[Ten
     return list(by_kind.values())
 
 
-def total_norm(batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]]) -> torch.Tensor:
-    """The 2-norm over all ranks, in fp64.
+def total_norm(
+    batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]], stages: Ranks | None
+) -> torch.Tensor:
+    """The 2-norm over all ranks and pipeline `stages`, in fp64.
 
     A batch is parameters, and their `local_grad`s, which have one dtype and one device.
     """
@@ -59,7 +64,11 @@ def total_norm(batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]]) -> tor
         for dim, placement in enumerate(placements):
             if not placement.is_replicate():  # Replicas, such as scalars, count once.
                 dist.all_reduce(sums[-1], group=mesh.get_group(dim))
-    return _sum(sums).sqrt()
+    if stages is None:
+        return _sum(sums).sqrt()
+    total = _sum([torch.zeros((), dtype=torch.float64, device=stages.device), *sums])
+    dist.all_reduce(total, group=stages.group)
+    return total.to(sums[0].device if sums else None).sqrt()
 
 
 def _sum(terms: list[torch.Tensor]) -> torch.Tensor:
@@ -79,25 +88,28 @@ def check_max_norm(name: str, value: float) -> None:
 
 
 @torch.no_grad()
-def clip_grad_norm_(model: nn.Module | Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
+def clip_grad_norm_(
+    model: nn.Module | Iterable[nn.Module | torch.Tensor], max_norm: float
+) -> torch.Tensor:
     """Scale the gradients down to a 2-norm of at most `max_norm`. Every rank must call this.
 
     Returns their norm before clipping, as a plain fp32 tensor, without waiting for the device.
     """
     check_max_norm("max_norm", max_norm)
-    if isinstance(model, torch.Tensor):
-        model = [model]
-    params = list(model.parameters() if isinstance(model, nn.Module) else model)
+    given = [model] if isinstance(model, torch.Tensor | nn.Module) else model
+    each = (part.parameters() if isinstance(part, nn.Module) else [part] for part in given)
+    params: list[torch.Tensor] = list(chain.from_iterable(each))
+    stages = pipeline_of(params, "tsharded.clip_grad_norm_")
     if any(isinstance(param, Gathered) for param in params):
         raise RuntimeError("the weights are gathered. Clip after the `tsharded.gathered` block.")
     check_gradients_complete(params)
     with _torch.no_torch_function():
         used = [param for param in params if param.grad is not None]
-        if not used:
+        if not used and stages is None:
             return torch.zeros((), dtype=torch.float32, device=params[0].device if params else None)
         batches = alike(used, operator.attrgetter("grad.dtype", "device"))
-        norm = total_norm((each, list(map(local_grad, each))) for each in batches).float()
-        torch._foreach_mul_(
-            [_torch.local(placed_grad(p)) for p in used], clip_factor(norm, max_norm)
-        )
+        norm = total_norm([(b, list(map(local_grad, b))) for b in batches], stages).float()
+        if used:
+            grads = [_torch.local(placed_grad(param)) for param in used]
+            torch._foreach_mul_(grads, clip_factor(norm, max_norm))
     return norm

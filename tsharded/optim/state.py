@@ -11,6 +11,7 @@ from tsharded import _torch
 from tsharded.layout import own_rows
 from tsharded.master import origin
 from tsharded_kernels.operands import CORRECTION, MOMENTS, Format, state_shape, width_of
+from tsharded_kernels.small.moments import GROUP
 from tsharded_kernels.small.twin import recode
 
 _FLOATS, _CODES = Format().dtypes(), Format(coded=True).dtypes()
@@ -30,6 +31,15 @@ def first_element(param: torch.Tensor) -> int:
     return rows.start * width_of(param.shape)
 
 
+def format_of(param: torch.Tensor, in_8_bits: bool) -> Format:
+    """Rows that tensor parallelism has split are in 8 bits only if no group of codes is split."""
+    mesh, placements = _torch.split_of(param)
+    for index, placement in enumerate(placements):
+        if in_8_bits and placement.is_shard() and not placement.is_shard(0):
+            in_8_bits = param.ndim == 2 and param.shape[1] % (GROUP.value * mesh.size(index)) == 0
+    return Format.of(param.shape, param.dtype, in_8_bits)
+
+
 def holds_codes(state: Mapping[str, Any]) -> bool:
     return _CODES.keys() <= state.keys()
 
@@ -37,9 +47,7 @@ def holds_codes(state: Mapping[str, Any]) -> bool:
 def conformed(param: torch.Tensor, state: Mapping[str, Any], in_8_bits: bool) -> dict[str, Any]:
     """`state` as the kernels need it, or a new one if it is empty. What fits is not copied."""
     shard = _torch.local(param)
-    form = Format.of(shard.shape, shard.dtype, in_8_bits)
-    if form.coded and shard.shape[1:] != param.shape[1:]:
-        raise ValueError(f"state='8bit' needs whole rows, but {name_of(param)} has them split.")
+    form = format_of(param, in_8_bits)
     wanted = form.dtypes()
     held = _CODES if holds_codes(state) else _FLOATS
     if state and not {"step", *held} <= state.keys():

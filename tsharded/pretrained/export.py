@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 from tsharded.api import gathered
-from tsharded.checkpoint.full import Contents
+from tsharded.checkpoint.full import Contents, everyone
+from tsharded.checkpoint.parts import Parts, as_module
 from tsharded.checkpoint.team import Team, team_of
 from tsharded.pretrained import _transformers, adapters
 from tsharded.pretrained.files import ALL, WEIGHT_FILES, Writer
 from tsharded.pretrained.source import TOKENIZER_FILES, tokenizer_files
-from tsharded.pretrained.wholes import Whole, merged_wholes, wholes_of
+from tsharded.pretrained.wholes import Whole, merged_wholes, of_all_stages, wholes_of
 
 FILE_BYTES = 2 * 10**9
 
@@ -30,7 +31,7 @@ Batch = tuple[list[str], Callable[[State], State]]  # Keys that are gathered tog
 
 def export(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     *,
     dtype: torch.dtype | None = None,
     tokenizer: Any = None,
@@ -43,6 +44,7 @@ def export(
     folder's files are replaced only once all the new ones are whole.
 
     Args:
+        model: Or, of a pipeline, a list of this rank's stages.
         dtype: Of floating parameters. By default, each has the dtype that it arrived in.
         tokenizer: Or a processor. By default the one that came with the weights, unless the folder
             has one already.
@@ -52,21 +54,29 @@ def export(
         raise TypeError(f"dtype={dtype!r} is not a floating dtype, such as torch.bfloat16.")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
-    folder, contents = Path(path), Contents(model, "export")
-    if merge and not adapters.has_adapters(model):
-        raise ValueError("merge=True needs a PEFT model, and this one has no adapters.")
-    wholes = merged_wholes(model, contents, dtype) if merge else wholes_of(contents, dtype)
-    base, team = adapters.base_of(model), team_of(contents.ranks)
-    streams = merge or not hasattr(model, "save_pretrained")
-    streams |= _transformers.saves_as_usual(model) and not adapters.has_adapters(model)
+    parts, folder = as_module(model), Path(path)
+    team = team_of(crowd := everyone(parts, "export"))
+    contents = team.run(lambda: Contents(parts, "export"))
+    module: Any = parts.stages[0] if isinstance(parts, Parts) else parts
+    if merge and (module is not parts or not adapters.has_adapters(module)):
+        raise ValueError("merge=True needs one PEFT model, and this is none.")
+    wholes = team.run(
+        lambda: merged_wholes(module, contents, dtype) if merge else wholes_of(contents, dtype)
+    )
+    if team.run(lambda: contents.pipeline) is not None:
+        wholes = of_all_stages(wholes, crowd)
+    base = adapters.base_of(module)
+    streams = merge or not hasattr(module, "save_pretrained")
+    streams |= _transformers.saves_as_usual(module) and not adapters.has_adapters(module)
+    streams = team.exchange(streams)[0]  # The stages of a pipeline may be of different classes.
 
     stage = None
     try:
         stage = team.first(partial(_make_stage, folder, merge))
         if streams:
-            _stream(base if merge else model, wholes, stage, team)
+            _stream(base if merge else module, wholes, stage, team)
         else:
-            _save_its_own_way(model, wholes, stage, team)
+            _save_its_own_way(module, wholes, stage, team)
         team.first(partial(_add_tokenizer, base, tokenizer, stage, folder))
         team.first(partial(_publish, stage, folder))
     except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -86,22 +96,29 @@ def _make_stage(folder: Path, merge: bool) -> Path:
 
 
 def _stream(model: nn.Module, wholes: dict[str, Whole], stage: Path, team: Team) -> None:
-    likes = {key: wholes[key].like for key in _keys_to_write(model, wholes)}
-    batches: list[Batch] = [([key], dict) for key in likes]
-    limit = math.inf  # Only transformers' loader knows how to read several files.
-    if _transformers.is_model(model):
-        limit = FILE_BYTES
-        likes, batches = team.run(partial(_in_stored_form, model, likes)) or (likes, batches)
-        team.first(partial(_save_settings, model, wholes, stage))
-    writer: Any = team.run(lambda: Writer(stage, likes, limit) if team.rank == 0 else None)
+    writer: Any
+    writer, batches = team.run(
+        lambda: _lay_out(model, wholes, stage) if team.rank == 0 else (None, [])
+    )
 
-    def write(rename: Callable[[State], State], state: State) -> None:
-        for name, tensor in rename(state).items():
+    def write(index: int, state: State) -> None:
+        for name, tensor in batches[index][1](state).items():
             writer.write(name, tensor)
 
-    for keys, rename in batches:
-        team.first(partial(write, rename, {key: wholes[key].gather() for key in keys}))
+    for index, keys in enumerate(team.first(lambda: [batch[0] for batch in batches])):
+        team.first(partial(write, index, {key: wholes[key].gather() for key in keys}))
     team.first(lambda: writer.check_complete())
+
+
+def _lay_out(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> tuple[Any, list[Batch]]:
+    likes = {key: wholes[key].like for key in _keys_to_write(model, wholes)}
+    batches: list[Batch] = [([key], dict) for key in likes]
+    if not _transformers.is_model(model):
+        # Only transformers' loader knows how to read several files.
+        return Writer(stage, likes, math.inf), batches
+    likes, batches = _in_stored_form(model, likes) or (likes, batches)
+    _save_settings(model, wholes, stage)
+    return Writer(stage, likes, FILE_BYTES), batches
 
 
 def _keys_to_write(model: nn.Module, wholes: dict[str, Whole]) -> list[str]:
@@ -160,7 +177,7 @@ def _save_settings(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> N
 
 def _save_its_own_way(model: Any, wholes: dict[str, Whole], stage: Path, team: Team) -> None:
     """`save_pretrained` takes all at once, but for an adapter that leaves out most of the model."""
-    unneeded = adapters.frozen_layer_weights(model)
+    unneeded = team.first(partial(adapters.frozen_layer_weights, model))
     values = {}
     for key, whole in wholes.items():
         if whole not in values:

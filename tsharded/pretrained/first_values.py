@@ -1,5 +1,6 @@
 """Runs a model's own initialisers for a few of its tensors, while the others have no memory."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -25,9 +26,12 @@ class Initializer:
         self, groups: Sequence[Sequence[torch.Tensor]], seed: int
     ) -> Iterator[dict[int, torch.Tensor]]:
         """For each group of the model's tensors in turn, whole new values by the old ones' ids."""
+        paths = {id(self._tensors[slot]): path for path, slot in self._slots.items()}
         with holding({slot: meta_like(tensor) for slot, tensor in self._tensors.items()}):
-            for number, group in enumerate(groups):
-                with _seeded(self._device, seed + number):
+            for group in groups:
+                # By name, so that the stages of a pipeline draw what the whole model would.
+                name = paths[id(group[0])] if group else ""
+                with _seeded(self._device, seed + zlib.crc32(name.encode())):
                     values = self._compute(group)
                 yield values
                 del values

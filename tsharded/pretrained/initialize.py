@@ -44,14 +44,14 @@ def give_first_values(
     buffers = [buffer for buffer in model.buffers() if id(buffer) in wanted]
     # Buffers have a turn of their own, which does not depend on the units.
     groups: list[Sequence[torch.Tensor]] = [buffers, *([p.master for p in of] for of in params)]
-    seed = ranks.exchange(int(torch.randint(1 << 62, (), device="cpu")))[0]
+    seed = ranks.crowd.exchange(int(torch.randint(1 << 62, (), device="cpu")))[0]
 
     shards: dict[Param, torch.Tensor] = {}
     filled: dict[torch.Tensor, torch.Tensor] = {}
     turns = Initializer(model, ranks.device, init).values(groups, seed)
     for members, values in zip([[], *params], turns, strict=True):
         filled |= {buffer: values[id(buffer)] for buffer in buffers if id(buffer) in values}
-        shards |= {p: p.rows_of(values[id(p.master)]).to(p.home, copy=True) for p in members}
+        shards |= {p: values[id(p.master)][p.box].to(p.home, copy=True) for p in members}
         values.clear()
     replace_buffers(model, filled)
     while shards:

@@ -48,7 +48,7 @@ class Pretrained:
     def __init__(self, model: nn.Module, source: str | os.PathLike[str], ranks: Ranks) -> None:
         """Every rank must call this. It changes nothing."""
         self._model, self._base, self._ranks = model, adapters.base_of(model), ranks
-        self._source, self._team = source, team_of(ranks)
+        self._source, self._team = source, team_of(ranks.crowd)
         saved = self._base.state_dict(keep_vars=True)
         self._slots = {key: slot for key, slot in slots_of(self._base).items() if key in saved}
         self._names = adapters.plain_keys(self._base, self._slots)
@@ -147,7 +147,7 @@ class Pretrained:
         tensors = (*self._model.parameters(), *self._model.buffers())
         if rest := [tensor for tensor in tensors if tensor.is_meta]:  # Such as adapters.
             give_first_values(self._model, rest, self._ranks)
-        if self._unused and self._ranks.rank == 0:
+        if self._unused and self._team.rank == 0:
             more = f" and {len(self._unused) - 1} more" if self._unused[1:] else ""
             warnings.warn(
                 f"weights={os.fspath(self._source)!r} holds '{self._unused[0]}'{more}, which the "
@@ -166,7 +166,9 @@ class Pretrained:
         buffers = {}
         for own, value in values.items():
             if (param := params.get(id(own))) is not None:
-                param.replace_shard(value.read(self._rows(own)))
+                rows, *others = param.box or (ALL,)
+                part = value.read(rows)
+                param.replace_shard(part[(ALL, *others)] if others else part)
                 param.arrival_dtype = value.like.dtype if own.requires_grad else own.dtype
             elif own.is_meta or not _torch.is_plain(own):
                 buffers[own] = value.read(ALL).to(self._ranks.device, own.dtype, copy=True)

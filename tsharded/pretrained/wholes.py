@@ -1,5 +1,6 @@
 """The tensors that an export writes, each ready to be gathered when its turn comes."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 from tsharded.checkpoint.full import Contents
+from tsharded.checkpoint.parts import join
+from tsharded.crowd import Crowd
 from tsharded.pretrained import adapters
 from tsharded.pretrained.slots import meta_like, slots_of
 
@@ -33,6 +36,27 @@ def wholes_of(contents: Contents, dtype: torch.dtype | None) -> dict[str, Whole]
                 keys, Whole(meta_like(value, target), gather, param is not None)
             )
     return wholes
+
+
+def of_all_stages(own: dict[str, Whole], crowd: Crowd) -> dict[str, Whole]:
+    """`crowd` spans a pipeline. The stage that has a tensor gathers it, and sends it on."""
+    stages = crowd.axes[0]
+    keys: dict[Whole, list[str]] = defaultdict(list)
+    for key, whole in own.items():
+        keys[whole].append(key)
+    listed = [(names, whole.like, whole.is_parameter) for whole, names in keys.items()]
+
+    def gather(owner: int, key: str, like: torch.Tensor) -> torch.Tensor:
+        if owner == stages.rank:
+            return stages.from_first(own[key].gather(), owner)
+        return stages.from_first(torch.empty_like(like, device=stages.device), owner)
+
+    parts = []
+    for owner, tensors in enumerate(crowd.exchange(listed)[:: crowd.world // stages.world]):
+        for names, like, is_parameter in tensors:
+            whole = Whole(like, partial(gather, owner, names[0], like), is_parameter)
+            parts.append(dict.fromkeys(names, whole))
+    return join(parts)
 
 
 def merged_wholes(

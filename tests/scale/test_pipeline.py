@@ -1,0 +1,91 @@
+"""What pipeline parallelism adds."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+import tsharded
+from tests.parity import assert_close
+from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for
+from tsharded.gather import Gather
+from tsharded.hooks import entry_of
+from tsharded.pipelining import PipelineStage
+from tsharded.reduce import Reduction
+
+pytestmark = pytest.mark.ranks(4)
+
+SCHEDULES = ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"]
+
+
+def counting(kind, name):
+    return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
+
+
+def holds_no_weights(run):
+    units = [unit for part in run.parts for unit in entry_of(part).runtime.units]
+    weights = filter(None, (unit._shared and unit._shared() for unit in units))
+    return all(each._freed for each in weights) and all(
+        isinstance(param, DTensor) for param in run.params
+    )
+
+
+@pytest.mark.both_transports
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_each_unit_is_gathered_once_and_reduced_once_in_a_step(schedule):
+    run = Run(Layout(stages=2, shards=2, schedule=schedule), make_model(32, 64))
+    units = sum(len(entry_of(part).runtime.units) for part in run.parts)
+    run.step()
+    for _ in range(2):
+        with counting(Gather, "gather") as gather, counting(Reduction, "reduce") as reduce:
+            run.step()
+        assert (gather.call_count, reduce.call_count) == (units, units)
+        assert holds_no_weights(run)
+
+
+def test_evaluation_uses_the_present_weights_and_leaves_none_gathered():
+    run = Run(Layout(stages=2, shards=2), reference := make_model())
+    run.step()
+    for part in run.parts:
+        own = {key: reference.state_dict()[key] for key in part.state_dict()}
+        tsharded.load_full_state_dict(part, own)
+    tokens, targets = batch(0, 0)
+    with torch.no_grad():
+        if run.parts[0].head is None:
+            run.schedule.eval(tokens)
+        else:
+            assert_close(run.schedule.eval(target=targets, losses=[]), reference(tokens))
+    assert not entry_of(run.parts[0]).runtime._recent
+
+
+def test_a_frozen_stage_takes_part_in_the_norm():
+    model = make_model()
+    for module in (model.embedding, model.layers["0"], model.layers["1"]):
+        module.requires_grad_(False)
+    run = Run(Layout(stages=2, shards=2), model, tsharded.AdamW)
+    if run.parts[0].head is not None:
+        for param in run.params:
+            param.grad = torch.ones_like(param)
+    expected = sum(p.numel() for p in model.parameters() if p.requires_grad) ** 0.5
+    assert tsharded.clip_grad_norm_(run.parts, 1e9).item() == pytest.approx(expected)
+    run.optimizer.step()
+    assert run.optimizer.grad_norm.item() == pytest.approx(expected)
+
+
+def test_misuse_is_refused(tmp_path):
+    run = Run(Layout(stages=2, shards=2, schedule=SCHEDULES[2]), make_model())
+    with pytest.raises(ValueError, match="got 1 of this rank's 2 pipeline stages"):
+        tsharded.clip_grad_norm_(run.parts[0], 1.0)
+    with pytest.raises(ValueError, match="got 1 of this rank's 2 pipeline stages"):
+        tsharded.save(tmp_path, run.parts[0])
+
+    mesh = mesh_for(2, 1, 2, 1)
+    place = mesh["pp"].get_local_rank(), 2, run.params[0].device
+    with pytest.raises(ValueError, match="run different stages, but this one is sharded over them"):
+        PipelineStage(tsharded.shard(make_model()), *place, group=mesh.get_group("pp"))
+    unnamed = tsharded.shard(make_model(), mesh=mesh["shard"])
+    PipelineStage(unnamed, *place, group=mesh.get_group("pp"))
+    for call in (tsharded.save, tsharded.export):
+        with pytest.raises(ValueError, match=r"two pipeline stages both have 'embedding.weight'"):
+            call(tmp_path, unnamed)

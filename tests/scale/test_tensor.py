@@ -1,0 +1,102 @@
+"""What tensor parallelism adds."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tsharded
+from tests.fp8.support import needs_fp8
+from tests.models import build, task_loss
+from tests.parity import assert_close, whole
+from tests.pool import DEVICE
+from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for, split
+from tsharded.fp8.weight import layouts_of
+
+pytestmark = pytest.mark.ranks(4)
+
+LAYOUT = Layout(shards=2, tensor=2)
+
+
+def test_a_llama_trains_and_exports_with_the_mesh_left_out(tmp_path):
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
+    model, reference = build("llama", hidden=402), build("llama", hidden=402)
+    plan = {f"*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
+    plan |= {f"*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+    for layer in model.model.layers:
+        for part in (layer.self_attn, layer.mlp):
+            own = {path[2:]: style for path, style in plan.items() if hasattr(part, path[2:])}
+            parallelize_module(part, mesh["tp"], own)
+    tsharded.shard(model, precision="fp32")
+    task_loss("llama", model, 0, mesh["dp"].get_local_rank()).backward()
+    (sum(task_loss("llama", reference, 0, rank) for rank in (0, 1)) / 2).backward()
+    for each in (model, reference):
+        torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+        torch.optim.SGD(each.parameters(), lr=1.0).step()
+    tsharded.export(tmp_path, model)
+    for name, param in hf.LlamaForCausalLM.from_pretrained(tmp_path).named_parameters():
+        assert_close(param, reference.get_parameter(name), name)
+        assert_close(whole(model.get_parameter(name)), param, name, tolerance=0)
+
+
+def test_whole_states_and_edits_reach_each_ranks_part():
+    run, state = Run(LAYOUT, make_model(7, 17)), make_model(7, 17).state_dict()
+    state = {key: value + 1 for key, value in state.items()}
+    tsharded.load_full_state_dict(model := run.parts[0], state)
+    with tsharded.gathered(model):
+        model.layers["0"].down.weight.data.mul_(2)
+    state["layers.0.down.weight"] *= 2
+    torch.testing.assert_close(run.state(), state, rtol=0, atol=0, check_device=False)
+
+
+@needs_fp8
+def test_a_tensorwise_scale_is_that_of_the_whole_weight():
+    reference, scales = make_model(32, 64), {}
+    model = Run(LAYOUT, reference, precision="fp8").parts[0]
+    for name in ("layers.1.up", "layers.1.down"):
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda layer, _, name=name: scales.update(
+                {name: layouts_of(layer.weight).scales.item()}
+            )
+        )
+    model(batch(0, 0)[0])
+    expected = {
+        name: reference.get_submodule(name).weight.abs().max().item() / 448 for name in scales
+    }
+    assert len(scales) == 2
+    assert scales == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("hidden", [48, 128])
+def test_the_small_optimizer_trains_and_resumes(hidden, tmp_path):
+    def start(layout):
+        small = lambda params: tsharded.AdamW(params, lr=0.01, state="8bit")  # noqa: E731
+        return Run(
+            layout, make_model(32, hidden), small, precision=tsharded.Precision(master="bf16")
+        )
+
+    first, second = start(LAYOUT), start(Layout(shards=4))
+    first.index = second.index = 0
+    first.step()
+    tsharded.save(tmp_path, first.parts, first.optimizer)
+    tsharded.load(tmp_path, second.parts, second.optimizer)
+    second.steps = 1
+    before = first.state()
+    for run in (first, second):
+        run.step()
+    for name in ("layers.1.up.weight", "layers.1.down.weight"):
+        ours, theirs = ((run.state()[name] - before[name]).float() for run in (first, second))
+        assert (ours - theirs).norm() < 0.15 * theirs.norm()
+
+
+def test_a_mesh_that_overlaps_the_split_is_refused():
+    mesh = mesh_for(1, 1, 2, 2)
+    split(model := make_model(), mesh["tp"], sequence=False)
+    for wrong in (mesh["shard", "tp"], mesh["tp"]):
+        with pytest.raises(ValueError, match="already sharded over ranks of `mesh`"):
+            tsharded.shard(model, mesh=wrong)
+    with pytest.raises(ValueError, match="pass the dimensions to shard over"):
+        tsharded.shard(model)
+    dist.barrier()

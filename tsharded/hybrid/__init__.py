@@ -1,0 +1,1 @@
+"""Hybrid sharding: groups that each shard the whole model, and average their gradients."""

@@ -1,0 +1,80 @@
+"""Parameters that `parallelize_module` has split.
+
+The runtime shards and gathers this rank's part as it would any plain parameter. Only the module
+sees a DTensor, wrapped around the gathered part.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from tsharded import _torch
+from tsharded.master import Master
+
+
+def mesh_of(model: nn.Module) -> DeviceMesh | None:
+    """The one mesh that the model's parameters are split over, if any is."""
+    first: tuple[str, DeviceMesh] | None = None
+    for path, param in model.named_parameters():
+        if not isinstance(param, DTensor) or isinstance(param, Master):
+            continue
+        mesh, placements = _torch.split_of(param)
+        if len(placements) != 1 or type(placements[0]) not in (Shard, Replicate):
+            raise ValueError(
+                f"'{path}' is already sharded, as {placements}. tsharded.shard() takes plain "
+                "parameters, and those that parallelize_module has split over one dimension."
+            )
+        first = first or (path, mesh)
+        if mesh != first[1]:
+            raise ValueError(
+                f"'{first[0]}' and '{path}' are split over different meshes. Use one mesh for all "
+                "tensor parallelism."
+            )
+    return first and first[1]
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one parameter is split."""
+
+    mesh: DeviceMesh
+    placement: Placement
+    shape: tuple[int, ...]  # Of the whole.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
+        return self
+
+    @staticmethod
+    def of(param: torch.Tensor) -> "Split | None":
+        mesh, placements = _torch.split_of(param)
+        return None if mesh is None else Split(mesh, placements[0], tuple(param.shape))
+
+    @property
+    def dim(self) -> int | None:
+        return self.placement.dim % len(self.shape) if isinstance(self.placement, Shard) else None
+
+    def wrap(self, part: torch.Tensor) -> torch.Tensor:
+        return _Wrap.apply(part, self)
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor, split: Split) -> torch.Tensor:
+        ctx.split = split
+        ctx.set_materialize_grads(False)
+        return _torch.distribute(part.detach(), split.mesh, (split.placement,), split.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor | None) -> Any:
+        if grad is None:
+            return None, None
+        dtype, wanted = grad.dtype, (ctx.split.placement,)
+        if grad.placements != wanted:
+            # Under sequence parallelism, each rank has only its own tokens' share of a norm's.
+            wide = grad.to(torch.promote_types(dtype, torch.float32))
+            grad = wide.redistribute(placements=wanted)  # type: ignore[attr-defined]
+        return _torch.awaited(grad.to_local()).to(dtype), None
