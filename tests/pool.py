@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import wait
@@ -94,6 +95,10 @@ def _add_up():
 
 def _serve(pipe, rank, world, backend, store):
     torch.set_num_threads(1)
+    # With more ranks than cores, gloo's polling thread would wake, take the core from the thread
+    # that holds its lock, and spin. Under this policy a thread that wakes waits for its turn.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if DEVICE == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
