@@ -2,7 +2,7 @@
 
 import tsharded
 
-_DEFAULTS = tsharded.shard.__kwdefaults__
+_DEFAULTS = tsharded.shard.__wrapped__.__kwdefaults__
 
 
 def use(transport):

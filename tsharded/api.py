@@ -13,6 +13,7 @@ from tsharded import _torch, guard, on_demand, te
 from tsharded import recompute as recomputing
 from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
+from tsharded.compiled import Compiles, sees_through_wrappers
 from tsharded.config import Options, Precision, as_precision
 from tsharded.fp8 import convert
 from tsharded.fp8.choice import Choice, choose
@@ -35,6 +36,7 @@ from tsharded.unit import Unit
 M = TypeVar("M", bound=nn.Module)
 
 
+@sees_through_wrappers
 def shard(
     model: M,
     *,
@@ -112,10 +114,10 @@ def shard(
         on_demand.connect(module, runtime, built[module])
     if recompute:
         recomputing.apply(model, plan)
-    structure = guard.Structure(model)
+    checks = guard.Structure(model), Compiles(model)
     for module, path in plan.paths.items():
         if has_statistics(module) or next(module.parameters(), None) is not None:
-            Entry(module, path, [built[unit] for unit in plan.needs[module]], runtime, structure)
+            Entry(module, path, [built[unit] for unit in plan.needs[module]], runtime, *checks)
     guard.guard_optimizers()
     watch_other_optimizers()
     if pretrained is not None:

@@ -3,7 +3,7 @@
 import weakref
 from typing import TYPE_CHECKING
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
 from tsharded.monitor.out_of_memory import after_failed_backward
 from tsharded.runtime import Runtime
 
@@ -24,6 +24,7 @@ class Task:
         runtime.start_pass("backward")
         _tasks[self._key] = self
 
+        @_dynamo.skip_all
         def succeeded() -> None:
             try:
                 self.close_calls_after(-1)

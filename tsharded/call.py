@@ -8,14 +8,14 @@ weights back. It *closes* the call at that node, which frees them and reduces th
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch, backward
+from tsharded import _dynamo, _torch, backward
 from tsharded.backlog import add
 from tsharded.cargo import Cargo
 from tsharded.nested import find_tensors, map_tensors
@@ -68,6 +68,13 @@ class Call:
                     self._hook = self._hook or _torch.NodeHook(self._open)
                     self._hook.add_to(node)
 
+    def watch_all(self, tensors: Sequence[torch.Tensor]) -> None:
+        """`watch` every node of this call that `tensors` come from."""
+        if self._weights.tracked:
+            for node in self._nodes(tensors):
+                self._hook = self._hook or _torch.NodeHook(self._open)
+                self._hook.add_to(node)
+
     def secure(self, output: Any) -> Any:
         """`output`, made safe to use after the weights have gone."""
         if not self._weights.tracked:
@@ -113,6 +120,13 @@ class Call:
             runtime.release(unit, self._weights, self)
 
     def _reaches(self, tensors: Sequence[torch.Tensor], goal: Any) -> bool:
+        for node in self._nodes(tensors):
+            for source, _ in node.next_functions:
+                if source is goal:
+                    return True
+        return False
+
+    def _nodes(self, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
         pending, seen = [tensor.grad_fn for tensor in tensors], set()
         for node in pending:  # Breadth first, as it grows.
             if (
@@ -121,14 +135,13 @@ class Call:
                 and _torch.node_number(node) >= self._first_node
             ):
                 seen.add(node)
+                yield node
                 for source, _ in node.next_functions:
-                    if source is goal:
-                        return True
                     pending.append(source)
-        return False
 
     # Backward
 
+    @_dynamo.skip_all  # A compiled function may call `backward`.
     def _open(self, _: Any) -> None:
         if self._leaves is not None:
             return
@@ -221,6 +234,7 @@ class _Gather(torch.autograd.Function):
         return tuple(weights)
 
     @staticmethod
+    @_dynamo.skip_all
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         return None, None, *ctx.call.reduce(grads)
 

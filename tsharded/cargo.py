@@ -52,6 +52,7 @@ class Memory:
     def __init__(self, param: Param, device: torch.device) -> None:
         self.param = param
         self.tensor = torch.empty(param.shape, dtype=param.dtype, device=device)
+        self.saved = [self.tensor]  # What a graph may have saved for it.
         self.data = self.tensor.data  # Autograd does not see writes to this.
         storage = _torch.Freeable(self.tensor, freed_message(param.path))
         self.free: Callable[[], None] = storage.free

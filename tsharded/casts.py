@@ -48,6 +48,9 @@ class InputCast:
             return inputs
         if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) is self.dtype:
             return inputs  # The usual call of a layer.
+        return self.convert(inputs, device)
+
+    def convert(self, inputs: Any, device: torch.device) -> Any:
         if self.dtype == torch.float32 and under_autocast(device):
             return inputs  # The formats are autocast's to choose, as they are without sharding.
         return cast(inputs, self.dtype)
@@ -77,7 +80,8 @@ def call_in_fp32(
     }
     if not _torch.is_torch_batch_norm(module):  # That one computes in fp32 from any input.
         args, kwargs = cast((args, kwargs), torch.float32)
-    buffers.update({name: buffer.float() for name, buffer in narrow.items()})
+    for name, buffer in narrow.items():
+        buffers[name] = buffer.float()
     try:
         output = method(*args, **kwargs)
     finally:

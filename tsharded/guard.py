@@ -120,10 +120,11 @@ class Structure:
         self._gaps = [(own, name) for own in self._parameters for name in own if own[name] is None]
         self._seen = list(map(dict, self._children)), list(map(len, self._parameters))
 
-    def check(self) -> None:
+    def check(self) -> bool:
+        """Returns whether the model's modules may have changed."""
         same = (self._children, list(map(len, self._parameters))) == self._seen
         if same and all(own.get(name) is None for own, name in self._gaps):
-            return
+            return False
         for path, param in self._model.named_parameters():
             if origin(param) is None:
                 raise RuntimeError(
@@ -131,6 +132,7 @@ class Structure:
                     "averaged over the ranks. Add adapters and heads first, then shard the model."
                 )
         self._remember()
+        return True
 
 
 # Before an optimizer's step

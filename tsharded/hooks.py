@@ -5,16 +5,19 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from tsharded import _torch, backward
+from tsharded import _dynamo, _torch, backward, caches, compiled
 from tsharded.call import Call
 from tsharded.casts import DTYPES, call_in_fp32, has_statistics, input_cast, is_torch_layer
 from tsharded.guard import Structure, watch_steps
 from tsharded.marks import mark
+from tsharded.method import Method
 from tsharded.monitor.out_of_memory import explain
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.runtime import Runtime
@@ -24,7 +27,7 @@ _ENTRY = "_tsharded_entry"
 
 # Module hooks would not do: they miss `generate` and a direct call of `forward`, and nothing
 # runs them after a KeyboardInterrupt.
-_METHODS = (_torch.CALL_METHOD, "forward", "generate")
+_METHODS = (_torch.CALL_METHOD, "forward", "generate", _dynamo.COMPILED_CALL)
 
 
 class Entry:
@@ -37,10 +40,12 @@ class Entry:
         needs: Sequence[Unit],
         runtime: Runtime,
         structure: Structure,
+        compiles: compiled.Compiles,
     ) -> None:
         self.module, self.path, self.needs, self.runtime = module, path, tuple(needs), runtime
-        self._structure = structure
+        self._structure, self._compiles = structure, compiles
         self.running: str | None = None
+        self.wrapped = False  # By torch.compile.
         precision = runtime.options.precision
         self._dtype = DTYPES[precision.compute]
         self._in_fp32 = has_statistics(module)
@@ -62,18 +67,25 @@ class Entry:
             # A method that `__getattr__` fetches from a submodule has that submodule's entry.
             own = hasattr(type(module), name) and inspect.ismethod(getattr(module, name, None))
             if callable(hidden) or own:
-                vars(module)[name] = _Method(self, name, hidden)
+                vars(module)[name] = Method(self, name, hidden)
         self._forward: Any = vars(module).get("forward")
+        if path and self._forward:
+            vars(module)["forward"] = self._forward.as_bound_method()
+        self._shown_forward = vars(module).get("forward")
         simple = len(needs) == 1 and not (self._in_fp32 or self._moves_inputs or is_unit)
         self._only_unit = needs[0] if simple and self._forward and not own_call else None
         mark(module, not path, runtime.ranks)
 
-    def run(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(
+        self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, watcher: Any = None
+    ) -> Any:
+        """`watcher` is Dynamo's, if it was watching until this call."""
         runtime = self.runtime
         backward.end_failed(runtime)
         outermost = runtime.depth == 0
         if outermost:
-            self._structure.check()
+            for wrapper in self._compiles.look(self._structure.check()):
+                _stand_before(wrapper)
             # Autograd orders nodes by a counter that each thread has to itself. With a GPU's own
             # thread, second-order graphs would run in an order that can differ between ranks.
             torch.autograd.set_multithreading_enabled(False)
@@ -83,6 +95,10 @@ class Entry:
             args, kwargs = map_tensors(lambda t: t.to(runtime.ranks.device), (args, kwargs))
         if self._cast is not None:
             args, kwargs = self._cast((args, kwargs), runtime.ranks.device, outermost)
+        if self._compiles.found:
+            if self._makes_cache and name != "generate":
+                args, kwargs = caches.without_cache(self.module, args, kwargs)
+            method = partial(compiled.call, method, watcher, runtime.options.recompute)
 
         outer, self.running = self.running, name
         if outermost:
@@ -103,7 +119,7 @@ class Entry:
             if outermost:
                 runtime.end_pass()
 
-    def call(self, method: "_Method", args: Any, kwargs: Any) -> Any:
+    def call(self, method: Method, args: Any, kwargs: Any) -> Any:
         """`run` for a call of the module, with a short cut for the usual one.
 
         That is of a module without hooks, inside the forward of the one unit that it needs.
@@ -114,7 +130,7 @@ class Entry:
             call is None
             or call.end < math.inf
             or not self.runtime.depth
-            or self._forward is not vars(module).get("forward")
+            or self._shown_forward != vars(module).get("forward")
             or _torch.has_hooks(module)
         ):
             return self.run(_torch.CALL_METHOD, method.__wrapped__, args, kwargs)
@@ -125,6 +141,37 @@ class Entry:
         if self._holds_weights:
             call.watch(self._reachable(output))
         return output
+
+    def run_watched(self, method: Method, args: Any, kwargs: Any, watcher: Any) -> Any:
+        """`run` under a compiled function, for a call that Dynamo did not trace."""
+        self._compiles.found = True
+        name, own = method.__name__, method.__wrapped__
+        if name != "forward":
+            return self.run(name, own, args, kwargs, watcher)
+        module = self.module
+        # Dynamo starts at neither our code nor torch's modules. A lone layer would gain nothing.
+        worth_it = _torch.own_children(module) or self.wrapped or _dynamo.compiled_call(module)
+        if worth_it and (method.hides or not self._may_keep_tensors):
+            own = partial(compiled.traced, type(module), own)
+        if self.running == _torch.CALL_METHOD:
+            return compiled.watched(watcher, own, args, kwargs)
+        return self.run(name, own, args, kwargs, watcher)
+
+    def is_ready(self) -> bool:
+        """Whether a call is within a pass, and has nothing to gather."""
+        return self.runtime.depth > 0 and all(unit.user is not None for unit in self.needs)
+
+    def trace(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """What is left of `run` in a graph, once the entry `is_ready`."""
+        if self._cast is not None and self._cast.always:
+            args, kwargs = self._cast.convert((args, kwargs), self.runtime.ranks.device)
+        if self._in_fp32:
+            return call_in_fp32(self.module, method, args, kwargs, self._dtype)
+        return method(*args, **kwargs)
+
+    @cached_property
+    def _makes_cache(self) -> bool:
+        return caches.makes_cache(self.module)
 
     def _compute(
         self, method: Callable[..., Any], args: Any, kwargs: Any, calls: Sequence[Call]
@@ -141,11 +188,13 @@ class Entry:
             tensors = self._reachable(output, hooked=True)
             for unit in self.needs:
                 unit.user.watch(tensors)
+            for call in calls if compiled.Compiles.has_traced else ():
+                compiled.watch_inside(call, self.module, tensors)
         return output
 
     def _is_unchanged(self) -> bool:
         """Whether a call runs nothing but the `forward` of the module's class."""
-        replaced = self._forward.hides or self._forward is not vars(self.module).get("forward")
+        replaced = self._forward.hides or self._shown_forward != vars(self.module).get("forward")
         return not (replaced or _torch.has_hooks(self.module) or _torch.own_children(self.module))
 
     def _reachable(self, output: Any, hooked: bool = False) -> list[torch.Tensor]:
@@ -162,29 +211,17 @@ class Entry:
         return tensors
 
 
-class _Method:
-    """An instance attribute that hides a module's method. Unlike a closure, it can be copied."""
-
-    def __init__(self, entry: Entry, name: str, hidden: Callable[..., Any] | None) -> None:
-        self._entry, self.__name__, self.hides = entry, name, hidden
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Also gives `inspect.signature` the method's own signature."""
-        module = self._entry.module
-        return self.hides or getattr(type(module), self.__name__).__get__(module)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        entry, name = self._entry, self.__name__
-        if name == "forward" and entry.running == _torch.CALL_METHOD:
-            return self.__wrapped__(*args, **kwargs)
-        if name == _torch.CALL_METHOD:
-            return entry.call(self, args, kwargs)
-        return entry.run(name, self.__wrapped__, args, kwargs)
-
-
 # Enough to describe most modules, and much quicker to test for than a tensor is.
-_NO_TENSORS = {bool, int, float, str, dict, OrderedDict, set, tuple, type(None), Entry, _Method}
+_NO_TENSORS = {bool, int, float, str, dict, OrderedDict, set, tuple, type(None)}
+_NO_TENSORS |= {Entry, Method, MethodType}
+
+
+def _stand_before(wrapper: nn.Module) -> None:
+    """Gather outside torch.compile's wrapper. Within it, a graph may have begun already."""
+    entry, hidden = entry_of(_dynamo.inside_wrapper(wrapper)), vars(wrapper)["forward"]
+    if entry is not None and getattr(hidden, "__name__", "") != _dynamo.COMPILED_CALL:
+        entry.wrapped = True
+        vars(wrapper)["forward"] = Method(entry, _dynamo.COMPILED_CALL, hidden)
 
 
 def _start(stack: ExitStack, call: Call) -> Call:

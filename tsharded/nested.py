@@ -16,27 +16,42 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
 
     A container in which nothing changes is returned itself, so callees can still fill it.
     """
+    changed = _changed(function, value)
+    return value if changed is None else changed
+
+
+def _changed(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """None if nothing changes: torch.compile cannot tell whether two containers are the same."""
     if isinstance(value, torch.Tensor):
-        return function(value)
+        new = function(value)
+        return None if new is value else new
     if value is None or type(value) in (bool, int, float, str):
-        return value
+        return None
     put: Callable[[Any, Any, Any], None] = operator.setitem
-    if isinstance(value, dict | UserDict):
+    if isinstance(value, (dict, UserDict)):
         items = list(value.items())
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         items = list(enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
         items, put = [(name, getattr(value, name, None)) for name in names], object.__setattr__
     else:
-        return value
+        return None
 
-    changes = [(key, new) for key, old in items if (new := map_tensors(function, old)) is not old]
+    changes = []
+    for key, old in items:
+        if (new := _changed(function, old)) is not None:
+            changes.append((key, new))
     if not changes:
-        return value
-    result = list(value) if isinstance(value, tuple) else copy.copy(value)
+        return None
+    if type(value) in (dict, list):
+        result = value.copy()
+    else:
+        result = list(value) if isinstance(value, tuple) else copy.copy(value)
     for key, new in changes:
         put(result, key, new)
+    if type(value) is tuple:
+        return tuple(result)
     if isinstance(value, tuple):
         return getattr(value, "_make", type(value))(result)
     return result

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
 from tsharded.call import Call
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
@@ -20,12 +20,15 @@ class OnDemand(dict[str, Any]):
 
     owner: tuple[Runtime, Unit] | None = None
 
+    @_dynamo.skip_all
     def __getitem__(self, name: str) -> Any:
-        if self.owner is not None:
+        if self.owner is not None and self.owner[1].user is None:
+            if torch.compiler.is_dynamo_compiling():
+                _dynamo.break_graph()
             runtime, unit = self.owner
             # In backward only a recomputation has gradients on. A hook wants the master.
             computing = _torch.running_backward() is None or torch.is_grad_enabled()
-            if runtime.depth and unit.user is None and computing:
+            if runtime.depth and computing:
                 # Nothing announces its uses in backward, so it is not tracked.
                 runtime.at_pass_end.callback(Call(runtime, unit, unit.exact, tracked=False).finish)
         return super().__getitem__(name)

@@ -4,17 +4,18 @@ The second run happens inside the block's backward, so it uses the weights gathe
 """
 
 import copy
-import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
+from tsharded.caches import is_cache, makes_cache, without_cache
 from tsharded.hooks import entry_of
 from tsharded.nested import find_tensors
 from tsharded.partition import Partition
@@ -39,23 +40,13 @@ def apply(model: nn.Module, plan: Partition) -> None:
         warnings.warn(
             "recompute=True found no blocks in this model, and so saves nothing. Name them with "
             "`units`.",
-            stacklevel=3,
+            stacklevel=4,
         )
     for block in plan.blocks:
         vars(block)["forward"] = _Recomputed(block, plan.paths[block])
     for module in model.modules():
-        if hasattr(vars(module).get("config"), "use_cache") and (
-            "use_cache" in inspect.signature(module.forward).parameters
-        ):
-            module.register_forward_pre_hook(_without_cache, with_kwargs=True)
-
-
-def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Unless asked not to, transformers keeps every layer's keys and values, also in training."""
-    unasked = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
-    if unasked and len(args) < 2 and module.training and torch.is_grad_enabled():
-        return args, kwargs | {"use_cache": False}
-    return None
+        if makes_cache(module):
+            module.register_forward_pre_hook(without_cache, with_kwargs=True)
 
 
 class _Recomputed:
@@ -68,15 +59,26 @@ class _Recomputed:
     def __wrapped__(self) -> Callable[..., Any]:
         return self._hidden or type(self._block).forward.__get__(self._block)
 
+    @_dynamo.skip
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         block = self._block
+        forward = self._hidden or partial(type(block).forward, block)
         checkpoints_itself = block.training and getattr(block, "gradient_checkpointing", 0) is True
         if checkpoints_itself or not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
+            return forward(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            # The compiler puts the second run into the backward graph. If it cannot, the graph
+            # break brings the call back here, untraced.
+            return checkpoint(lambda: forward(*args, **kwargs), use_reentrant=False)
+        return self._checkpoint(args, kwargs)
+
+    @_dynamo.skip_all  # Both runs must save the same tensors, and the second is never compiled.
+    def _checkpoint(self, args: Any, kwargs: Any) -> Any:
         # The graph will own `run`, so the live arguments must not stay in it: the block may add
         # its results to them.
-        first, inputs, state = [(args, kwargs)], _copy((args, kwargs)), _State(block)
+        first, inputs, state = [(args, kwargs)], _copy((args, kwargs)), _State(self._block)
 
+        @_dynamo.skip_all
         def run(*_: torch.Tensor) -> Any:
             if first:
                 args, kwargs = first.pop()
@@ -84,7 +86,7 @@ class _Recomputed:
             with state.restored():
                 return self._run_again(*_copy(inputs))
 
-        tensors = find_tensors([v for v in (*args, *kwargs.values()) if not _is_cache(v)])
+        tensors = find_tensors([v for v in (*args, *kwargs.values()) if not is_cache(v)])
         read = [tensor for tensor in (*tensors, *state.shared) if not tensor.is_inference()]
         versions = list(map(_torch.version, read))
         output = checkpoint(run, *tensors, use_reentrant=False)
@@ -140,21 +142,13 @@ def _put(modes: dict[nn.Module, bool], buffers: Sequence[Any]) -> None:
         holder[name] = buffer
 
 
-def _is_cache(value: Any) -> bool:
-    """One of transformers' key-value caches, or a layer of one."""
-    return any(
-        cls.__module__.startswith("transformers.") and "Cache" in cls.__name__
-        for cls in type(value).__mro__
-    )
-
-
 def _copy(value: Any) -> Any:
     """New containers around the same tensors."""
     if type(value) in (list, tuple):
         return type(value)(map(_copy, value))
     if type(value) is dict:
         return {key: _copy(item) for key, item in value.items()}
-    if _is_cache(value):
+    if is_cache(value):
         value = copy.copy(value)
         vars(value).update(_copy(vars(value)))
     return value

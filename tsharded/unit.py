@@ -60,9 +60,10 @@ class Weights:
         self.restore()
         versions = list(map(_torch.version, self.cargo.masters))
         if versions != self._versions:
-            changes = zip(self.tensors, self._versions, versions, strict=False)
+            changes = zip(self.memories, self._versions, versions, strict=False)
+            stale = [t for memory, then, now in changes if then != now for t in memory.saved]
             # A graph that saved the old values now refuses to run, as it would unsharded.
-            torch.autograd.graph.increment_version([t for t, then, now in changes if then != now])
+            torch.autograd.graph.increment_version(stale)
             self._versions = versions
 
     def free(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
 
 
 class Gathered(torch.Tensor):
@@ -21,7 +21,8 @@ class Gathered(torch.Tensor):
     @property
     def grad(self) -> Any:
         """The master's, so that `zero_grad` and clipping are not lost on a temporary."""
-        return self._master.grad
+        # The compiler would take that for this tensor's, and refuse its shape and dtype.
+        return None if _dynamo.is_inspecting() else self._master.grad
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from tsharded import _torch
 from tsharded.buffers import replace_buffers
 from tsharded.checkpoint.buffers import compute_buffers
+from tsharded.compiled import sees_through_wrappers
 from tsharded.crowd import Crowd
 from tsharded.hooks import runtimes_in
 from tsharded.param import Param
@@ -80,6 +81,7 @@ def everyone(model: nn.Module, caller: str) -> Crowd:
     return Crowd(axes if stage is None else (stage.ranks, *axes))
 
 
+@sees_through_wrappers
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The model's state as plain CPU tensors, on every rank. Every rank must call this.
 
@@ -96,6 +98,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+@sees_through_wrappers
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Load whole tensors. Every rank passes the same `state`, and keeps its own rows of it.
 

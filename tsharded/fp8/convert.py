@@ -39,7 +39,7 @@ def apply(
         warnings.warn(
             "no layer of this model can be in fp8, so tsharded keeps it in bf16. "
             "tsharded.bf16_layers(model) gives the reasons.",
-            stacklevel=3,
+            stacklevel=4,
         )
     elif ranks.rank == 0 and ranks.device.type == "cpu":
         _say_that_a_cpu_is_slow()
@@ -68,4 +68,4 @@ def reasons_in(model: nn.Module) -> dict[str, str]:
 
 @cache
 def _say_that_a_cpu_is_slow() -> None:
-    warnings.warn("fp8 on a CPU is for checking the numerics, not for speed.", stacklevel=4)
+    warnings.warn("fp8 on a CPU is for checking the numerics, not for speed.", stacklevel=5)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
 from tsharded.casts import cast, under_autocast
-from tsharded.fp8.matmul import matmul
+from tsharded.fp8 import operators
+from tsharded.fp8.matmul import gradients, matmul, restored, unpadded
 from tsharded.fp8.quantizer import Quantizer
 from tsharded.fp8.weight import Fp8Weight, layouts_of
 from tsharded_kernels.fp8.matrix import Quantized
@@ -25,32 +26,48 @@ class Fp8Forward:
     def __wrapped__(self) -> Any:
         return type(self._layer).forward.__get__(self._layer)
 
+    @_dynamo.skip_all
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
+        layer: Any = self._layer
+        weight = layer.weight
         (x,) = (*args, *kwargs.values())
         if not isinstance(weight, Fp8Weight):  # Inside `gathered`.
-            return self.__wrapped__(cast(x, torch.bfloat16))
-        scaled = layouts_of(weight).weight
-        width = weight.shape[0 if scaled.inputs_first else 1]
-        if (
-            x.is_nested
-            or x.shape[-1:] != (width,)
-            or not x.is_floating_point()
-            or x.device != weight.device
-        ):
-            raise RuntimeError(
-                f"the layer of '{scaled.param.path}' takes dense floats of shape [..., {width}] "
-                f"on {weight.device}, but got {x.dtype} of shape {list(x.shape)} on {x.device}."
-            )
+            return type(layer).forward(layer, cast(x, torch.bfloat16))
+        return linear(x, weight, layer.bias, self._quantizer)
+
+
+@_dynamo.skip_all
+def linear(
+    x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, quantizer: Quantizer
+) -> torch.Tensor:
+    width = weight.shape[0 if weight.inputs_first else 1]
+    if (
+        x.is_nested
+        or x.shape[-1:] != (width,)
+        or not x.is_floating_point()
+        or x.device != weight.device
+    ):
+        raise RuntimeError(
+            f"the layer of '{_path_of(weight)}' takes dense floats of shape [..., {width}] "
+            f"on {weight.device}, but got {x.dtype} of shape {list(x.shape)} on {x.device}."
+        )
+    saves = torch.is_grad_enabled() and weight.requires_grad
+    if torch.compiler.is_dynamo_compiling():
+        output = operators.linear(x, weight, bias, quantizer.name, saves)
+    else:
         if _torch.running_backward() is not None:
-            scaled.recomputed = True
-        saves = torch.is_grad_enabled() and weight.requires_grad
+            layouts_of(weight).weight.recomputed = True
         # A second-order gradient must get from the saved bytes back to `x`, without keeping `x`.
         ghost = _StandIn.apply(x, None) if saves and x.requires_grad else None
-        output = _Linear.apply(x, weight, bias, self._quantizer, saves, [ghost])
-        if under_autocast(x.device):
-            return output.to(torch.get_autocast_dtype(x.device.type))
-        return output
+        output = _Linear.apply(x, weight, bias, quantizer, saves, [ghost])
+    if under_autocast(x.device):
+        return output.to(torch.get_autocast_dtype(x.device.type))
+    return output
+
+
+@torch.compiler.disable(reason="the input does not fit the fp8 layer")
+def _path_of(weight: Fp8Weight) -> str:
+    return layouts_of(weight).path
 
 
 class _Linear(torch.autograd.Function):
@@ -80,13 +97,13 @@ class _Linear(torch.autograd.Function):
             ctx.save_for_backward(transposed.data, transposed.scales)
         assert left is not None
         bias = None if bias is None else bias.to(torch.bfloat16)
-        return _unpadded(matmul(left, right, bias, quantizer.recipe.fast_forward), shape)
+        return unpadded(matmul(left, right, bias, quantizer.recipe.fast_forward), shape)
 
     @staticmethod
+    @_dynamo.skip_all
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         weight, quantizer = ctx.weight, ctx.quantizer
         layouts = layouts_of(weight)
-        inputs_first = layouts.weight.inputs_first
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         if for_x and _torch.version(weight) != ctx.version:
             raise RuntimeError(
@@ -103,26 +120,15 @@ class _Linear(torch.autograd.Function):
         elif for_x or for_weight:
             # Unpacking may rerun a checkpoint, so it comes before the gradient's copies exist.
             x = _saved_input(ctx) if for_weight else None
-            right = layouts.get(not inputs_first, quantizer.kernels) if for_x else None
-            plain, transposed = quantizer.gradient(grad, right, for_weight)
-            if right is not None:
-                grad_x = _unpadded(matmul(plain, right), ctx.shape)
-            if x is not None:
-                grad_weight = matmul(x, transposed) if inputs_first else matmul(transposed, x)
+            grad_x, grad_weight = gradients(
+                grad, x, layouts, quantizer, ctx.shape if for_x else None
+            )
         return grad_x, grad_weight, grad.sum(0) if for_bias else None, None, None, None
 
 
 def _saved_input(ctx: Any) -> Quantized:
     data, scales = ctx.saved_tensors
-    # A hook that moved the scales may not have kept their strides.
-    if scales.stride() != (1, len(scales)) and scales.shape[1] > 1:
-        scales = scales.t().contiguous().t()
-    return Quantized(data.contiguous(), scales, ctx.grain)
-
-
-def _unpadded(product: torch.Tensor, shape: Any) -> torch.Tensor:
-    # Autograd forbids changing a view from a custom function in place, and `detach` hides it.
-    return product[: torch.Size(shape[:-1]).numel()].view(shape).detach()
+    return restored(data, scales, ctx.grain)
 
 
 def _differentiable_backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, Any]:

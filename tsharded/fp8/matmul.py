@@ -1,12 +1,17 @@
 """The product of two quantized matrices, with their scales laid out as cuBLAS reads them."""
 
+import math
+from collections.abc import Sequence
 from functools import cache
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 
 from tsharded import _torch
 from tsharded.fp8 import on_cpu
+from tsharded.fp8.quantizer import Quantizer
+from tsharded.fp8.weight import Layouts
 from tsharded_kernels.fp8.matrix import Grain, Quantized
 
 
@@ -26,6 +31,35 @@ def matmul(
     scales = _ones(len(b.data), device) if b.grain is Grain.COLUMN else b.scales.view(1, -1)
     scaled_mm = on_cpu.scaled_mm if device.type == "cpu" else _torch.scaled_mm
     return scaled_mm(*operands, a.scales, scales, bias=bias, fast=fast)
+
+
+def gradients(
+    grad: torch.Tensor,
+    x: Quantized | None,
+    layouts: Layouts,
+    quantizer: Quantizer,
+    shape: Sequence[int] | None,
+) -> tuple[Any, Any]:
+    """A layer's gradients: the input's if given its `shape`, and the weight's if given `x`."""
+    inputs_first = layouts.weight.inputs_first
+    right = None if shape is None else layouts.get(not inputs_first, quantizer.kernels)
+    plain, transposed = cast(Any, quantizer.gradient(grad, right, x is not None))
+    grad_x = None if right is None else unpadded(matmul(plain, right), shape)
+    if x is None:
+        return grad_x, None
+    return grad_x, matmul(x, transposed) if inputs_first else matmul(transposed, x)
+
+
+def unpadded(product: torch.Tensor, shape: Any) -> torch.Tensor:
+    # Autograd forbids changing a view from a custom function in place, and `detach` hides it.
+    return product[: math.prod(shape[:-1])].view(shape).detach()
+
+
+def restored(data: torch.Tensor, scales: torch.Tensor, grain: Grain) -> Quantized:
+    """A saved input. A hook that moved its scales may not have kept their strides."""
+    if scales.stride() != (1, len(scales)) and scales.shape[1] > 1:
+        scales = scales.t().contiguous().t()
+    return Quantized(data.contiguous(), scales, grain)
 
 
 def _block_scales(scales: torch.Tensor) -> torch.Tensor:

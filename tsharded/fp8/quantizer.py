@@ -15,6 +15,8 @@ Both = tuple[Quantized | None, Quantized | None]  # A matrix and its transpose.
 
 _GRAINS = {"tensorwise": Grain.TENSOR, "rowwise": Grain.ROW, "blockwise": Grain.STRIP}
 
+_named: dict[str, "Quantizer"] = {}
+
 
 class Quantizer:
     def __init__(self, recipe: Recipe, kernels: Suite) -> None:
@@ -22,12 +24,19 @@ class Quantizer:
         self.scaling = Scaling(torch.float8_e4m3fn, recipe.power_of_two, recipe.floor)
         dtype = torch.float8_e5m2 if recipe.e5m2_gradients else torch.float8_e4m3fn
         self._grad_scaling = self.scaling._replace(dtype=dtype)
-        self._grain = _GRAINS[recipe.scaling]
+        self.grain = _GRAINS[recipe.scaling]
         # The last input, its version, its result and who has had it. It goes when the input does.
         self._last: list[Any] = []
+        self.name = f"{recipe} with {kernels.quantize.__name__}"
+        _named.setdefault(self.name, self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": []}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quantizer, (self.recipe, self.kernels)
+
+    @staticmethod
+    def named(name: str) -> "Quantizer":
+        """An equal one. A compiled graph can hold a name, but no object."""
+        return _named[name]
 
     def forward_starts(self, path: str) -> None:
         """An input may have been refilled by means that move no version counter."""
@@ -43,10 +52,13 @@ class Quantizer:
                 layers.add(layer)
                 return both
         last.clear()
-        both = self.kernels.quantize(_as_matrix(x), self._grain, self.scaling, True, transposed)
+        both = self.unshared_input(x, transposed)
         if not x.is_inference():  # Those have no version counter.
             last += (weakref.ref(x, lambda _: last.clear()), _torch.version(x), both, {layer})
         return both
+
+    def unshared_input(self, x: torch.Tensor, transposed: bool) -> Both:
+        return self.kernels.quantize(_as_matrix(x), self.grain, self.scaling, True, transposed)
 
     def gradient(self, grad: torch.Tensor, weight: Quantized | None, transposed: bool) -> Both:
         """The plain layout is for a product with `weight`, and is left out without one.
@@ -57,7 +69,7 @@ class Quantizer:
         fold = weight.scales if weight is not None and weight.grain is Grain.COLUMN else None
         layouts = (weight is not None, transposed)
         return self.kernels.quantize(
-            _as_matrix(grad), self._grain, self._grad_scaling, *layouts, fold
+            _as_matrix(grad), self.grain, self._grad_scaling, *layouts, fold
         )
 
 

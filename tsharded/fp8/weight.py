@@ -1,11 +1,13 @@
 """A gathered fp8 weight: its bytes in either layout, and the tensor that a module holds for it."""
 
 import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
 from tsharded.cargo import Memory, freed_message
 from tsharded.fp8.scales import Scaled
 from tsharded.nested import map_tensors
@@ -15,6 +17,8 @@ from tsharded_kernels.spans import Span
 from tsharded_kernels.suite import Suite
 
 _FLIPPED = {Grain.ROW: Grain.COLUMN, Grain.COLUMN: Grain.ROW}
+
+_by_number: weakref.WeakValueDictionary[int, "Layouts"] = weakref.WeakValueDictionary()
 
 
 class Layouts:
@@ -28,6 +32,17 @@ class Layouts:
         self.weight, self.path, self.grain = weight, weight.param.path, weight.grain
         self.data: dict[bool, torch.Tensor] = {}  # By whether it is the master's transpose.
         self.scales = torch.empty(0)  # Always in the master's orientation.
+
+    def new_handle(self) -> torch.Tensor:
+        """What stands for the weight in a compiled graph, whose operators look the bytes up."""
+        _by_number[id(self)] = self
+        handle = torch.tensor([id(self)], device="cpu")
+        vars(handle)["layouts"] = self  # A graph that saves the handle keeps them.
+        return handle
+
+    @staticmethod
+    def behind(handle: torch.Tensor) -> "Layouts":
+        return vars(handle).get("layouts") or _by_number[int(handle)]
 
     def get(self, transposed: bool, kernels: Suite) -> Quantized:
         if transposed not in self.data:
@@ -57,26 +72,41 @@ class Layouts:
 class Fp8Weight(Gathered):
     """Looks like the bf16 weight. Its layer uses the bytes; any other operator dequantizes it."""
 
-    _layouts: Layouts
+    handle: torch.Tensor
+    inputs_first: bool
 
     @staticmethod
-    def around(layouts: Layouts, shape: Any, device: torch.device) -> "Fp8Weight":
+    def around(handle: torch.Tensor, inputs_first: bool, shape: Any, device: Any) -> "Fp8Weight":
         with torch.inference_mode(False):  # It needs a version counter.
             weight = _torch.make_wrapper(Fp8Weight, shape, torch.bfloat16, device)
-        weight._layouts = layouts
+        weight.handle, weight.inputs_first = handle, inputs_first
         return weight
 
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["handle"], (self.inputs_first, self.device)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, settings: Any, shape: Any, strides: Any) -> "Fp8Weight":
+        return Fp8Weight.around(inner["handle"], settings[0], shape, settings[1])
+
     @classmethod
+    @_dynamo.skip_all
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
-            return cls.around(args[0]._layouts, args[0].shape, args[0].device)
+            (weight,) = args
+            return cls.around(weight.handle, weight.inputs_first, weight.shape, weight.device)
+        if func.namespace == "tsharded":
+            return func(*(arg.handle if isinstance(arg, cls) else arg for arg in args))
         args, kwargs = map_tensors(_read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Fp8Weight(shape={list(self.shape)}, inputs_first={self.inputs_first})"
+
     def data_ptr(self) -> int:
         raise RuntimeError(
-            f"'{self._layouts.path}' is gathered in fp8, so it has no bf16 memory for a kernel to "
-            "read. Name its layer in Precision(fp8_exclude=...)."
+            f"'{layouts_of(self).path}' is gathered in fp8, so it has no bf16 memory for a kernel "
+            "to read. Name its layer in Precision(fp8_exclude=...)."
         )
 
     @property
@@ -85,22 +115,33 @@ class Fp8Weight(Gathered):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        raise _refusal(self._layouts.path)
+        raise _refusal(layouts_of(self).path)
 
 
 def layouts_of(weight: Fp8Weight) -> Layouts:
-    return weight._layouts
+    return Layouts.behind(weight.handle)
 
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, Fp8Weight):
         return tensor
+    return _dequantize(tensor.handle, tensor.shape, tensor.device)
+
+
+@_dynamo.operator_named("fp8_dequantize")
+def _dequantize(handle: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    layouts = Layouts.behind(handle)
     warnings.warn(
-        f"'{tensor._layouts.path}' is gathered in fp8 but was read without calling its layer. That "
+        f"'{layouts.path}' is gathered in fp8 but was read without calling its layer. That "
         "costs fp8's rounding and gains no speed: name the layer in Precision(fp8_exclude=...).",
         stacklevel=1,
     )
-    return tensor._layouts.dequantize()
+    return layouts.dequantize()
+
+
+@_dequantize.register_fake
+def _(handle: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device=device)
 
 
 def _refusal(path: str) -> RuntimeError:
@@ -115,7 +156,9 @@ class Fp8Memory(Memory):
 
     def __init__(self, weight: Scaled, device: torch.device) -> None:
         self.param, self.layouts = weight.param, Layouts(weight)
-        self.tensor = Fp8Weight.around(self.layouts, weight.param.shape, device)
+        handle = self.layouts.new_handle()
+        self.tensor = Fp8Weight.around(handle, weight.inputs_first, weight.param.shape, device)
+        self.saved = [self.tensor, handle]
         self.free, self.restore = self.layouts.data.clear, lambda: None
 
     def landing(self, rank: int, world: int) -> None:

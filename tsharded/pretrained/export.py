@@ -18,6 +18,7 @@ from tsharded.api import gathered
 from tsharded.checkpoint.full import Contents, everyone
 from tsharded.checkpoint.parts import Parts, as_module
 from tsharded.checkpoint.team import Team, team_of
+from tsharded.compiled import sees_through_wrappers
 from tsharded.pretrained import _transformers, adapters
 from tsharded.pretrained.files import ALL, WEIGHT_FILES, Writer
 from tsharded.pretrained.source import TOKENIZER_FILES, tokenizer_files
@@ -29,6 +30,7 @@ State = dict[str, torch.Tensor]
 Batch = tuple[list[str], Callable[[State], State]]  # Keys that are gathered together, and renamed.
 
 
+@sees_through_wrappers
 def export(
     path: str | os.PathLike[str],
     model: nn.Module | Sequence[nn.Module],

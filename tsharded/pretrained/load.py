@@ -152,7 +152,7 @@ class Pretrained:
             warnings.warn(
                 f"weights={os.fspath(self._source)!r} holds '{self._unused[0]}'{more}, which the "
                 "model has no place for.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     @torch.no_grad()

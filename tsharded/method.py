@@ -1,0 +1,83 @@
+"""What takes the place of a module's method, in a form that torch.compile can see through."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tsharded import _dynamo, _torch
+from tsharded.compiled import note_tracing
+
+if TYPE_CHECKING:
+    from tsharded.hooks import Entry
+
+
+class Method:
+    """An instance attribute that hides a module's method. Unlike a closure, it can be copied."""
+
+    def __init__(self, entry: "Entry", name: str, hidden: Callable[..., Any] | None) -> None:
+        self._entry, self.__name__, self.hides = entry, name, hidden
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Also gives `inspect.signature` the method's own signature."""
+        module = self._entry.module
+        return self.hides or getattr(type(module), self.__name__).__get__(module)
+
+    @_dynamo.skip
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._trace(args, kwargs)
+        entry, name = self._entry, self.__name__
+        if _dynamo.watcher() is not None:
+            # Dynamo must not compile the runtime, so it looks away until the user's code runs.
+            watcher = _dynamo.watch_with(None)
+            try:
+                return entry.run_watched(self, args, kwargs, watcher)
+            finally:
+                _dynamo.watch_with(watcher)
+        if name == _torch.CALL_METHOD:
+            return entry.call(self, args, kwargs)
+        if name == "forward" and entry.running == _torch.CALL_METHOD:
+            return self.__wrapped__(*args, **kwargs)
+        return entry.run(name, self.__wrapped__, args, kwargs)
+
+    __code__ = __call__.__code__  # `module.compile()` takes only what has one.
+
+    def _trace(self, args: Any, kwargs: Any) -> Any:
+        """All that this reads becomes a guard, so it must be the same for equal blocks."""
+        entry = self._entry
+        if not entry.is_ready():
+            return _outside_graph(self, args, kwargs)
+        note_tracing()
+        if self.hides is not None:
+            return entry.trace(self.hides, args, kwargs)
+        module = entry.module
+        method = getattr(type(module), self.__name__)
+        return entry.trace(lambda *args, **kwargs: method(module, *args, **kwargs), args, kwargs)
+
+    def as_bound_method(self) -> Callable[..., Any]:
+        """For a `forward` in a module's dict. Of anything else there Dynamo guards the identity,
+        and then no two blocks share a compilation."""
+        shown = inspect.unwrap(self, stop=inspect.ismethod)
+        return MethodType(_caller(shown.__func__), self) if inspect.ismethod(shown) else self
+
+
+@cache
+def _caller(shown: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(shown, updated=())
+    @_dynamo.skip
+    def forward(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    return forward
+
+
+@torch.compiler.disable(recursive=False, reason="tsharded gathers a unit's weights between graphs")
+@_dynamo.skip
+def _outside_graph(method: Method, args: Any, kwargs: Any) -> Any:
+    return method(*args, **kwargs)
