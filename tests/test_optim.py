@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor
 
 import tsharded
-from tests.models import Stack, loss_of, rows
+from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Batch, Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
 
@@ -157,3 +158,23 @@ def test_state_that_is_replaced_between_steps_is_used(kernels):
         pair.train(steps=1)
         for optimizer in pair.optimizers:
             change(optimizer)
+
+
+@pytest.mark.ranks(3)
+def test_muon_orthogonalises_whole_matrices():
+    def muon(params):
+        return torch.optim.Muon([param for param in params if param.ndim == 2], lr=0.02)
+
+    pair = Pair(Stack(Block(hidden=11), Block(hidden=5)), muon)
+    before = copy.deepcopy(pair.reference.state_dict())
+    for _ in range(3):
+        # A tiny batch's gradients lack full rank, and Muon would magnify the rounding in the rest.
+        for ours, theirs in zip(*(model.parameters() for model in pair.models), strict=True):
+            theirs.grad = torch.randn_like(theirs)
+            ours.grad = distribute_tensor(theirs.grad.clone(), ours.device_mesh, ours.placements)
+        pair.step()
+    state = tsharded.full_state_dict(pair.model)
+    for name, param in pair.reference.named_parameters():
+        ours, theirs = state[name] - before[name].cpu(), (param - before[name]).cpu()
+        # Its iteration is in bf16. Orthogonalising each shard alone would be off by 50% or more.
+        assert (ours - theirs).norm() <= 0.05 * theirs.norm(), name

@@ -57,7 +57,9 @@ class Master(DTensor):
         with _torch.no_torch_function():
             if func in _ATTRIBUTES:
                 return func(*args, **kwargs)
-            _check_write(func, args, kwargs)
+            if (target := _written_by(func, args, kwargs)) is not None:
+                _check_write(func, target, args)
+                args = [_split_like(target, arg) for arg in args]
             try:
                 result = func(*args, **kwargs)
             except RuntimeError as error:
@@ -127,15 +129,28 @@ def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return _torch.storage_id(_torch.local(first)) == _torch.storage_id(_torch.local(second))
 
 
-def _check_write(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """DTensor makes a "view" across shards by gathering a copy, and a write to that is lost."""
+def _written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Master | None:
     name = getattr(func, "__name__", "")
     in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
     target = next(iter((*args, *kwargs.values())), None) if in_place else kwargs.get("out")
-    if not isinstance(target, Master) or name == "requires_grad_":
-        return
+    return target if isinstance(target, Master) and name != "requires_grad_" else None
+
+
+def _split_like(target: Master, operand: Any) -> Any:
+    """An update that was computed on whole matrices, as Muon's is, comes split in any way.
+
+    DTensor would split it again itself, but refuses to if a rank has no rows.
+    """
+    if not isinstance(operand, DTensor) or _torch.same_split(operand, target):
+        return operand
+    fits = (operand.shape, operand.device_mesh) == (target.shape, target.device_mesh)
+    return operand.redistribute(placements=target.placements) if fits else operand
+
+
+def _check_write(func: Any, target: Master, args: Sequence[Any]) -> None:
+    """DTensor makes a "view" across shards by gathering a copy, and a write to that is lost."""
     lost = _COPY in vars(target)
-    if name == "__setitem__" and not lost:
+    if getattr(func, "__name__", "") == "__setitem__" and not lost:
         part = target[args[1]]
         lost = _torch.view_base(part) is not None and not _same_memory(part, target)
     if lost:
