@@ -59,7 +59,7 @@ class Held(TorchDispatchMode):
         return result
 
 
-def tracked_peak(config: Any, tokens: int) -> int:
+def tracked_peak(config: Any, tokens: int, world: int = WORLD) -> int:
     """Of the second step, which finds the optimizer's state in place and prefetches."""
     held, resize = Held(), torch.UntypedStorage.resize_
 
@@ -67,10 +67,10 @@ def tracked_peak(config: Any, tokens: int) -> int:
         resize(storage, size)
         held.note(storage)
 
-    with fake_group(WORLD), idle_collectives(), warnings.catch_warnings(action="ignore"):
+    with fake_group(world), idle_collectives(), warnings.catch_warnings(action="ignore"):
         with torch.device("meta"):
             model = transformers.LlamaForCausalLM(config).train()
-        mesh = torch.distributed.init_device_mesh("cpu", (WORLD,))
+        mesh = torch.distributed.init_device_mesh("cpu", (world,))
         with (
             FakeTensorMode(allow_non_fake_inputs=True),
             mock.patch.object(Kernel, "run", lambda *_: None),  # noqa: PT008

@@ -4,6 +4,7 @@ from typing import Any
 
 # Width, hidden width and layers.
 SIZES = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 80), "405B": (16384, 53248, 126)}
+SIZES["1T"] = (20480, 81920, 170)  # Made up, in about the same proportions.
 
 
 def llama(size: str) -> Any:

@@ -44,6 +44,9 @@ ACCESSES = {
     Verb.PACK_GRADS: ([], ["reduce input", "reduce output"]),
     Verb.REDUCE: (["reduce input"], ["reduce output"]),
     Verb.DELIVER: (["reduce output"], ["reduce input", "reduce output"]),
+    Verb.PACK_SHARDS: ([], ["average buffer"]),
+    Verb.AVERAGE: (["average buffer"], ["average buffer"]),
+    Verb.UNPACK_SHARDS: (["average buffer"], ["average buffer"]),
 }
 
 # With offload. The host lets a downloaded gradient's device memory go, so that is the host's write.

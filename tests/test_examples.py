@@ -1,5 +1,6 @@
 """Runs each script in examples/ on a tiny local model, and opens what it wrote."""
 
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from tests.cli.conftest import tokenizer  # noqa: F401
 from tests.hf.support import launched
@@ -92,3 +94,15 @@ def test_the_multimodal_model_learns_its_words(tmp_path, vocabulary):
     before, after = (model(input_features=features, labels=labels).loss for model in models)
     assert after < before - 0.5
     assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+@pytest.mark.ranks(8)
+@pytest.mark.cpu
+def test_pretraining_in_three_dimensions_learns_and_exports_the_whole_model(tmp_path):
+    sizes = {"layers": 2, "width": 32, "seq_len": 16, "microbatches": 2}
+    variables = run("pretrain_3d", out=tmp_path, steps=12, **sizes)
+    (model := variables["Stage"](0, 1)).load_state_dict(
+        load_file(tmp_path / "model/model.safetensors")
+    )
+    rows = variables["rows"][:64]
+    assert variables["loss_of"](model(rows[:, :-1]), rows[:, 1:]) < math.log(256) - 0.3

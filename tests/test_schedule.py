@@ -7,6 +7,7 @@ import tsharded
 from tests.models import Block, Stack, loss_of, rows
 from tests.ordering import Wait, Work, is_implied, races, recording
 from tests.parity import Batch, plain_step, sharded
+from tests.pool import DEVICE
 from tests.test_autograd import USES
 
 pytestmark = [pytest.mark.usefixtures("one_rank_of_eight"), pytest.mark.both_transports]
@@ -102,3 +103,29 @@ def test_a_frozen_unit_sends_no_gradients():
     with recording(model) as trace:
         loss_of(model(rows())).backward()
     assert work_in(trace, "REDUCE") == [("REDUCE", 1), ("REDUCE", 0)]
+
+
+def deferring(model, batch):
+    with tsharded.no_sync(model, replicas_only=True):
+        plain_step(model, batch)
+    loss_of(model(batch.x, [0, 0, 1])).backward()
+
+
+@pytest.mark.parametrize("step", [plain_step, deferring, interrupted])
+def test_the_replicas_average_is_ordered_and_runs_beside_the_next_units_backward(step):
+    model = sharded(Stack(), mesh=torch.distributed.init_device_mesh(DEVICE, (2, 4)))
+    with recording(model) as trace:
+        for index in range(2):
+            step(model, Batch(index, 0))
+    assert races(trace) == []
+    waits = [index for index, each in enumerate(trace) if isinstance(each, Wait)]
+    needed = [index for index in waits if not is_implied(trace, index)]
+    assert "replicas" in {trace[index].stream for index in needed}
+    assert [index for index in waits if races(trace[:index] + trace[index + 1 :])] == needed
+    if step is plain_step:
+        order = work_in(trace, "AVERAGE", "UNPACK_SHARDS", "PACK_GRADS")
+        assert (
+            order.index(("AVERAGE", 3))
+            < order.index(("PACK_GRADS", 2))
+            < order.index(("UNPACK_SHARDS", 3))
+        )
