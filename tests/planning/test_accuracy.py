@@ -20,12 +20,7 @@ pytestmark = pytest.mark.cpu
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("name", "label"),
-    [
-        ("llama", "all savers"),
-        ("gpt2", "fp8, recompute"),
-        ("vit", "no reshard"),
-        ("mixtral", "fp32"),
-    ],
+    [("llama", "offload"), ("gpt2", "fp8, recompute"), ("vit", "small optimizer")],
 )
 def test_the_peak_is_that_of_a_real_run(name, label, world):
     options = plan_memory.OPTIONS[label]

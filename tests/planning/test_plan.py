@@ -55,6 +55,15 @@ def test_every_alternative_fits_when_it_is_planned():
         assert (other.peak_bytes, other.step_seconds) == (each.peak_bytes, each.step_seconds)
 
 
+def test_with_inputs_only_the_options_and_the_gpus_change():
+    with torch.device("meta"):
+        model = Stack(*(Block(8192, 32768) for _ in range(8)), width=8192).eval()
+    given = {"inputs": torch.zeros(16, 8192), "gpu": "l40s"}
+    last = tsharded.plan(model, world_size=1, **given).alternatives[-1]
+    assert last.changes == {"world_size": 2}
+    assert tsharded.plan(model, **given, **last.changes).peak_bytes == last.peak_bytes
+
+
 def test_the_work_does_not_grow_with_the_ranks_or_the_depth():
     def operators(world, depth):
         real, calls = Device.move, []

@@ -50,6 +50,12 @@ def run_plan(
         result = tsharded.plan(model, gpu=gpu, precision=formats, **options)
     except ValueError as error:
         raise UserError(str(error)) from error
+    except Exception as error:  # From the model's own code, as it is built or run.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"{model!r} does not run on the meta device ({type(error).__name__}: {reason}). If it "
+            "needs other inputs, pass them to tsharded.plan in Python."
+        ) from error
     print(json.dumps(asdict(result), indent=1) if as_json else describe(result, _as_flags))
 
 

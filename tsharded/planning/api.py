@@ -55,8 +55,9 @@ def plan(
     counts = {"world_size": world_size, "accumulate": accumulate}
     given = {"seq_len": seq_len, "batch_size": batch_size}
     for name, value in (counts | {k: v for k, v in given.items() if v is not None}).items():
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{name}={value!r} is not a whole number of 1 or more.")
+        most = 1 << (20 if name == "world_size" else 30)
+        if type(value) is not int or not 1 <= value <= most:
+            raise ValueError(f"{name}={value!r} is not a whole number from 1 to {most:,}.")
     if inputs is not None:
         if (seq_len, batch_size) != (None, None):
             raise ValueError("`inputs` has its own sizes, so leave out seq_len and batch_size.")

@@ -13,6 +13,7 @@ from tsharded.planning import _torch
 from tsharded.planning.cards import Card
 from tsharded.planning.costs import HOST_BANDWIDTH, bytes_of, copy_seconds, moving, operator_seconds
 from tsharded.planning.tape import Allocation, Kind, Send, Tape, Work
+from tsharded.planning.templates import describe, make, signature
 from tsharded.planning.values import Values, tensors_in
 from tsharded.schedule import Stream
 
@@ -91,7 +92,7 @@ class Device(_torch.DispatchMode):
             if func is _aten.index.Tensor and args[0].is_meta:
                 args = args[0], self._positions(args[1])
             inputs: list[torch.Tensor] = []
-            key = func, _signature(args, inputs), _signature(kwargs.items(), inputs)
+            key = func, signature(args, inputs), signature(kwargs.items(), inputs)
             if types and not all(map(is_plain, inputs)):
                 return NotImplemented  # The subclass turns it into plain operators.
             if _torch.only_reshapes(func):
@@ -125,7 +126,7 @@ class Device(_torch.DispatchMode):
         self, func: Any, args: Any, kwargs: dict[str, Any], key: Any, inputs: list[torch.Tensor]
     ) -> Any:
         if (known := self._results.get(key)) is not None:
-            result = _make(known.template, inputs)
+            result = make(known.template, inputs)
         else:
             result = (_grouped_mm if func is _torch.GROUPED_MM else func)(*args, **kwargs)
         outputs = tensors_in(result)
@@ -136,7 +137,7 @@ class Device(_torch.DispatchMode):
         if known is None:
             arguments = _torch.named_arguments(func, args, kwargs)
             seconds = operator_seconds(self.card, func, arguments, inputs, outputs)
-            known = _Result(_describe(result, inputs), seconds)
+            known = _Result(describe(result, inputs), seconds)
             if "out" not in kwargs:  # That may have been resized.
                 self._results[key] = known
         if self.stream in (Stream.UPLOAD, Stream.DOWNLOAD):
@@ -165,48 +166,6 @@ class Device(_torch.DispatchMode):
                 allocation = self.allocation(output)
                 if logits and 0.8 < output.numel() / max(1, logits[0].numel()) < 1.25:
                     allocation.kind = Kind.LOGITS
-
-
-def _signature(values: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, ...]:
-    """All that the shapes of a result can depend on. The tensors are added to `tensors`."""
-    parts: list[Any] = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-            parts.append((value.shape, value.stride(), value.dtype, value.is_meta))
-        elif isinstance(value, list | tuple):
-            parts.append(_signature(value, tensors))
-        else:
-            parts.append((type(value), value))
-    return tuple(parts)
-
-
-class _Input(NamedTuple):
-    position: int
-
-
-class _New(NamedTuple):
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-def _describe(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
-    if isinstance(result, list | tuple):
-        return [_describe(part, inputs) for part in result]
-    if not isinstance(result, torch.Tensor):
-        return result
-    same = (_Input(position) for position, tensor in enumerate(inputs) if tensor is result)
-    return next(same, _New(result.shape, result.stride(), result.dtype, result.device))
-
-
-def _make(output: Any, inputs: Sequence[torch.Tensor]) -> Any:
-    if type(output) is _New:
-        return torch.empty_strided(*output[:2], dtype=output.dtype, device=output.device)
-    if type(output) is list:
-        return [_make(part, inputs) for part in output]
-    return inputs[output.position] if type(output) is _Input else output
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

@@ -28,6 +28,8 @@ class Double:
         for module in self._kept:
             self._share(module, device)
         self.model = copy.deepcopy(model, self._memo)
+        if not model.training:  # As `from_pretrained` leaves it.
+            self.model.train()
 
         self.marks = []
         self.copies: dict[nn.Module, int] = {}  # Of the modules that stand for skipped ones.

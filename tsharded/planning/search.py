@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from tsharded.planning.cards import GIB, Card
+from tsharded.planning.costs import NODE
 from tsharded.planning.rehearsal import Outcome, Rehearsal, Setup
 from tsharded.planning.result import Alternative
 from tsharded.planning.tape import Kind
@@ -37,7 +38,7 @@ class Search:
         savers = self._savers()
         smallest = {"accumulate": self._setup.rows} if self._can_split() else {}
         found: list[Changes] = []
-        if self._fits(_merged(savers) | smallest):
+        if self._fits(_merged(savers) | smallest) or self._fits(_merged(savers)):
             for count in range(len(savers) + 1):
                 for chosen in combinations(savers, count):
                     changes = _merged(chosen)
@@ -83,32 +84,31 @@ class Search:
         return split
 
     def _more_gpus(self, changes: Changes) -> Iterator[Changes]:
-        """The fewest, by doubling. The batch stays, until each GPU has only one row."""
-        setup, card = self._setup, self._rehearse.card
-        world, last = setup.world_size, changes
+        """The fewest, by doubling."""
+        card, world, last = self._rehearse.card, self._setup.world_size, changes
         while (world := 1 << world.bit_length()) <= MOST_GPUS:
             memory, then = self._outcome(last).memory, self._changed(last)
-            # Rehearse only what has a chance. Shards and state shrink with the number of GPUs.
-            if not fits(
-                (memory[Kind.SHARDS] + memory[Kind.OPTIMIZER]) * then.world_size // world, card
-            ):
+            state = (memory[Kind.SHARDS] + memory[Kind.OPTIMIZER]) * then.world_size // world
+            if not fits(state, card):  # It has no chance, so it is not worth a rehearsal.
                 continue
-            before, last = self._peak(last), changes | {"world_size": world}
-            if world > setup.batch_size or not self._splits:
-                last["batch_size"] = world * (1 if self._splits else setup.rows)
-            if "accumulate" in last and (rows := self._changed(last).rows) < last["accumulate"]:
-                last["accumulate"] = rows
-                if rows == 1:
-                    del last["accumulate"]
+            before, last = self._peak(last), self._spread(changes, world)
             if self._fits(last):
                 yield last
                 return
-            # All further doublings together save as much as the last one did.
-            floor = self._peak(last) - (before - self._peak(last)) * then.world_size // (
-                world - then.world_size
-            )
-            if then.world_size > 8 and then.rows == 1 and not fits(floor, card):
+            # Once the rows and the transport stay the same, only the shards shrink any further.
+            settled = then.world_size > NODE and (then.rows == 1 or not self._splits)
+            shards = (before - self._peak(last)) * then.world_size // (world - then.world_size)
+            if settled and not fits(self._peak(last) - shards, card):
                 return
+
+    def _spread(self, changes: Changes, world: int) -> Changes:
+        """The batch stays as it is, until each GPU has only one row."""
+        result, rows = changes | {"world_size": world}, -(-self._setup.batch_size // world)
+        if self._splits and world > self._setup.batch_size:
+            result["batch_size"] = world
+        if result.pop("accumulate", None) and rows > self._setup.accumulate:
+            result["accumulate"] = rows
+        return result
 
     def _cost(self, changes: Changes) -> tuple[int, float]:
         return self._changed(changes).world_size, self._outcome(changes).totals.seconds
@@ -128,6 +128,8 @@ class Search:
         setup, own = self._setup, dict(changes)
         precision = replace(setup.precision, master=own.pop("master", setup.precision.master))
         options = {name: own.pop(name, value) for name, value in setup.options.items()}
+        if not self._splits:  # Each GPU keeps the inputs that were given.
+            own["batch_size"] = setup.rows * own.get("world_size", setup.world_size)
         return replace(setup, precision=precision, options=options, **own)
 
 
