@@ -93,7 +93,7 @@ def _add_up():
     assert total.item() == dist.get_world_size()
 
 
-def _serve(pipe, rank, world, backend, store):
+def prepare_process(rank, world):
     torch.set_num_threads(1)
     # With more ranks than cores, gloo's polling thread would wake, take the core from the thread
     # that holds its lock, and spin. Under this policy a thread that wakes waits for its turn.
@@ -105,6 +105,10 @@ def _serve(pipe, rank, world, backend, store):
         if world > torch.cuda.device_count():
             # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
             os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+
+
+def _serve(pipe, rank, world, backend, store):
+    prepare_process(rank, world)
     timeout = timedelta(seconds=PATIENCE)
     dist.init_process_group(backend, f"file://{store}", timeout, world, rank)
     gc.freeze()  # Tests that collect garbage need not walk through all of torch.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,7 +15,7 @@ from tsharded import recompute as recomputing
 from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
 from tsharded.compiled import Compiles, sees_through_wrappers
-from tsharded.config import Options, Precision, as_precision
+from tsharded.config import Options, Precision, as_precision, as_seconds
 from tsharded.fp8 import convert
 from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
@@ -49,6 +50,7 @@ def shard(
     weights: str | os.PathLike[str] | None = None,
     recompute: bool = False,
     offload: bool = False,
+    timeout: float | timedelta | None = None,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
 
@@ -70,6 +72,8 @@ def shard(
         recompute: Whether each unit runs its forward again in backward, to keep no activations.
         offload: Whether masters, their gradients and optimizer state live in host memory, and the
             optimizer runs there.
+        timeout: How many seconds a rank waits for the others before all get an error. It holds for
+            every model on these ranks. By default 30 s less than the process group's own.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"tsharded.shard takes a module, not {type(model).__name__}.")
@@ -87,6 +91,7 @@ def shard(
         recompute,
         offload,
     )
+    seconds = as_seconds(timeout)
     if isinstance(units, Iterator):
         units = list(units)
     ranks = find_ranks(model, mesh)
@@ -110,6 +115,7 @@ def shard(
     te.adopt(model)
     listeners = convert.apply(fp8, list(built.values()), options.kernels, ranks)
     runtime = _runtime_type(options, ranks)(list(built.values()), options, ranks, listeners)
+    runtime.voice.introduce(seconds)
     for module in plan.ends:
         on_demand.connect(module, runtime, built[module])
     if recompute:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
 from typing import Any
 
 from tsharded.recipes import as_recipe, te_class_names
@@ -92,3 +94,15 @@ def as_precision(value: Any) -> Precision:
         return Precision(fp8=value)
     check_choice("precision", value, PRECISIONS)
     return Precision(fp8=FP8_FORMATS[value]) if value in FP8_FORMATS else Precision(compute=value)
+
+
+def as_seconds(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    seconds: Any = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
+        raise ValueError(
+            f"timeout={timeout!r} is not supported. Pass a number of seconds above 0, or a "
+            "timedelta."
+        )
+    return float(seconds)

@@ -30,3 +30,4 @@ def meet(ranks: Crowd, call: str) -> None:
             f"{patience.total_seconds():g} s. Each holds a part of the weights, so make this call "
             "on every rank, not under a test for the main process."
         ) from error
+    store.delete_key(f"tsharded/meeting/{number - 1}/{ranks.rank}")  # All have left that one.

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
+from tsharded.agreement import Voice
 from tsharded.backlog import Backlog
 from tsharded.cargo import Cargo
 from tsharded.config import Options
@@ -41,6 +42,7 @@ class Runtime:
         self.units, self.options, self.ranks = tuple(units), options, ranks
         self.before_forward = tuple(before_forward)
         self.backlog = Backlog()
+        self.voice = Voice(ranks, self.units)
         self.syncing = True  # False inside `no_sync`.
         self.averaging = True  # False inside `no_sync(replicas_only=True)`.
         self.keeping = False  # While set, gathered weights outlive their pass, as in a pipeline.
@@ -109,7 +111,7 @@ class Runtime:
             gathers = all(isinstance(other, Gather) for other in weights.holders)
         number = _number(unit, weights.cargo)
         self._routes[number] = unit, weights.cargo
-        self._run(self._schedule.unit_starts(number, gathers), weights)
+        self._run(self._schedule.unit_starts(number, gathers), weights, (unit, None))
         weights.holders.add(holder)
 
     def release(self, unit: Unit, weights: Weights, holder: Any) -> None:
@@ -184,17 +186,24 @@ class Runtime:
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = Plan(list(totals), totals is grads, self.ranks, self._kernels)
         reduction = self._reduction_type(totals, plan, accumulate)
-        self._run(self._schedule.gradients_ready(unit.index), reduction)
+        self._run(self._schedule.gradients_ready(unit.index), reduction, (unit, plan))
         return reduction
 
     # Actions
 
-    def _run(self, actions: Actions, subject: Any = None) -> None:
-        """`subject` is the weights to fill or free, or the reduction to start."""
+    def _run(
+        self, actions: Actions, subject: Any = None, news: tuple[Unit, Plan | None] | None = None
+    ) -> None:
+        """`subject` is the weights to fill or free, or the reduction to start.
+
+        Actions that start collectives come with `news`, which all ranks must agree on.
+        """
         if not actions:
             return
-        with _torch.Housekeeping():
+        with _torch.Housekeeping(), self.voice.waiting:
             try:
+                if news is not None:
+                    self.voice.announce(actions, *news)
                 for action in actions:
                     self._handlers[action.verb](self, action, subject)
             except BaseException as error:  # Most likely out of memory; the caller may go on.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
+from tsharded import _torch, agreement
 from tsharded.buffers import replace_buffers
 from tsharded.checkpoint.buffers import compute_buffers
 from tsharded.compiled import sees_through_wrappers
@@ -24,6 +24,7 @@ class Contents:
 
     def __init__(self, model: nn.Module, caller: str) -> None:
         runtimes = runtimes_in(model, caller)
+        agreement.together(runtimes[0].ranks.mesh, f"in tsharded.{caller}")
         units = [unit for runtime in runtimes for unit in runtime.units]
         if any(unit.user is not None for unit in units):
             raise RuntimeError(
@@ -79,6 +80,12 @@ def everyone(model: nn.Module, caller: str) -> Crowd:
     axes = runtimes_in(model, caller)[0].ranks.crowd.axes
     stage = next(filter(None, map(stage_of, model.parameters())), None)
     return Crowd(axes if stage is None else (stage.ranks, *axes))
+
+
+def convene(model: nn.Module, caller: str) -> Crowd:
+    """`everyone`, once all ranks that share `model` have come to this call."""
+    agreement.together(runtimes_in(model, caller)[0].ranks.mesh, f"in tsharded.{caller}")
+    return everyone(model, caller)
 
 
 @sees_through_wrappers

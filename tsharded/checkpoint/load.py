@@ -10,7 +10,7 @@ from torch import nn
 from tsharded.checkpoint import background, foreign, random_state
 from tsharded.checkpoint.buffers import compute_buffers
 from tsharded.checkpoint.errors import parsing
-from tsharded.checkpoint.full import Contents, everyone
+from tsharded.checkpoint.full import Contents, convene, everyone
 from tsharded.checkpoint.model_state import ModelLoad, stored_name
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
 from tsharded.checkpoint.parts import as_module, join
@@ -30,7 +30,7 @@ def load(
     checkpoint is damaged or does not fit, nothing is changed.
     """
     module = as_module(model)
-    team = team_of(ranks := everyone(module, "load"))
+    team = team_of(ranks := convene(module, "load"))
     contents = team.run(lambda: Contents(module, "load"))
     elsewhere: set[str] = set()
     if (stages := team.run(lambda: contents.pipeline)) is not None:

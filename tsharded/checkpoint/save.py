@@ -18,7 +18,7 @@ from torch import nn
 from tsharded.checkpoint import _dcp
 from tsharded.checkpoint import background as pending
 from tsharded.checkpoint.folder import Output, Transaction
-from tsharded.checkpoint.full import Contents, everyone
+from tsharded.checkpoint.full import Contents, convene
 from tsharded.checkpoint.items import Box, Chunk, Item
 from tsharded.checkpoint.manifest import Digest, file_name
 from tsharded.checkpoint.parts import as_module, whole_tree
@@ -53,7 +53,7 @@ def save(
             at exit.
     """
     model = as_module(model)
-    team = team_of(crowd := everyone(model, "save"))
+    team = team_of(crowd := convene(model, "save"))
     contents = team.run(lambda: Contents(model, "save"))
     team.run(pending.settle)
     folder = team.folder(path)

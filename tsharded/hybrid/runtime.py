@@ -62,6 +62,8 @@ class HybridRuntime(Runtime):
         else:
             grads = {param: taken.shards.get(param) for param in taken.params}
 
+        self.voice.announce_average(self.units[action.unit], tuple(grads))
+
         def hand_over(param: Param, shard: torch.Tensor) -> None:
             grad = _torch.distribute_like(shard, param.master)
             if taken is None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tsharded import _torch
+from tsharded import _torch, agreement
 from tsharded.guard import check_gradients_complete
 from tsharded.master import origin
 from tsharded.ranks import Ranks
@@ -63,7 +63,8 @@ def total_norm(
         sums.append(_sum(parts))
         for dim, placement in enumerate(placements):
             if not placement.is_replicate():  # Replicas, such as scalars, count once.
-                dist.all_reduce(sums[-1], group=mesh.get_group(dim))
+                with agreement.watched(mesh, "taking the gradient norm"):
+                    dist.all_reduce(sums[-1], group=mesh.get_group(dim))
     if stages is None:
         return _sum(sums).sqrt()
     total = _sum([torch.zeros((), dtype=torch.float64, device=stages.device), *sums])

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from tsharded.api import gathered
-from tsharded.checkpoint.full import Contents, everyone
+from tsharded.checkpoint.full import Contents, convene
 from tsharded.checkpoint.parts import Parts, as_module
 from tsharded.checkpoint.team import Team, team_of
 from tsharded.compiled import sees_through_wrappers
@@ -57,7 +57,7 @@ def export(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
     parts, folder = as_module(model), Path(path)
-    team = team_of(crowd := everyone(parts, "export"))
+    team = team_of(crowd := convene(parts, "export"))
     contents = team.run(lambda: Contents(parts, "export"))
     module: Any = parts.stages[0] if isinstance(parts, Parts) else parts
     if merge and (module is not parts or not adapters.has_adapters(module)):
