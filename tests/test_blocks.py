@@ -93,6 +93,14 @@ def test_a_layer_of_experts_is_split_but_recomputed_whole():
     assert partition(model, "auto").blocks == [model.layers[0]]
 
 
+def test_an_expert_stays_in_its_block_however_large_both_are():
+    with torch.device("meta"):
+        block = Block(1 << 13, 1 << 13)
+        block.expert_0, block.shared = Block(1 << 15, 1 << 14), Block(1 << 14, 1 << 14)
+        model = Stack(block, copy.deepcopy(block))
+    assert units_of(model) == ["", "blocks.0", "blocks.0.shared", "blocks.1", "blocks.1.shared"]
+
+
 def test_of_listed_units_the_blocks_are_recomputed():
     model = Stack(Stack(), Stack())
     blocks = [block for stack in model.blocks for block in stack.blocks]

@@ -40,7 +40,7 @@ def find_parts(block: nn.Module) -> Iterator[nn.Module]:
     # A parent may read a single layer's weight without calling it, and nothing calls a list.
     children = [
         child
-        for child in block.children()
+        for child in _children(block)
         if not isinstance(child, nn.Linear | nn.ModuleList | nn.ModuleDict)
         and type(child).forward is not nn.Module.forward
     ]
