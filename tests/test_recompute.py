@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tsharded
 from perf.memory import Live
@@ -158,3 +159,20 @@ def test_what_cannot_be_recomputed_is_named():
         sharded(Stack(block), recompute=True)(rows())
     with pytest.warns(UserWarning, match="found no blocks"):
         sharded(nn.Linear(3, 3), recompute=True)
+
+
+@pytest.mark.parametrize("how", ["recompute", "checkpoint", "reentrant"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp8", marks=needs_fp8)])
+def test_a_forward_inside_gathered_is_rerun_as_it_was_after_the_block(how, precision):
+    def call(block, x):
+        return block(x) if how == "recompute" else checkpoint(block, x, use_reentrant=how[0] == "r")
+
+    torch.manual_seed(0)
+    model = Stack(Block(16, 32), Block(16, 32), width=16)
+    plain = sharded(copy.deepcopy(model), precision="bf16")
+    sharded(model, precision=precision, recompute=how == "recompute")
+    with tsharded.gathered(model):
+        loss = loss_of(model(rows(width=16), call=call))
+    loss.backward()
+    loss_of(plain(rows(width=16))).backward()
+    torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)

@@ -301,6 +301,12 @@ def running_backward() -> int | None:
     return None if task == -1 else task
 
 
+def running_node_number() -> int | None:
+    """That of the node that backward is running on this thread, if it is running one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
 def backward_fills_all_grads() -> bool:
     """False in `autograd.grad` and in `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()

@@ -53,6 +53,18 @@ class Call:
                 masters = self.trainable.values()
                 self._anchor = _Gather.apply(self, self._of_trainable(self._installed), *masters)[0]
         unit.install(self, self._installed)
+        self._first_use = _torch.sequence_number()
+
+    @classmethod
+    def of_module(cls, runtime: Runtime, unit: Unit) -> "Call":
+        """The call that a module's forward starts."""
+        if unit.untracked and (node := _torch.running_node_number()) is not None:
+            for nodes, cargo in reversed(unit.untracked):
+                if node in nodes:
+                    # A checkpoint reruns a forward that had its weights from `gathered`. It needs
+                    # them in the same format, and no hook would refill them if they were freed.
+                    return cls(runtime, unit, cargo, tracked=False)
+        return cls(runtime, unit, unit.cargo, tracked=torch.is_grad_enabled())
 
     # Forward
 
@@ -99,6 +111,10 @@ class Call:
         """End the forward, whether or not it succeeded."""
         installed, watched = self._installed, self._hook is not None
         self.end, self._installed, self._anchor, self._hook = next(_clock), [], None, None
+        if not self._weights.tracked and (
+            nodes := range(self._first_use, _torch.sequence_number())
+        ):
+            self.unit.untracked.append((nodes, self.cargo))
         try:
             self.unit.check_held()
             self.unit.notice_edits(installed, always=not self.runtime.depth)

@@ -108,8 +108,7 @@ class Entry:
             if not missing:
                 return self._compute(method, args, kwargs, ())
             with ExitStack() as stack:
-                tracked = torch.is_grad_enabled()
-                calls = [_start(stack, Call(runtime, u, u.cargo, tracked)) for u in missing]
+                calls = [_start(stack, Call.of_module(runtime, unit)) for unit in missing]
                 return self._compute(method, args, kwargs, calls)
         except RuntimeError as error:
             explain(error, [runtime])

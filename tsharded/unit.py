@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from tsharded.same import Same
 Tensors = Sequence[torch.Tensor]
 
 _requires_grad = operator.attrgetter("requires_grad")
+_REMEMBERED_CALLS = 64  # More `gathered` blocks than any forward leaves waiting for a backward.
 
 
 class Weights:
@@ -94,9 +96,13 @@ class Unit:
         self._trainable: dict[Param, torch.Tensor] = {}
         self._shared: weakref.ref[Weights] | None = None
         self._spare: Weights | None = None
+        # The autograd nodes that were made during its latest untracked calls, by their numbers.
+        # They are not dropped with their graphs, since ranks collect garbage at different times.
+        self.untracked: deque[tuple[range, Cargo]] = deque(maxlen=_REMEMBERED_CALLS)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_shared": None, "_spare": None}
+        fresh: deque[Any] = deque(maxlen=_REMEMBERED_CALLS)
+        return vars(self) | {"_shared": None, "_spare": None, "untracked": fresh}
 
     def weights(self, cargo: Cargo, device: torch.device, tracked: bool) -> Weights:
         """Memory to gather into.
