@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from tsharded.casts import is_torch_layer
+from tsharded.tensor_parallel import Split
 
 # Below 128 KiB in bf16, a collective is all latency, and keeping the weights costs next to nothing.
 MIN_ELEMENTS = 1 << 16
@@ -82,7 +83,9 @@ def outermost(units: Sequence[nn.Module]) -> list[nn.Module]:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(param.numel() for param in module.parameters())
+    """Under tensor parallelism, only this rank's part is gathered."""
+    splits = ((param, Split.of(param)) for param in module.parameters())
+    return sum(p.numel() // (s.mesh.size() if s and s.dim is not None else 1) for p, s in splits)
 
 
 def _is_leaf(module: nn.Module) -> bool:

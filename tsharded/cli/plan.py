@@ -23,6 +23,9 @@ def add_plan(commands: Any) -> None:
 
     add("model", metavar="NAME_OR_FOLDER", help="a hub name, a model's folder or a config.json")
     count("--gpus", "GPUs, eight to a node (default: 8)", default=8, dest="world_size")
+    count("--replicas", "groups that each shard the whole model (default: 1)", default=1)
+    count("--tensor", "ranks of tensor parallelism (default: 1)", default=1)
+    count("--stages", "pipeline stages, with --accumulate microbatches (default: 1)", default=1)
     add(
         "--gpu",
         default="h100",

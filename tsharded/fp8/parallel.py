@@ -3,15 +3,14 @@
 Each rank multiplies its own parts, so an activation's scale is that of this rank's part.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tsharded import _torch
-from tsharded.fp8.linear import Fp8Forward
+from tsharded import _dynamo, _torch
+from tsharded.fp8.linear import Fp8Forward, linear
 from tsharded.fp8.quantizer import Quantizer
 from tsharded.fp8.weight import Fp8Weight
 from tsharded.tensor_parallel import Split
@@ -22,6 +21,7 @@ class ParallelForward(Fp8Forward):
         super().__init__(layer, quantizer)
         self._split = split
 
+    @_dynamo.skip_all
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         layer: Any = self._layer
         weight, bias, mesh = layer.weight, layer.bias, self._split.mesh
@@ -31,9 +31,11 @@ class ParallelForward(Fp8Forward):
         features = Shard(x.ndim - 1)
         if self._split.dim == 0:  # Each rank has some outputs, and a share of the input's gradient.
             part = self._part(x, Replicate(), Partial())
-            output = self._linear(part, weight, None if bias is None else bias.to_local())
+            output = linear(
+                part, weight, None if bias is None else bias.to_local(), self._quantizer
+            )
             return DTensor.from_local(output, mesh, [features], run_check=False)
-        output = self._linear(self._part(x, features, features), weight, None)
+        output = linear(self._part(x, features, features), weight, None, self._quantizer)
         if bias is not None:  # Once, in the sum over the ranks.
             output = output + bias.to_local(grad_placements=[Partial()]) / mesh.size()
         return DTensor.from_local(output, mesh, [Partial()], run_check=False)
@@ -42,6 +44,3 @@ class ParallelForward(Fp8Forward):
         if x.placements != (placement,):
             x = x.redistribute(placements=[placement])
         return _torch.awaited(x.to_local(grad_placements=[of_gradient]))
-
-    def _linear(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        return Fp8Forward(SimpleNamespace(weight=weight, bias=bias), self._quantizer)(x)  # type: ignore[arg-type]

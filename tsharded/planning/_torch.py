@@ -29,7 +29,7 @@ class LoneMesh(DeviceMesh):
 
     def __init__(self, group: Any) -> None:
         # DTensor caches by equal meshes, and the name keeps this one from equalling a real one.
-        ranks, names = torch.arange(group.size()), ("rehearsed",)
+        ranks, names = torch.arange(group.size()), (f"rehearsed, {group.stride} apart",)
         super().__init__("cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
         self._coordinate_on_dim, self._group = (0,), group
 

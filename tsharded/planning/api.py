@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 from torch import nn
 
+from tsharded.casts import DTYPES
 from tsharded.config import Precision, as_precision, check_choice
 from tsharded.nested import find_tensors
 from tsharded.planning.cards import GIB, find_card
 from tsharded.planning.models import as_module
+from tsharded.planning.parts import end_stages, tensor_part
+from tsharded.planning.pipeline import Pipeline
 from tsharded.planning.rehearsal import Rehearsal, Setup, leaving_no_trace
 from tsharded.planning.result import Plan
 from tsharded.planning.search import Search, fits, reserve_for
@@ -18,6 +21,9 @@ def plan(
     model: Any,
     *,
     world_size: int,
+    replicas: int = 1,
+    tensor: int = 1,
+    stages: int = 1,
     gpu: str = "h100",
     seq_len: int | None = None,
     batch_size: int | None = None,
@@ -39,6 +45,10 @@ def plan(
         model: A module that is not sharded, which is left as it is. Or a transformers config, or
             a folder, config.json or hub name to read one from.
         world_size: The number of GPUs, eight to a node.
+        replicas: The groups that each shard the whole model.
+        tensor: The ranks of tensor parallelism, by the plan in a transformers config.
+        stages: Those of a pipeline, which has `accumulate` microbatches. What these three leave
+            of `world_size` shards.
         gpu: A card's name, or figures such as "memory=24,tflops=121,bandwidth=300", or both.
         seq_len: The tokens in a row.
         batch_size: The rows in a step, over all GPUs together. By default one for each.
@@ -53,15 +63,25 @@ def plan(
     card.check(precision)
     check_choice("state", state, ("fp32", "8bit"))
     counts = {"world_size": world_size, "accumulate": accumulate}
+    counts |= (layout := {"replicas": replicas, "tensor": tensor, "stages": stages})
     given = {"seq_len": seq_len, "batch_size": batch_size}
     for name, value in (counts | {k: v for k, v in given.items() if v is not None}).items():
         most = 1 << (20 if name == "world_size" else 30)
         if type(value) is not int or not 1 <= value <= most:
             raise ValueError(f"{name}={value!r} is not a whole number from 1 to {most:,}.")
+    if world_size % (replicas * tensor * stages):
+        raise ValueError(
+            f"{replicas} replicas x {tensor} tensor-parallel ranks x {stages} stages does not "
+            f"divide {world_size} GPUs."
+        )
+    if offload and replicas * tensor > 1:
+        raise ValueError("offload works without replicas and tensor parallelism only.")
+    if tensor * stages > 1 and (inputs is not None or not isinstance(units, str)):
+        raise ValueError("with `tensor` or `stages`, leave out `inputs` and `units`.")
     if inputs is not None:
         if (seq_len, batch_size) != (None, None):
             raise ValueError("`inputs` has its own sizes, so leave out seq_len and batch_size.")
-        rows = next((len(tensor) for tensor in find_tensors(inputs) if tensor.ndim), 1)
+        rows = next((len(each) for each in find_tensors(inputs) if each.ndim), 1)
         batch_size = max(1, rows) * accumulate * world_size
     options = {
         "reshard": reshard,
@@ -69,12 +89,23 @@ def plan(
         "recompute": recompute,
         "offload": offload,
     }
-    setup = Setup(world_size, batch_size or world_size, accumulate, precision, state, options)
+    setup = Setup(
+        world_size,
+        batch_size or world_size // (tensor * stages),
+        accumulate,
+        precision,
+        state,
+        options,
+        **layout,
+    )
 
     with leaving_no_trace():
         module = as_module(model)
         units = list(units) if isinstance(units, Iterator) else units
-        rehearse = Rehearsal(module, units, precision, card, seq_len, inputs)
+        part = tensor_part(module, tensor) if tensor > 1 else module
+        parts = end_stages(part, stages, DTYPES[precision.compute]) if stages > 1 else [part]
+        ends = [Rehearsal(part, units, precision, card, seq_len, inputs) for part in parts]
+        rehearse = Pipeline(*ends) if stages > 1 else ends[0]
         outcome = rehearse(setup)
         peak, alternatives, notes = sum(outcome.memory.values()), [], outcome.notes
         if not fits(peak, card):

@@ -90,14 +90,19 @@ def copy_seconds(card: Card, size: int) -> float:
     return COLLECTIVE_SECONDS + size / (card.host * 1e9 * LINK)
 
 
-def collective_cost(card: Card, world: int, size: float, in_ring: bool) -> tuple[float, float]:
-    """The seconds and the bytes sent, for a collective over a whole tensor of `size` bytes."""
+def collective_cost(
+    card: Card, world: int, stride: int, size: float, in_ring: bool
+) -> tuple[float, float]:
+    """The seconds and the bytes sent, for a collective over a whole tensor of `size` bytes.
+
+    Its ranks are `stride` GPUs apart.
+    """
     if world == 1:
         return 0.0, 0.0
     sent = size * (world - 1) / world
     seconds = sent / card.link
-    if world > NODE:
+    if world > (near := max(1, NODE // stride)):
         # Rings leave a node by all its network cards at once, and cross each boundary once.
-        leaving = sent / NODE if in_ring else size * (world - NODE) / world
+        leaving = sent / near if in_ring else size * (world - near) / world
         seconds = max(seconds, leaving / card.network)
     return COLLECTIVE_SECONDS + HOP_SECONDS * (world - 1) + seconds / (1e9 * LINK), sent

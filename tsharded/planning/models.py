@@ -112,7 +112,8 @@ def batch_for(model: Any, rows: int, seq_len: int | None) -> dict[str, Any]:
         batch["decoder_input_ids"] = tokens()
     elif has_head and "input_ids" in takes:
         batch.setdefault("input_ids", tokens())
-    if has_head and "labels" in takes and (seq_len or main == "input_ids"):
+    ends_early = isinstance(head_of(model), nn.Identity)  # As a pipeline's first stage does.
+    if has_head and not ends_early and "labels" in takes and (seq_len or main == "input_ids"):
         batch["labels"] = tokens()
     if contrastive:
         batch["return_loss"] = True

@@ -1,12 +1,12 @@
 """The other ranks, the streams and the network, as the runtime sees them in a rehearsal."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tsharded.planning import _torch
-from tsharded.planning.costs import collective_cost
+from tsharded.planning.costs import NODE, collective_cost
 from tsharded.planning.device import META, Device
 from tsharded.planning.tape import Kind, Send
 from tsharded.ranks import Ranks
@@ -36,8 +36,8 @@ class Streams:
 class Group:
     """Has the methods of a process group that a step calls. torch never hears of it."""
 
-    def __init__(self, world: int) -> None:
-        self._world = world
+    def __init__(self, world: int, stride: int = 1) -> None:
+        self._world, self.stride = world, stride
 
     @property
     def _device(self) -> Device:
@@ -73,7 +73,7 @@ class Group:
             self._send(sum(tensor.nbytes for tensor in tensors))
 
     def _send(self, size: int, in_ring: bool = True) -> None:
-        cost = collective_cost(self._device.card, self._world, size, in_ring)
+        cost = collective_cost(self._device.card, self._world, self.stride, size, in_ring)
         self._device.tape.entries.append(Send(self._device.stream, *cost))
 
 
@@ -84,8 +84,13 @@ class Peers(Ranks):
     modelled: Streams
 
     @staticmethod
-    def on(device: Device, world: int) -> "Peers":
-        return Peers(_torch.LoneMesh(Group(world)), META, 0, world, Streams(device))
+    def on(device: Device, world: int, stride: int = 1, replicas: int = 1) -> "Peers":
+        others = Peers.on(device, replicas, stride * world) if replicas > 1 else None
+        mesh = _torch.LoneMesh(Group(world, stride))
+        return Peers(mesh, META, 0, world, Streams(device), replicas=others)
+
+    def on_one_node(self) -> bool:
+        return self.world * cast(Group, self.group).stride <= NODE
 
     @property
     def alone(self) -> bool:

@@ -2,8 +2,9 @@
 
 import random
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import nn
 
 from tsharded import guard
 from tsharded._torch import local, no_torch_function
-from tsharded.api import shard
+from tsharded.api import no_sync, shard
 from tsharded.config import Precision
 from tsharded.fp8.choice import choose
 from tsharded.hooks import entry_of, runtimes_in
@@ -30,7 +31,7 @@ from tsharded.planning.models import batch_for, head_of
 from tsharded.planning.peers import Peers
 from tsharded.planning.result import Units, list_units
 from tsharded.planning.runs import Run, find_runs
-from tsharded.planning.tape import Allocation, Kind, Totals
+from tsharded.planning.tape import Allocation, Kind, Tape, Totals
 from tsharded.recipes import te_class_names
 from tsharded_kernels.suite import standing_in
 
@@ -45,11 +46,19 @@ class Setup:
     precision: Precision
     state: str
     options: Mapping[str, Any]  # The rest of `shard`'s.
+    replicas: int = 1
+    tensor: int = 1
+    stages: int = 1
+
+    @property
+    def readers(self) -> int:
+        """The ranks that have different rows."""
+        return self.world_size // (self.tensor * self.stages)
 
     @property
     def rows(self) -> int:
         """Of the first rank, in a step."""
-        return -(-self.batch_size // self.world_size)
+        return -(-self.batch_size // self.readers)
 
     @property
     def parts(self) -> int:
@@ -89,29 +98,32 @@ class Rehearsal:
         if inputs is None:
             batch_for(model, 1, seq_len)  # Its errors are the caller's to fix.
 
-    def __call__(self, setup: Setup) -> Outcome:
+    def __call__(self, setup: Setup, in_flight: int = 1) -> Outcome:
+        """`in_flight` parts of the batch go forward before the first goes backward."""
         ahead = 2 if setup.options["offload"] else 1
         if ahead not in self._runs:
             self._runs[ahead] = list(find_runs(self._model, self._partition, self._fp8, ahead))
         if self._runs[ahead]:
             # If skipping blocks was not the cause, the whole model raises the error again.
             with suppress(Exception):
-                return self._rehearse(setup, self._runs[ahead])
+                return self._rehearse(setup, self._runs[ahead], in_flight)
             self._runs[ahead] = []
-        return self._rehearse(setup, [])
+        return self._rehearse(setup, [], in_flight)
 
-    def _rehearse(self, setup: Setup, runs: list[Run]) -> Outcome:
+    def _rehearse(self, setup: Setup, runs: list[Run], in_flight: int) -> Outcome:
         device = Device(self.card, self._results)
         tape = device.tape
         with standing_in(StandIns(device).suite()):
-            peers: Any = Peers.on(device, setup.world_size)
+            peers: Any = Peers.on(
+                device, setup.readers // setup.replicas, setup.tensor, setup.replicas
+            )
             double, batch = Double(self._model, runs, device), self._batch(setup, device)
             model = double.model
             units: Any = "auto" if self._auto else double.kept(self._partition.units)
             precision = double.precision(setup.precision, self._fp8)
             shard(model, mesh=peers, units=units, precision=precision, **setup.options)
             optimizer = AdamW(model.parameters(), state=setup.state, max_grad_norm=1.0)
-            if (head := head_of(model)) is not None:
+            if (head := head_of(model)) is not None and not isinstance(head, nn.Identity):
                 head.register_forward_hook(
                     lambda _, __, output: device.label(find_tensors(output), Kind.LOGITS)
                 )
@@ -119,26 +131,23 @@ class Rehearsal:
 
             with device, AsOnCuda(self.card):
                 # The first step makes the optimizer's state, and teaches the schedule its order.
-                backward(_loss(model, batch))
+                _train(model, batch, setup, tape, 1, 1)
                 optimizer.step()
                 optimizer.zero_grad()
                 for marks in double.marks:
                     marks.forget()
                 tape.restart()
-                laps = []
-                for _ in range(min(setup.parts, 2)):  # Later parts are like the second.
-                    backward(_loss(model, batch))
-                    laps.append(len(tape.entries))
-                    for marks in double.marks:
-                        marks.extend()
+                count = min(setup.parts, in_flight + 1)  # The rest are like the one between laps.
+                laps = _train(model, batch, setup, tape, min(in_flight, count), count)
+                for marks in double.marks:
+                    marks.extend()
                 _label(device, double, optimizer, setup.options["offload"])
                 optimizer.step()
                 laps.append(len(tape.entries))
 
         memory, (*parts, whole) = tape.replay(laps)
-        more = max(0, setup.parts - 2)
-        sums = zip(whole, parts[0], parts[-1], strict=True)
-        totals = Totals(*(total + more * (second - first) for total, first, second in sums))
+        sums, more = zip(whole, parts[0], parts[-1], strict=True), setup.parts - count
+        totals = Totals(*(total + more * (end - start) for total, start, end in sums))
         (runtime,) = runtimes_in(model, "plan")
         copies = {path: double.copies.get(module, 1) for path, module in model.named_modules()}
         on_host, listed = memory.pop(Kind.HOST), list_units(runtime.units, copies)
@@ -149,6 +158,28 @@ class Rehearsal:
             with device:
                 return batch_for(self._model, -(-setup.rows // setup.parts), self._seq_len)
         return map_tensors(lambda t: device.upload(t).requires_grad_(t.requires_grad), self._inputs)
+
+
+def _train(
+    model: nn.Module, batch: Any, setup: Setup, tape: Tape, ahead: int, count: int
+) -> list[int]:
+    """Take `count` parts, as `tsharded train` or a pipeline stage does.
+
+    Returns where on the tape each forward ended, from number `ahead` on.
+    """
+    (runtime,) = runtimes_in(model, "plan")
+    runtime.keeping = setup.stages > 1
+    losses = deque(_loss(model, batch) for _ in range(ahead))
+    laps = [len(tape.entries)]
+    for left in reversed(range(count)):
+        with no_sync(model, replicas_only=setup.stages == 1) if left else nullcontext():
+            backward(losses.popleft())
+        if len(losses) < left:
+            losses.append(_loss(model, batch))
+            laps.append(len(tape.entries))
+    runtime.keeping = False
+    runtime.drop_recent()
+    return laps
 
 
 def _loss(model: nn.Module, batch: Any) -> torch.Tensor:

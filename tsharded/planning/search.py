@@ -7,6 +7,7 @@ from typing import Any
 
 from tsharded.planning.cards import GIB, Card
 from tsharded.planning.costs import NODE
+from tsharded.planning.pipeline import Pipeline
 from tsharded.planning.rehearsal import Outcome, Rehearsal, Setup
 from tsharded.planning.result import Alternative
 from tsharded.planning.tape import Kind
@@ -28,7 +29,9 @@ def fits(peak: int, card: Card) -> bool:
 
 
 class Search:
-    def __init__(self, rehearse: Rehearsal, setup: Setup, outcome: Outcome, splits: bool) -> None:
+    def __init__(
+        self, rehearse: Rehearsal | Pipeline, setup: Setup, outcome: Outcome, splits: bool
+    ) -> None:
         """`outcome` is that of `setup`. `splits` says whether a batch can be made smaller."""
         self._rehearse, self._setup, self._splits = rehearse, setup, splits
         self._outcomes = {frozenset[Any](): outcome}
@@ -66,7 +69,11 @@ class Search:
         small: Changes = {} if setup.state == "8bit" else {"state": "8bit"}
         if setup.precision.master != "bf16" and setup.precision.compute == "bf16":
             small["master"] = "bf16"
-        wanted = {"recompute": True, "reshard": True, "offload": True}
+        wanted = {
+            "recompute": True,
+            "reshard": True,
+            "offload": setup.replicas == setup.tensor == 1,
+        }
         flags = [{name: value} for name, value in wanted.items() if setup.options[name] != value]
         return [*flags, small] if small else flags
 
@@ -86,7 +93,8 @@ class Search:
     def _more_gpus(self, changes: Changes) -> Iterator[Changes]:
         """The fewest, by doubling."""
         card, world, last = self._rehearse.card, self._setup.world_size, changes
-        while (world := 1 << world.bit_length()) <= MOST_GPUS:
+        layout = self._setup.replicas * self._setup.tensor * self._setup.stages
+        while (world := layout << (world // layout).bit_length()) <= MOST_GPUS:
             memory, then = self._outcome(last).memory, self._changed(last)
             state = (memory[Kind.SHARDS] + memory[Kind.OPTIMIZER]) * then.world_size // world
             if not fits(state, card):  # It has no chance, so it is not worth a rehearsal.
@@ -103,9 +111,10 @@ class Search:
 
     def _spread(self, changes: Changes, world: int) -> Changes:
         """The batch stays as it is, until each GPU has only one row."""
-        result, rows = changes | {"world_size": world}, -(-self._setup.batch_size // world)
-        if self._splits and world > self._setup.batch_size:
-            result["batch_size"] = world
+        readers = replace(self._setup, world_size=world).readers
+        result, rows = changes | {"world_size": world}, -(-self._setup.batch_size // readers)
+        if self._splits and readers > self._setup.batch_size:
+            result["batch_size"] = readers
         if result.pop("accumulate", None) and rows > self._setup.accumulate:
             result["accumulate"] = rows
         return result
