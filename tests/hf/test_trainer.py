@@ -22,6 +22,9 @@ from tests.hf.support import (
 )
 from tests.models import build
 from tests.parity import assert_close
+from tests.scale.layouts import mesh_for
+from tests.scale.test_hybrid import counting_averages
+from tsharded.hooks import entry_of
 
 
 def train_alone(model, folder, extra=None, **options):
@@ -227,3 +230,12 @@ def test_transformers_still_has_each_method_that_is_overridden():
         for name, method in vars(kind).items():
             if inspect.isfunction(method) and name != "_adopt":
                 assert hasattr(transformers.Trainer, name), name
+
+
+@pytest.mark.ranks(2)
+def test_replicas_are_averaged_once_a_step(tmp_path):
+    model = sharded_llama(mesh=mesh_for(1, 2, 1, 1)["replica", "shard"])
+    with counting_averages() as averages:
+        ours = train(model, tmp_path)
+    assert averages.call_count == 4 * len(entry_of(model).runtime.units)
+    assert_same_logs(ours, reference())

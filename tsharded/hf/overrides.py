@@ -28,6 +28,12 @@ class Overrides(transformers.Trainer):
 
     # Gradients
 
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.accelerator.sync_gradients:
+            return super().training_step(model, *args, **kwargs)
+        with tsharded.no_sync(self.model, replicas_only=True):
+            return super().training_step(model, *args, **kwargs)
+
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         self.accelerator.unscale_gradients()
         return tsharded.clip_grad_norm_(model, self.args.max_grad_norm)
