@@ -5,6 +5,7 @@ from tsharded.checkpoint.full import full_state_dict, load_full_state_dict
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
 from tsharded.config import Precision
+from tsharded.monitor.stats import stats
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.norm import clip_grad_norm_
 from tsharded.planning.api import plan
@@ -26,4 +27,5 @@ __all__ = [
     "plan",
     "save",
     "shard",
+    "stats",
 ]

@@ -295,6 +295,10 @@ class NodeHook:
 _NOTHING = torch.empty(0, device="cpu")
 
 
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def running_backward() -> int | None:
     """A number for the innermost `backward` or `grad` that this thread is part of."""
     task = torch._C._current_graph_task_id()

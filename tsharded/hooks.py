@@ -19,6 +19,7 @@ from tsharded.guard import Structure, watch_steps
 from tsharded.marks import mark
 from tsharded.method import Method
 from tsharded.monitor.out_of_memory import explain
+from tsharded.monitor.ranges import forward_range
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
@@ -108,6 +109,8 @@ class Entry:
             if not missing:
                 return self._compute(method, args, kwargs, ())
             with ExitStack() as stack:
+                if _torch.profiling():
+                    stack.enter_context(forward_range(self.path))
                 calls = [_start(stack, Call.of_module(runtime, unit)) for unit in missing]
                 return self._compute(method, args, kwargs, calls)
         except RuntimeError as error:

@@ -14,7 +14,9 @@ from tsharded.cargo import Cargo
 from tsharded.config import Options
 from tsharded.gather import Gather
 from tsharded.monitor.memory import note_runtime
+from tsharded.monitor.meter import Meter
 from tsharded.monitor.out_of_memory import explain
+from tsharded.monitor.ranges import action_range
 from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded.reduce import Grads, Plan, Reduction
@@ -60,6 +62,7 @@ class Runtime:
         self._reduction: Reduction | None = None
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._recent: dict[Unit, Weights] = {}
+        self.meter = Meter(ranks)
         note_runtime(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -186,6 +189,7 @@ class Runtime:
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = Plan(list(totals), totals is grads, self.ranks, self._kernels)
         reduction = self._reduction_type(totals, plan, accumulate)
+        self.meter.reductions[plan] += 1
         self._run(self._schedule.gradients_ready(unit.index), reduction, (unit, plan))
         return reduction
 
@@ -204,8 +208,13 @@ class Runtime:
             try:
                 if news is not None:
                     self.voice.announce(actions, *news)
+                profiling = _torch.profiling()
                 for action in actions:
-                    self._handlers[action.verb](self, action, subject)
+                    if profiling:
+                        with action_range(action, self.units):
+                            self._handlers[action.verb](self, action, subject)
+                    else:
+                        self._handlers[action.verb](self, action, subject)
             except BaseException as error:  # Most likely out of memory; the caller may go on.
                 explain(error, [self])
                 self._abandon()
@@ -221,6 +230,7 @@ class Runtime:
             unit, cargo, weights, self.ranks, self._kernels
         )
         gather.pack(self._shards(cargo))
+        self.meter.gathers[cargo] += 1
         self._events[action[:2]] = self._streams.mark()
 
     def _gather(self, action: Action, _: Any) -> None:
@@ -250,7 +260,10 @@ class Runtime:
         self._reduction = None
 
     def _wait(self, action: Action, _: Any) -> None:
+        start = self.meter.clock.now() if action.stream is Stream.COMPUTE else None
         self._streams.wait(action.stream, self._events.pop((action.after, action.unit)))
+        if start is not None:
+            self.meter.clock.add(action.after, start)
 
     def _abandon(self) -> None:
         """Let all buffers go, once no collective uses them, and start the schedule afresh."""

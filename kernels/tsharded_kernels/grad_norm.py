@@ -1,6 +1,7 @@
 """Gradient norm: the sum of squares of a list of tensors, which is also the non-finite check."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -44,22 +45,43 @@ def _sum_squares(
 KERNEL = Kernel(_sum_squares)
 
 
-def sum_squares(grads: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+class Squares(NamedTuple):
+    """The terms of a sum of squares. They show which tensor made it infinite."""
+
+    grads: Sequence[torch.Tensor]
+    sums: torch.Tensor
+    block: int | None  # The elements in each term, or None for a whole tensor.
+
+    def lengths(self) -> list[int]:
+        """How many terms each tensor has."""
+        return [-(-grad.numel() // self.block) if self.block else 1 for grad in self.grads]
+
+
+def sum_squares(
+    grads: Sequence[torch.Tensor], device: torch.device, trail: list[Squares] | None = None
+) -> torch.Tensor:
     """The sum of squares of tensors of one floating dtype, in fp32, as an fp64 scalar.
 
     It is not finite if an element is not, or if squares overflow fp32 (from about 1e19).
+    Its terms are appended to `trail`.
     """
     counts = list(map(torch.Tensor.numel, grads))
     sums = torch.empty(KERNEL.programs(device, counts), dtype=torch.float32, device=device)
     check_flat(grads, grads[0].dtype, device)
     columns = zip(map(torch.Tensor.data_ptr, grads), counts, strict=True)
     KERNEL(device, zip(counts, columns, strict=True), sums, CODES[grads[0].dtype])
+    if trail is not None:
+        trail.append(Squares(grads, sums, KERNEL.tiling_on(device).block))
     return sums.sum(dtype=torch.float64)
 
 
-def sum_squares_twin(grads: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for grad in grads:
+def sum_squares_twin(
+    grads: Sequence[torch.Tensor], device: torch.device, trail: list[Squares] | None = None
+) -> torch.Tensor:
+    sums = torch.zeros(len(grads), dtype=torch.float64, device=device)
+    for index, grad in enumerate(grads):
         for (chunk,) in flat_chunks(grad):
-            total += chunk.float().square().sum()
-    return total
+            sums[index].add_(chunk.float().square().sum())
+    if trail is not None:
+        trail.append(Squares(grads, sums, None))
+    return sums.sum()

@@ -11,6 +11,7 @@ from tsharded.fp8.scales import Scaled, Scales
 from tsharded.fp8.weight import Fp8Memory
 from tsharded.layout import place
 from tsharded.param import Param, as_real
+from tsharded_kernels.fp8.pieces import Piece
 from tsharded_kernels.suite import Suite
 
 _E4M3 = torch.float8_e4m3fn
@@ -38,6 +39,11 @@ class Fp8Cargo(Cargo):
 
     def masters_changed(self) -> None:
         self._scales.expire(self._weights.values())
+
+    def pieces(self, device: torch.device, kernels: Suite) -> dict[Scaled, Piece]:
+        """Its fp8 weights with their scales, outside a gather. Every rank must call this."""
+        shards = {w: _torch.shard_in(w.param.master).to(device) for w in self._weights.values()}
+        return dict(zip(shards, self._scales.of(shards, kernels)[0], strict=True))
 
     def pack(self, shards: list[torch.Tensor], landings: Landings, kernels: Suite) -> None:
         def places(indices: Any) -> tuple[list[Any], list[torch.Tensor]]:

@@ -92,6 +92,7 @@ class _Linear(torch.autograd.Function):
         with _torch.unseen_by_checkpoints():
             right = layouts.get(inputs_first, quantizer.kernels)
             left, transposed = quantizer.input(x, layouts.path, saves)
+            layouts.weight.samples.take("input", x, left, None)
         if saves and transposed is not None:
             ctx.grain = transposed.grain
             ctx.save_for_backward(transposed.data, transposed.scales)

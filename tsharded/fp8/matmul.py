@@ -44,6 +44,7 @@ def gradients(
     inputs_first = layouts.weight.inputs_first
     right = None if shape is None else layouts.get(not inputs_first, quantizer.kernels)
     plain, transposed = cast(Any, quantizer.gradient(grad, right, x is not None))
+    layouts.weight.samples.take("gradient", grad, plain, transposed)
     grad_x = None if right is None else unpadded(matmul(plain, right), shape)
     if x is None:
         return grad_x, None

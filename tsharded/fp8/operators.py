@@ -59,6 +59,7 @@ def _multiply(
     if _torch.running_backward() is not None:
         layouts.weight.recomputed = True
     left = restored(quantized[0], quantized[1], quantizer.grain)
+    layouts.weight.samples.take("input", x, left, None)
     right = layouts.get(layouts.weight.inputs_first, quantizer.kernels)
     return unpadded(matmul(left, right, bias, quantizer.recipe.fast_forward), shape)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from tsharded import _torch
 from tsharded.layout import own_rows, rows_per_rank
+from tsharded.monitor.fp8_sample import Samples
 from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded_kernels.fp8.matrix import SIDE, Grain
@@ -23,6 +24,7 @@ class Scaled:
         self.param, self.grain = param, grain
         self.inputs_first = inputs_first  # Whether its rows are the layer's inputs, as in GPT-2.
         self.recomputed = False  # Whether a checkpoint ran its layer again in the last backward.
+        self.samples = Samples()
         rows, columns = param.shape
         own = own_rows(rows, ranks.rank, ranks.world)
         self.grid = grain.grid(rows, columns)

@@ -28,7 +28,8 @@ class Average:
         """`hand_over` is given the gradients that only other replicas had."""
         self.shards, self.hand_over, self._replicas = shards, hand_over, replicas
 
-    def pack(self, kernels: Suite) -> None:
+    def pack(self, kernels: Suite) -> int:
+        """Returns the bytes of the buffer."""
         device = self._replicas.device
         sizes = [as_real(_torch.shard_in(param.master)).numel() for param in self.shards]
         self._layout = pack(tuple(((size,), 4) for size in (*sizes, len(sizes))), 1)
@@ -36,6 +37,7 @@ class Average:
         terms = [None if shard is None else dense(shard) for shard in self.shards.values()]
         terms.append(flags_of(tuple(term is not None for term in terms), 1, device))
         kernels.grad_pack(terms, self._layout.spans, 1 / self._replicas.world, self._buffer[None])
+        return self._layout.size
 
     def reduce(self, async_op: bool) -> list[Any]:
         return [dist.all_reduce(self._buffer, group=self._replicas.group, async_op=async_op)]

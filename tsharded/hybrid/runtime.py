@@ -73,7 +73,7 @@ class HybridRuntime(Runtime):
 
         shards = {p: None if grad is None else _torch.local(grad) for p, grad in grads.items()}
         self._in_flight = Average(shards, hand_over, self.ranks.replicas)
-        self._in_flight.pack(self._kernels)
+        self.meter.averaged += self._in_flight.pack(self._kernels)
         self._events[action[:2]] = self._streams.mark()
 
     def _average(self, action: Action, _: Any) -> None:

@@ -101,15 +101,15 @@ def _describe(runtimes: Sequence["Runtime"], stepping: bool) -> str:
             advice.append("accumulating without no_sync keeps no whole gradients")
     if not any(getattr(each, "_in_8_bits", False) for each in optimizers_of(runtime)):
         advice.append("tsharded.AdamW(state='8bit') quarters the moments")
-    advice += _for_shards(options)
+    advice += _for_shards(options, replicated=runtime.ranks.replicas is not None)
     note = " The first three are in host memory." * options.offload
     return _words(held, f"{note} Activations are not counted.", advice)
 
 
-def _for_shards(options: Options) -> list[str]:
+def _for_shards(options: Options, replicated: bool = False) -> list[str]:
     precision = options.precision
     can_halve = precision.master == "fp32" and precision.compute != "fp16"
-    can_offload = torch.cuda.is_available() and not options.offload
+    can_offload = torch.cuda.is_available() and not (options.offload or replicated)
     more_ranks = "sharding over more ranks divides shards, gradients and optimizer state"
     return [*[_BF16_MASTERS] * can_halve, *[_OFFLOAD] * can_offload, more_ranks]
 

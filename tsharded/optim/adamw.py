@@ -12,6 +12,7 @@ from tsharded import _torch
 from tsharded.config import check_choice
 from tsharded.monitor.memory import note_optimizer, runtimes_of
 from tsharded.monitor.out_of_memory import explain
+from tsharded.monitor.skips import skips_of
 from tsharded.optim.norm import (
     Tensors,
     alike,
@@ -24,6 +25,7 @@ from tsharded.optim.norm import (
 from tsharded.optim.state import conformed, first_element, format_of, name_of
 from tsharded.param import as_real
 from tsharded.stages import pipeline_of
+from tsharded_kernels.grad_norm import Squares
 from tsharded_kernels.operands import Format, Operands, Settings
 
 # State is new or has been edited, or its parameter is unusual.
@@ -134,18 +136,21 @@ class AdamW(torch.optim.Optimizer):
             self.grad_norm = None
             return
 
-        norm = total_norm([(params, operands.grads) for params, operands, _ in work], stages)
+        batches = [(params, operands.grads) for params, operands, _ in work]
+        trail: list[Squares] = []
+        norm = total_norm(batches, stages, trail)
         factor = torch.ones_like(norm)
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = factor / scale.to(norm.device)
         self.grad_norm = (norm * factor).float()
         if self.max_grad_norm is not None:
             factor = factor * clip_factor(self.grad_norm, self.max_grad_norm)
-        skip = self.grad_norm.isfinite().logical_not().float()
+        skip = self.grad_norm.isfinite().logical_not()
         if (found_inf := getattr(self, "found_inf", None)) is not None:
-            skip = skip + found_inf.to(norm.device)
+            skip = skip.logical_or(found_inf.to(norm.device)).view(())
+        skips_of(self).note(skip, batches, trail)
 
-        factor = factor.float()
+        factor, skip = factor.float(), skip.float()
         for params, operands, settings in work:
             kernels = kernels_for(params[0])
             update = kernels.small_adamw if any(operands.form) else kernels.adamw

@@ -17,6 +17,7 @@ from tsharded.ranks import Ranks
 from tsharded.reduce import dense, placed_grad
 from tsharded.stages import pipeline_of
 from tsharded.weight import Gathered
+from tsharded_kernels.grad_norm import Squares
 from tsharded_kernels.suite import Suite, suite
 
 Tensors = list[torch.Tensor]
@@ -42,7 +43,9 @@ def alike(params: Tensors, kind: Callable[[torch.Tensor], Hashable]) -> list[Ten
 
 
 def total_norm(
-    batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]], stages: Ranks | None
+    batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]],
+    stages: Ranks | None,
+    trail: list[Squares] | None = None,
 ) -> torch.Tensor:
     """The 2-norm over all ranks and pipeline `stages`, in fp64.
 
@@ -57,7 +60,8 @@ def total_norm(
                 last, members = split, runs[split]
             members.append(grad)
         for split, members in runs.items():
-            by_split[split].append(kernels_for(params[0]).sum_squares(members, members[0].device))
+            kernels = kernels_for(params[0])
+            by_split[split].append(kernels.sum_squares(members, members[0].device, trail))
     sums = []
     for (mesh, placements), parts in by_split.items():
         sums.append(_sum(parts))

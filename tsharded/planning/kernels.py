@@ -81,7 +81,7 @@ class StandIns:
     def shard_amax(self, pieces: list[Piece], device: torch.device) -> None:
         self._move_all([piece.shard for piece in pieces])
 
-    def sum_squares(self, grads: Tensors, device: torch.device) -> torch.Tensor:
+    def sum_squares(self, grads: Tensors, device: torch.device, trail: Any) -> torch.Tensor:
         self._move_all(grads)
         return torch.empty((), dtype=torch.float64, device=device)
 

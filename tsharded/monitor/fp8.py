@@ -1,0 +1,60 @@
+"""For each fp8 layer, its scales and the share of values at either end of the format's range."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from tsharded.fp8.cargo import Fp8Cargo
+from tsharded.monitor.fp8_sample import tally
+from tsharded.runtime import Runtime
+from tsharded_kernels.fp8.pieces import Piece
+from tsharded_kernels.fp8.rounding import encode_twin
+from tsharded_kernels.suite import suite
+
+_SAMPLED = ("input", "gradient")
+_KINDS = ("weight", *_SAMPLED)
+
+
+def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
+    """Over all ranks, which must all call this. It asks the next step for new samples."""
+    cargoes = [unit.cargo for unit in runtime.units if isinstance(unit.cargo, Fp8Cargo)]
+    if not cargoes:
+        return {}
+    device = runtime.ranks.device
+    nothing = torch.tensor([0, 0, 0, -math.inf, -math.inf], dtype=torch.float64, device=device)
+    paths, tallies = [], []
+    for cargo in cargoes:
+        cargo.masters_changed()
+    for cargo in cargoes:
+        pieces = cargo.pieces(device, suite(runtime.options.kernels, device))
+        for weight, piece in pieces.items():
+            paths.append(weight.param.path.rpartition(".")[0])
+            tallies.append(_of_weight(piece) if len(piece.shard) else nothing)
+            tallies += [weight.samples.taken.pop(kind, nothing) for kind in _SAMPLED]
+            weight.samples.wanted.update(_SAMPLED)
+    counts, extremes = (part.contiguous() for part in torch.stack(tallies).split(3, dim=1))
+    for axis in runtime.ranks.crowd.axes:
+        if not axis.alone:
+            dist.all_reduce(counts, group=axis.group)
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, axis.group)
+    rows = iter(torch.cat([counts, extremes], dim=1).tolist())
+    return {path: {kind: _figures(*next(rows)) for kind in _KINDS} for path in paths}
+
+
+def _of_weight(piece: Piece) -> torch.Tensor:
+    values = F.pad(piece.shard.float(), (0, 0, piece.skip, 0))  # Zeros count for nothing.
+    codes = encode_twin(values * piece.grain.spread(piece.grid, *values.shape), torch.float8_e4m3fn)
+    return tally(values, codes, piece.grid)
+
+
+def _figures(
+    live: float, lost: float, topped: float, largest: float, negated_smallest: float
+) -> dict[str, float | None] | None:
+    if largest == -math.inf:
+        return None
+    scales = {"scale_min": -negated_smallest, "scale_max": largest}
+    finite = {name: scale if math.isfinite(scale) else None for name, scale in scales.items()}
+    return finite | {"underflow": lost / max(live, 1), "saturated": topped / max(live, 1)}
