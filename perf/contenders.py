@@ -40,7 +40,9 @@ def bare(model: Any) -> Step:
     return step
 
 
-def ours(model: Any, **options: Any) -> Step:
+def ours(model: Any, compiled: bool = False, **options: Any) -> Step:
+    if compiled:
+        _compile_blocks(model)
     tsharded.shard(model, units=model.model.layers, mesh=_mesh(model), **options)
     optimizer = tsharded.AdamW(model.parameters(), lr=LR, max_grad_norm=MAX_NORM)
 
@@ -65,9 +67,9 @@ def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False) -> Step:
         context = _use_te(model.model.layers)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     mesh = _mesh(model)
+    if compiled:
+        _compile_blocks(model)
     for block in model.model.layers:
-        if compiled:  # On a CPU, only the tracing is of interest.
-            block.compile(backend="inductor" if mesh.device_type == "cuda" else "aot_eager")
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     params = list(model.parameters())
@@ -82,6 +84,11 @@ def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False) -> Step:
         return loss
 
     return step
+
+
+def _compile_blocks(model: Any) -> None:
+    for block in model.model.layers:  # On a CPU, only the tracing is of interest.
+        block.compile(backend="inductor" if model.device.type == "cuda" else "aot_eager")
 
 
 def _use_te(blocks: nn.Module) -> Any:

@@ -31,6 +31,8 @@ def contenders() -> dict[str, Contender]:
     found: dict[str, Contender] = {BASELINE: fsdp2, "tsharded bf16": ours}
     found |= {f"tsharded bf16, {t}": partial(ours, transport=t) for t in ("packed", "direct")}
     found |= {f"tsharded {name}": partial(ours, precision=name) for name in FP8_FORMATS}
+    for name in ("bf16", "fp8"):
+        found[f"tsharded {name}, compiled"] = partial(ours, precision=name, compiled=True)
     rivals: dict[str, str | None] = {BASELINE: None}
     if find_spec("torchao"):
         rivals["FSDP2 + torchao fp8"] = "torchao"

@@ -20,10 +20,12 @@ from perf.memory import Live
 from tests.models import VOCABULARY, Block, Stack, loss_of, rows, task_loss
 from tests.parity import Pair, sharded, whole
 from tests.pool import DEVICE
+from tests.scale.layouts import Layout, Run, make_model
 from tsharded.gather import Gather
 from tsharded.weight import Gathered
 
 WIDTH, DEPTH = 32, 10  # Dynamo gives up on a function after eight compilations.
+PACKAGE = Path(tsharded.__file__).parent
 FORMATS = ["bf16", "fp8", "fp8-rowwise", "fp8-blockwise"]
 
 
@@ -102,6 +104,23 @@ def test_compiled_blocks_train_as_eager_ones(precision):
     (backend := Backend()).in_place(model.blocks)
     assert_same(train(model), train(eager))
     assert (backend.graphs, backend.runs) == (1, 2 * DEPTH)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [(Layout(tensor=2), "bf16"), (Layout(tensor=2), "fp8"), (Layout(stages=2), "bf16")],
+    ids=["tensor-bf16", "tensor-fp8", "pipeline-bf16"],
+)
+def test_compiled_blocks_under_other_kinds_of_parallelism(layout, precision):
+    eager, run = (Run(layout, make_model(WIDTH, 64), precision=precision) for _ in range(2))
+    (backend := Backend()).in_place(run.parts[0].layers.values())
+    graphs = []
+    for _ in range(2):
+        (loss, norm), expected = run.step(), eager.step()
+        assert (loss or 0, norm) == pytest.approx((expected[0] or 0, expected[1]), rel=0.01)
+        graphs.append(backend.graphs)
+    assert 1 <= graphs[0] == graphs[1] <= layout.stages  # Stages find shapes under `no_grad`.
 
 
 @pytest.mark.ranks(1)
@@ -372,8 +391,9 @@ def test_backward_inside_a_compiled_function_compiles_none_of_the_runtime():
     compiled = torch.compile(step, backend=Backend())
     with mock.patch.object(frames, "_compile", wraps=frames._compile) as compiles:
         pair.train(lambda model, batch: (compiled if model is pair.model else step)(model, batch))
-    folders = {Path(call.args[0].co_filename).parent for call in compiles.call_args_list}
-    assert folders == {Path(__file__).parent}
+    files = {Path(call.args[0].co_filename) for call in compiles.call_args_list}
+    assert Path(__file__) in files
+    assert not [file for file in files if file.is_relative_to(PACKAGE)], files
 
 
 @pytest.mark.ranks(1)

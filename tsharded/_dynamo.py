@@ -52,8 +52,7 @@ def _skip(function: F, below: Any) -> F:
 
 
 def operator_named(name: str) -> Callable[..., Any]:
-    """Makes an operator that the compiler calls as it is. It reads memory that no argument shows,
-    so a CUDA graph must not record it."""
+    """Makes an operator that the compiler calls as it is, and that no CUDA graph records."""
     tags = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
     return torch.library.custom_op(f"tsharded::{name}", mutates_args=(), tags=tags)
 

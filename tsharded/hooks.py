@@ -17,7 +17,7 @@ from tsharded.call import Call
 from tsharded.casts import DTYPES, call_in_fp32, has_statistics, input_cast, is_torch_layer
 from tsharded.guard import Structure, watch_steps
 from tsharded.marks import mark
-from tsharded.method import Method
+from tsharded.method import Method, stand_before
 from tsharded.monitor.out_of_memory import explain
 from tsharded.monitor.ranges import forward_range
 from tsharded.nested import find_tensors, map_tensors
@@ -44,7 +44,7 @@ class Entry:
         compiles: compiled.Compiles,
     ) -> None:
         self.module, self.path, self.needs, self.runtime = module, path, tuple(needs), runtime
-        self._structure, self._compiles = structure, compiles
+        self._structure, self.compiles = structure, compiles
         self.running: str | None = None
         self.wrapped = False  # By torch.compile.
         precision = runtime.options.precision
@@ -85,8 +85,8 @@ class Entry:
         backward.end_failed(runtime)
         outermost = runtime.depth == 0
         if outermost:
-            for wrapper in self._compiles.look(self._structure.check()):
-                _stand_before(wrapper)
+            for wrapper in self.compiles.look(self._structure.check()):
+                stand_before(wrapper, entry_of(_dynamo.inside_wrapper(wrapper)))
             # Autograd orders nodes by a counter that each thread has to itself. With a GPU's own
             # thread, second-order graphs would run in an order that can differ between ranks.
             torch.autograd.set_multithreading_enabled(False)
@@ -96,10 +96,14 @@ class Entry:
             args, kwargs = map_tensors(lambda t: t.to(runtime.ranks.device), (args, kwargs))
         if self._cast is not None:
             args, kwargs = self._cast((args, kwargs), runtime.ranks.device, outermost)
-        if self._compiles.found:
+        if self.compiles.found:
             if self._makes_cache and name != "generate":
                 args, kwargs = caches.without_cache(self.module, args, kwargs)
-            method = partial(compiled.call, method, watcher, runtime.options.recompute)
+            # transformers' blocks have that attribute if they checkpoint themselves.
+            recomputes = runtime.options.recompute or vars(self.module).get(
+                "gradient_checkpointing"
+            )
+            method = partial(compiled.call, method, watcher, bool(recomputes))
 
         outer, self.running = self.running, name
         if outermost:
@@ -143,21 +147,6 @@ class Entry:
         if self._holds_weights:
             call.watch(self._reachable(output))
         return output
-
-    def run_watched(self, method: Method, args: Any, kwargs: Any, watcher: Any) -> Any:
-        """`run` under a compiled function, for a call that Dynamo did not trace."""
-        self._compiles.found = True
-        name, own = method.__name__, method.__wrapped__
-        if name != "forward":
-            return self.run(name, own, args, kwargs, watcher)
-        module = self.module
-        # Dynamo starts at neither our code nor torch's modules. A lone layer would gain nothing.
-        worth_it = _torch.own_children(module) or self.wrapped or _dynamo.compiled_call(module)
-        if worth_it and (method.hides or not self._may_keep_tensors):
-            own = partial(compiled.traced, type(module), own)
-        if self.running == _torch.CALL_METHOD:
-            return compiled.watched(watcher, own, args, kwargs)
-        return self.run(name, own, args, kwargs, watcher)
 
     def is_ready(self) -> bool:
         """Whether a call is within a pass, and has nothing to gather."""
@@ -216,14 +205,6 @@ class Entry:
 # Enough to describe most modules, and much quicker to test for than a tensor is.
 _NO_TENSORS = {bool, int, float, str, dict, OrderedDict, set, tuple, type(None)}
 _NO_TENSORS |= {Entry, Method, MethodType}
-
-
-def _stand_before(wrapper: nn.Module) -> None:
-    """Gather outside torch.compile's wrapper. Within it, a graph may have begun already."""
-    entry, hidden = entry_of(_dynamo.inside_wrapper(wrapper)), vars(wrapper)["forward"]
-    if entry is not None and getattr(hidden, "__name__", "") != _dynamo.COMPILED_CALL:
-        entry.wrapped = True
-        vars(wrapper)["forward"] = Method(entry, _dynamo.COMPILED_CALL, hidden)
 
 
 def _start(stack: ExitStack, call: Call) -> Call:

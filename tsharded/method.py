@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tsharded import _dynamo, _torch
-from tsharded.compiled import note_tracing
+from tsharded.casts import is_torch_layer
+from tsharded.compiled import note_tracing, traced, watched
 
 if TYPE_CHECKING:
     from tsharded.hooks import Entry
@@ -37,7 +39,7 @@ class Method:
             # Dynamo must not compile the runtime, so it looks away until the user's code runs.
             watcher = _dynamo.watch_with(None)
             try:
-                return entry.run_watched(self, args, kwargs, watcher)
+                return self._run_watched(args, kwargs, watcher)
             finally:
                 _dynamo.watch_with(watcher)
         if name == _torch.CALL_METHOD:
@@ -47,6 +49,20 @@ class Method:
         return entry.run(name, self.__wrapped__, args, kwargs)
 
     __code__ = __call__.__code__  # `module.compile()` takes only what has one.
+
+    def _run_watched(self, args: Any, kwargs: Any, watcher: Any) -> Any:
+        """A call under a compiled function that Dynamo did not trace."""
+        entry, name, own = self._entry, self.__name__, self.__wrapped__
+        entry.compiles.found = True
+        if name == "forward":
+            module = entry.module
+            # A lone layer would gain nothing, so it is compiled only if it was asked for.
+            wanted = _torch.own_children(module) or entry.wrapped or _dynamo.compiled_call(module)
+            if wanted and (self.hides or is_torch_layer(module)):  # Dynamo starts at neither.
+                own = partial(traced, type(module), own)
+            if entry.running == _torch.CALL_METHOD:
+                return watched(watcher, own, args, kwargs)
+        return entry.run(name, own, args, kwargs, watcher)
 
     def _trace(self, args: Any, kwargs: Any) -> Any:
         """All that this reads becomes a guard, so it must be the same for equal blocks."""
@@ -61,10 +77,20 @@ class Method:
         return entry.trace(lambda *args, **kwargs: method(module, *args, **kwargs), args, kwargs)
 
     def as_bound_method(self) -> Callable[..., Any]:
-        """For a `forward` in a module's dict. Of anything else there Dynamo guards the identity,
-        and then no two blocks share a compilation."""
+        """The form for a `forward` in a module's dict.
+
+        Of anything else there Dynamo guards the identity, so no two blocks would share a graph.
+        """
         shown = inspect.unwrap(self, stop=inspect.ismethod)
         return MethodType(_caller(shown.__func__), self) if inspect.ismethod(shown) else self
+
+
+def stand_before(wrapper: nn.Module, entry: "Entry | None") -> None:
+    """Gather outside torch.compile's `wrapper`. Within it, a graph may have begun already."""
+    hidden = vars(wrapper)["forward"]
+    if entry is not None and not isinstance(hidden, Method):
+        entry.wrapped = True
+        vars(wrapper)["forward"] = Method(entry, _dynamo.COMPILED_CALL, hidden)
 
 
 @cache

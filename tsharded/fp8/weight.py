@@ -89,6 +89,10 @@ class Fp8Weight(Gathered):
     def __tensor_unflatten__(inner: Any, settings: Any, shape: Any, strides: Any) -> "Fp8Weight":
         return Fp8Weight.around(inner["handle"], settings[0], shape, settings[1])
 
+    def _stable_hash_for_caching(self) -> str:
+        """The key of the compiler's cache on disk."""
+        return f"{self!r} on {self.device}, requires_grad={self.requires_grad}"
+
     @classmethod
     @_dynamo.skip_all
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
