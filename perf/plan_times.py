@@ -52,7 +52,6 @@ def beside_published(size: str, gpus: int, precision: str, compiled: bool, rate:
         batch_size=ROWS * gpus,
         precision=precision,
         recompute=size != "8B",
-        tensor=1 if size == "8B" else 8,
     )
     published = ROWS * TOKENS / rate
     return {

@@ -111,12 +111,18 @@ class Language(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50)
-        self.body = Block()
+        self.body = nn.Sequential(Block())
 
     def forward(self, tokens, how):
         hidden = self.body(self.embedding(tokens))
         if how == "called":
-            return self.head(hidden)
+            first = next(self.parameters())
+            assert (first.dtype, first.shape) == (hidden.dtype, (50, WIDTH))
+            return self.head(hidden + first.new_ones(WIDTH))
+        if how == "listed":
+            return self.head(hidden) * sum(
+                param.square().mean() for param in self.head.parameters()
+            )
 
         def fused(part):
             return F.linear(part, self.head.weight, self.head.bias)
@@ -127,14 +133,17 @@ class Language(nn.Module):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("how", ["called", "read", "reentrant", "checkpointed"])
+@pytest.mark.parametrize("how", ["called", "listed", "read", "reentrant", "checkpointed"])
 def test_a_head_outside_the_root_may_be_read_as_a_fused_loss_does(how):
     def step(model, batch):
         tokens = torch.arange(batch.step, 40, 3 + batch.rank, device=DEVICE)
         loss_of(model(tokens, how)).backward()
 
-    with mock.patch("tsharded.blocks.VOCABULARY_ELEMENTS", 100):
-        assert units_of(Language()) == ["", "embedding", "head"]
+    with mock.patch.multiple("tsharded.blocks", VOCABULARY_ELEMENTS=100, MIN_ELEMENTS=1):
+        model = Language()
+        assert units_of(model) == ["embedding", "head", "body.0"]
+        model.other = nn.Linear(WIDTH, 50)  # Each rank might call another.
+        assert units_of(model) == ["", "body.0"]
         pair = Pair(Language(), units="auto")
     pair.train(step)
     pair.model = copy.deepcopy(pair.model)
@@ -143,4 +152,4 @@ def test_a_head_outside_the_root_may_be_read_as_a_fused_loss_does(how):
     pair.check_gradients()
     assert isinstance(pair.model.head.weight, DTensor)
     # The embedding is not gathered for backward, and the head only if it is called or recomputed.
-    assert gather.call_count == (3 if how == "read" else 4)
+    assert gather.call_count == {"read": 4, "listed": 6}.get(how, 5)

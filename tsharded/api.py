@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded import _torch, guard, on_demand, te
+from tsharded import _torch, guard, on_demand, te, tensor_check
 from tsharded import recompute as recomputing
 from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
@@ -125,6 +125,7 @@ def shard(
         if has_statistics(module) or next(module.parameters(), None) is not None:
             Entry(module, path, [built[unit] for unit in plan.needs[module]], runtime, *checks)
     guard.guard_optimizers()
+    tensor_check.expect_step(runtime)
     watch_other_optimizers()
     if pretrained is not None:
         with while_sharding(model, options):

@@ -52,17 +52,23 @@ def find_parts(block: nn.Module) -> Iterator[nn.Module]:
 
 
 def find_ends(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """The large embeddings outside `blocks`, and the heads over their vocabularies, if untied."""
+    """A language model's embedding and head, if they are large and untied.
+
+    Any other table or head may serve only some batches, and so only some ranks.
+    """
     holders = Counter(id(p) for module in model.modules() for p in module.parameters(False))
-    layers = [module for module in _outside(model, set(blocks)) if module is not model]
-    sizes = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    outside = list(dict.fromkeys(_outside(model, set(blocks))))
+    pairs = [
+        (table, head)
+        for table in outside
+        if isinstance(table, nn.Embedding) and _size(table) >= VOCABULARY_ELEMENTS
+        for head in outside
+        if isinstance(head, nn.Linear) and head.out_features == table.num_embeddings
+    ]
     return [
         layer
-        for layer in dict.fromkeys(layers)
-        if isinstance(layer, nn.Embedding)
-        or (isinstance(layer, nn.Linear) and layer.out_features in sizes)
-        if _size(layer) >= VOCABULARY_ELEMENTS and _is_leaf(layer)
-        if all(holders[id(param)] == 1 for param in layer.parameters())
+        for layer in (pairs[0] if blocks and len(pairs) == 1 else ())
+        if _is_leaf(layer) and all(holders[id(param)] == 1 for param in layer.parameters())
     ]
 
 

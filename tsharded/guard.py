@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tsharded import _torch, agreement
+from tsharded import _torch, agreement, tensor_check
 from tsharded.config import Options
 from tsharded.crowd import Crowd
 from tsharded.master import Master, origin
@@ -161,6 +161,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
     check_gradients_complete(params)
     with _torch.no_torch_function():
         agreement.before_step(param for param in params if type(param) is Master)
+        tensor_check.before_step(params)
         # Neither kernels nor foreach operators on DTensors tell autograd of their writes.
         stepped = [param for param in params if type(param) is Master and param.grad is not None]
         torch.autograd.graph.increment_version(stepped)

@@ -9,10 +9,16 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from tsharded import _dynamo, _torch
+from tsharded import _dynamo, _torch, backward
 from tsharded.call import Call
+from tsharded.nested import map_tensors
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
+
+_DESCRIPTIONS = {
+    *("dtype", "device", "shape", "ndim", "size", "dim", "numel", "element_size"),
+    *("requires_grad", "is_floating_point", "is_cuda", "is_meta", "__hash__"),
+}
 
 
 class OnDemand(dict[str, Any]):
@@ -27,11 +33,59 @@ class OnDemand(dict[str, Any]):
                 _dynamo.break_graph()
             runtime, unit = self.owner
             # In backward only a recomputation has gradients on. A hook wants the master.
-            computing = _torch.running_backward() is None or torch.is_grad_enabled()
-            if runtime.depth and computing:
+            in_backward = _torch.running_backward() is not None
+            if torch.is_grad_enabled() if in_backward else runtime.depth:
+                if in_backward:
+                    backward.current(runtime)  # It may not have reached a unit yet.
                 # Nothing announces its uses in backward, so it is not tracked.
                 runtime.at_pass_end.callback(Call(runtime, unit, unit.exact, tracked=False).finish)
         return super().__getitem__(name)
+
+    @_dynamo.skip_all
+    def items(self) -> Any:
+        """What `parameters()` goes through. Most callers want only a dtype or a device."""
+        if self.owner is None or self.owner[1].user is not None:
+            return super().items()
+        if torch.compiler.is_dynamo_compiling():
+            _dynamo.break_graph()
+        runtime, unit = self.owner
+        if not runtime.depth or _torch.running_backward() is not None:
+            return super().items()
+        dtypes = {id(param.master): param.dtype for param in unit.params}
+        return [
+            (name, _Pending.of(self, name, master, dtypes[id(master)], runtime.ranks.device))
+            if id(master) in dtypes
+            else (name, master)
+            for name, master in super().items()
+        ]
+
+
+class _Pending(torch.Tensor):
+    """Describes a gathered weight, and gathers it only if its values are needed."""
+
+    _source: tuple[OnDemand, str]
+
+    @staticmethod
+    def of(
+        holder: OnDemand, name: str, master: torch.Tensor, dtype: torch.dtype, device: torch.device
+    ) -> "_Pending":
+        pending = torch.empty((), dtype=dtype, device=device).expand(master.shape).detach()
+        pending.requires_grad = master.requires_grad and not torch.is_inference_mode_enabled()
+        pending.__class__ = _Pending
+        vars(pending).update(_source=(holder, name))
+        return pending  # type: ignore[return-value]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def gathered(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor._source[0][tensor._source[1]] if type(tensor) is cls else tensor
+
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        if name in _DESCRIPTIONS or name.startswith("new"):
+            with _torch.no_torch_function():
+                return func(*args, **kwargs or {})
+        args, kwargs = map_tensors(gathered, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def prepare(modules: Iterable[nn.Module]) -> None:

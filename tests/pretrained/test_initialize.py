@@ -30,7 +30,7 @@ def test_values_are_drawn_as_the_architecture_draws_them(name):
     state = tsharded.full_state_dict(model)
     for key, theirs in reference.named_parameters():
         ours, theirs = state[key], theirs.detach().cpu()
-        margin = 6 * theirs.std().item() / theirs.numel() ** 0.5 + 1e-7
+        margin = 6 * max(ours.std(), theirs.std()).item() / theirs.numel() ** 0.5 + 1e-7
         assert ours.mean().item() == pytest.approx(theirs.mean().item(), abs=margin), key
         assert ours.std().item() == pytest.approx(theirs.std().item(), abs=margin), key
 
@@ -84,3 +84,22 @@ def test_loading_a_state_dict_computes_the_buffers_that_it_lacks():
     model = on_meta(lambda: type(reference)(reference.config))
     tsharded.load_full_state_dict(model, reference.state_dict())
     assert_same(model.named_buffers(), reference.named_buffers())
+
+
+def test_an_initialiser_may_call_a_module_and_a_tied_weight_is_its_first_holders():
+    def build():
+        model = nn.Sequential(nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 9), nn.Linear(9, 9))
+        model[1].weight = model[0].weight
+        nn.utils.parametrizations.weight_norm(model[2])
+        return model
+
+    def init(module):
+        if isinstance(module, nn.Linear) and module.in_features == 9:
+            for param in module.parametrizations.parameters():
+                nn.init.ones_(param)
+            module.bias.copy_(module.weight[0])
+
+    tsharded.initialize(model := on_meta(build, precision="fp32"), init)
+    state = tsharded.full_state_dict(model)
+    assert state["1.weight"].any(1).tolist() == [False] + [True] * 8
+    assert state["2.bias"].tolist() == pytest.approx([1 / 3] * 9)

@@ -185,3 +185,10 @@ def test_a_plain_module_loads_its_own_export(tmp_path):
         model = build()
     tsharded.shard(model, precision="fp32", weights=tmp_path)
     assert_same(tsharded.full_state_dict(model), tsharded.full_state_dict(source))
+
+
+def test_a_last_stage_finds_its_head_under_the_embeddings_name(tmp_path):
+    model = blank(Llama, saved(source := make("llama"), tmp_path))
+    model.model.embed_tokens = None
+    state = tsharded.full_state_dict(tsharded.shard(model, weights=tmp_path))
+    assert_close(state["lm_head.weight"], source.lm_head.weight, tolerance=0)

@@ -49,8 +49,9 @@ def test_trains_as_unsharded_and_exports_alone_or_merged(case, tmp_path):
     tsharded.export(tmp_path / "adapter", pair.model)
     assert_close(loss(peft.PeftModel.from_pretrained(make(name), tmp_path / "adapter")), expected)
     assert_close(loss(pair.model), expected)
-    with pytest.raises(OSError, match="a second time"):
-        tsharded.export(tmp_path / "adapter", pair.model, merge=True)
+    for folder, merge in [("adapter", True), ("merged", False)]:
+        with pytest.raises(OSError, match="applied on top"):
+            tsharded.export(tmp_path / folder, pair.model, merge=merge)
 
 
 @pytest.mark.parametrize("case", ["linear", "whole modules", "experts"])

@@ -5,13 +5,20 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import tsharded
 from tests.fp8.support import needs_fp8
 from tests.models import build, task_loss
 from tests.parity import assert_close, whole
 from tests.pool import DEVICE
+from tests.pretrained.support import blank, saved
 from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for, split
 from tsharded.fp8.weight import layouts_of
 
@@ -100,3 +107,27 @@ def test_a_mesh_that_overlaps_the_split_is_refused():
     with pytest.raises(ValueError, match="pass the dimensions to shard over"):
         tsharded.shard(model)
     dist.barrier()
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_norm_over_a_share_of_the_heads_must_be_in_the_plan(planned, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.Qwen3Config(vocab_size=101, tie_word_embeddings=True, **sizes, **heads)
+    saved(reference := hf.Qwen3ForCausalLM(config).to(DEVICE), tmp_path)
+    model, mesh = blank(hf.Qwen3ForCausalLM, tmp_path), mesh_for(1, 1, 2, 2)
+    plan = {f"{name}_proj": ColwiseParallel() for name in "qkv"} | {"o_proj": RowwiseParallel()}
+    if planned:
+        plan |= {f"{n}_norm": SequenceParallel(sequence_dim=2, use_local_output=True) for n in "qk"}
+    parallelize_module(model.model.layers[0].self_attn, mesh["tp"], plan)
+    parallelize_module(model.lm_head, mesh["tp"], ColwiseParallel(output_layouts=Replicate()))
+    tsharded.shard(model, mesh=mesh["shard"], precision="fp32", weights=tmp_path)
+    for each in (model, reference):
+        task_loss("llama", each, 0, 0).backward()
+    name, optimizer = "model.layers.0.self_attn.k_norm.weight", tsharded.AdamW(model.parameters())
+    if planned:
+        assert_close(whole(model.get_parameter(name).grad), reference.get_parameter(name).grad)
+        optimizer.step()
+    else:
+        with pytest.raises(RuntimeError, match=f"'{name}' has different gradients"):
+            optimizer.step()

@@ -66,7 +66,7 @@ class Transaction:
         if new:
             self._held.callback(_remove_if_empty, self.folder)
         for each in new:
-            _sync(each.parent)
+            sync(each.parent)
         if _holds_foreign_metadata(self.folder):
             raise FileExistsError(
                 errno.EEXIST, f"it holds a {METADATA} that tsharded did not write. Use another path"
@@ -83,7 +83,7 @@ class Transaction:
         }
         draft = self.folder / file_name(self.save_id, "manifest")
         write_file(draft, Manifest(self.save_id, files).dump())
-        _sync(self.folder)
+        sync(self.folder)
         draft.replace(self.folder / MANIFEST)  # This is the moment of the switch.
         self._tidy()
 
@@ -100,10 +100,10 @@ class Transaction:
             except DamagedCheckpoint:  # Someone may yet want to rescue the files that it named.
                 _delete(self.folder, lambda save_id: save_id == self.save_id)
                 return
-            _sync(self.folder)
+            sync(self.folder)
             with suppress(FileNotFoundError):
                 (self.folder / file_name(current, "metadata")).replace(self.folder / METADATA)
-                _sync(self.folder)
+                sync(self.folder)
         elif (self.folder / METADATA).exists():  # Likewise: only its manifest is lost.
             _delete(self.folder, lambda save_id: save_id == self.save_id)
             return
@@ -128,7 +128,7 @@ def remove(path: str | os.PathLike[str]) -> None:
         (folder / MANIFEST).unlink(missing_ok=True)
         if not foreign:
             (folder / METADATA).unlink(missing_ok=True)
-        _sync(folder)
+        sync(folder)
         _delete(folder, lambda _: True)
     if not Path(path).is_symlink() and folder != Path.cwd():
         _remove_if_empty(folder)
@@ -164,7 +164,7 @@ def _opened(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     with _opened(folder) as descriptor:
         try:
             os.fsync(descriptor)

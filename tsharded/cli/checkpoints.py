@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tsharded
 from tsharded.checkpoint.errors import DamagedCheckpoint
-from tsharded.checkpoint.folder import _sync as sync_folder
+from tsharded.checkpoint.folder import sync as sync_folder
 from tsharded.cli.errors import UserError, say, writing
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner

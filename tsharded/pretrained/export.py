@@ -25,6 +25,7 @@ from tsharded.pretrained.source import TOKENIZER_FILES, tokenizer_files
 from tsharded.pretrained.wholes import Whole, merged_wholes, of_all_stages, wholes_of
 
 FILE_BYTES = 2 * 10**9
+_MERGED = ".tsharded-merged"  # An empty file beside a model that has an adapter added in.
 
 State = dict[str, torch.Tensor]
 Batch = tuple[list[str], Callable[[State], State]]  # Keys that are gathered together, and renamed.
@@ -74,12 +75,17 @@ def export(
 
     stage = None
     try:
-        stage = team.first(partial(_make_stage, folder, merge))
+        stage = team.first(partial(_make_stage, folder, merge or not adapters.has_adapters(module)))
         if streams:
             _stream(base if merge else module, wholes, stage, team)
         else:
             _save_its_own_way(module, wholes, stage, team)
         team.first(partial(_add_tokenizer, base, tokenizer, stage, folder))
+        if merge:
+            team.first((stage / _MERGED).touch)
+        # One at a time, as a slow disk could keep the others waiting past a collective's timeout.
+        for file in team.first(lambda: [path for path in stage.rglob("*") if path.is_file()]):
+            team.first(partial(_flush, file))
         team.first(partial(_publish, stage, folder))
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise OSError(f"could not export the model to {folder}: {error}") from error
@@ -88,9 +94,12 @@ def export(
             shutil.rmtree(stage, ignore_errors=True)
 
 
-def _make_stage(folder: Path, merge: bool) -> Path:
-    if merge and (folder / "adapter_config.json").exists():
-        raise ValueError("it holds an adapter, which from_pretrained would apply a second time")
+def _make_stage(folder: Path, whole: bool) -> Path:
+    """`from_pretrained` applies any adapter that it finds beside a model."""
+    if whole and (folder / "adapter_config.json").exists():
+        raise ValueError("it holds an adapter, which would be applied on top. Use another folder")
+    if not whole and (folder / _MERGED).exists():
+        raise ValueError("it holds a merged model, to which this would be applied on top")
     folder.mkdir(parents=True, exist_ok=True)
     for left in folder.glob(".tsharded-export-*"):  # By a process that was killed.
         shutil.rmtree(left, ignore_errors=True)
@@ -207,15 +216,17 @@ def _add_tokenizer(base: nn.Module, tokenizer: Any, stage: Path, folder: Path) -
             shutil.copyfile(file, stage / file.name)
 
 
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def _publish(stage: Path, folder: Path) -> None:
     new = sorted(path for path in stage.rglob("*") if path.is_file())
-    for path in new:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
     # Old weights go first and the index comes last, so that no reader can get a mix of two models.
     if any(WEIGHT_FILES.fullmatch(path.name) for path in new):
         for old in sorted(folder.iterdir(), reverse=True):
-            if WEIGHT_FILES.fullmatch(old.name):
+            if WEIGHT_FILES.fullmatch(old.name) or old.name == _MERGED:
                 old.unlink()
     for path in sorted(new, key=lambda path: bool(WEIGHT_FILES.fullmatch(path.name))):
         target = folder / path.relative_to(stage)

@@ -2,12 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 from tsharded import _torch
+from tsharded.hooks import entry_of
 from tsharded.pretrained import _transformers, adapters
 from tsharded.pretrained.slots import Slot, holding, meta_like, slots_of
 
@@ -27,7 +29,8 @@ class Initializer:
     ) -> Iterator[dict[int, torch.Tensor]]:
         """For each group of the model's tensors in turn, whole new values by the old ones' ids."""
         paths = {id(self._tensors[slot]): path for path, slot in self._slots.items()}
-        with holding({slot: meta_like(tensor) for slot, tensor in self._tensors.items()}):
+        blanks = {slot: meta_like(tensor) for slot, tensor in self._tensors.items()}
+        with _ungathered(self._model), holding(blanks):
             for group in groups:
                 # By name, so that the stages of a pipeline draw what the whole model would.
                 name = paths[id(group[0])] if group else ""
@@ -38,7 +41,8 @@ class Initializer:
 
     def _compute(self, group: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         blanks = {id(tensor): self._blank(tensor) for tensor in group}
-        slots = {slot: blanks[id(old)] for slot, old in self._tensors.items() if id(old) in blanks}
+        # A tied tensor is set by its first holder alone, as an embedding's is.
+        slots = {s: blanks.pop(id(old)) for s, old in self._tensors.items() if id(old) in blanks}
         with holding(slots):
             given = {slot: (slot.get(), _torch.version(slot.get())) for slot in slots}
 
@@ -55,8 +59,9 @@ class Initializer:
         for path, slot in self._slots.items():
             if slot in slots and id(self._tensors[slot]) not in values:
                 raise ValueError(
-                    f"'{path}' is on the meta device, and nothing gives it values. Set it in its "
-                    "module's reset_parameters(), or build that module on a real device."
+                    f"'{path}' is on the meta device, and nothing gives it values. Build its "
+                    "module on a real device, or set it in the `init` of tsharded.initialize. "
+                    "For an adapter other than plain LoRA, use a base from from_pretrained."
                 )
         return values
 
@@ -88,6 +93,17 @@ class Initializer:
         inexact = like.is_floating_point() or like.is_complex()
         value = torch.nan if inexact else 0
         return torch.full(like.shape, value, dtype=like.dtype, device=self._device)
+
+
+@contextmanager
+def _ungathered(model: nn.Module) -> Iterator[None]:
+    """An initialiser may call a module, as reading a parametrized weight does."""
+    entries = filter(None, map(entry_of, model.modules()))
+    with ExitStack() as stack:
+        for unit in dict.fromkeys(unit for entry in entries for unit in entry.needs):
+            unit.install(SimpleNamespace(end=0), masters := list(unit.masters))
+            stack.callback(unit.uninstall, masters)
+        yield
 
 
 @contextmanager

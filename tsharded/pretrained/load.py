@@ -65,6 +65,12 @@ class Pretrained:
         self._folder, files = weight_files(self._source)
         stored = list_tensors(files)
         own = {name: slot.get() for name, slot in self._originals.items()}
+        # A pipeline's last stage has a head, but not the embedding that it is stored as.
+        declared = _transformers.declared_ties(self._base)
+        cut = {
+            name: leader for name, leader in declared.items() if name in own and leader not in own
+        }
+        own |= {leader: own[name] for name, leader in cut.items()}
         self._naming = _transformers.Naming(self._base, own)
         self._values: dict[str, Stored | _Converted] = {}
         self._unused: list[str] = []
@@ -82,6 +88,9 @@ class Pretrained:
                         [f"the parts of '{recipe.first}' do not fit: {error}"]
                     ) from error
                 self._values |= {k: _Converted(recipe, stored, k, v) for k, v in likes.items()}
+        for name, leader in cut.items():
+            if leader in self._values:
+                self._values.setdefault(name, self._values[leader])
 
     def _same(self, first: str, second: str) -> bool:
         one, other = self._values[first], self._values[second]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tsharded.pretrained.slots import Slot
+from tsharded.tensor_parallel import Split
 
 
 def tie_groups(slots: Mapping[str, Slot], declared: Mapping[str, str]) -> list[list[str]]:
@@ -46,11 +47,11 @@ def choose_sources(
 
 def retie(slots: Mapping[str, Slot], sources: Mapping[str, str]) -> None:
     """Give names one tensor if they have one source, and otherwise each its own."""
-    chosen: dict[tuple[str, bool], torch.Tensor] = {}
+    chosen: dict[tuple[str, bool, Split | None], torch.Tensor] = {}
     taken = set()
     for name, source in sources.items():
         old = slots[name].get()
-        key = source, old.requires_grad
+        key = source, old.requires_grad, Split.of(old)
         if key not in chosen:
             new = old
             if id(old) in taken:
