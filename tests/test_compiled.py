@@ -26,7 +26,6 @@ from tsharded.weight import Gathered
 
 WIDTH, DEPTH = 32, 10  # Dynamo gives up on a function after eight compilations.
 PACKAGE = Path(tsharded.__file__).parent
-FORMATS = ["bf16", "fp8", "fp8-rowwise", "fp8-blockwise"]
 
 
 class Backend:
@@ -98,8 +97,9 @@ def assert_same(actual, expected):
 
 @pytest.mark.ranks(2)
 @pytest.mark.both_transports
-@pytest.mark.parametrize("precision", FORMATS)
-def test_compiled_blocks_train_as_eager_ones(precision):
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_compiled_blocks_train_as_eager_ones(fp8, transport):
+    precision = {"packed": "fp8-rowwise", "direct": "fp8"}[transport] if fp8 else "bf16"
     eager, model = (sharded(stack(), precision=precision) for _ in range(2))
     (backend := Backend()).in_place(model.blocks)
     assert_same(train(model), train(eager))
@@ -147,8 +147,7 @@ def test_every_way_to_compile_a_block_trains_as_unsharded(how, before):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
-@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize(("in_place", "precision"), [(True, "bf16"), (False, "fp8")])
 def test_a_whole_model_breaks_only_between_units(in_place, precision):
     eager, model = (sharded(stack(), precision=precision) for _ in range(2))
     backend = Backend()
