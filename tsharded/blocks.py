@@ -80,7 +80,7 @@ def outermost(units: Sequence[nn.Module]) -> list[nn.Module]:
         for unit in units
         if not (_is_leaf(unit) and is_torch_layer(unit))
         if not any(
-            _is_list(module) and any(m in chosen and not _is_leaf(m) for m in module.children())
+            is_list(module) and any(m in chosen and not _is_leaf(m) for m in module.children())
             for module in unit.modules()
         )
     ]
@@ -100,7 +100,7 @@ def _is_leaf(module: nn.Module) -> bool:
 
 def _blocks(parent: nn.Module) -> Iterator[nn.Module]:
     children = _children(parent)
-    listed = _is_list(parent)
+    listed = is_list(parent)
     repeated = _repeated(children)
     shapes = Counter(_shapes(child) for child in children)
     for child in children:
@@ -125,7 +125,7 @@ def _children(module: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _is_list(module: nn.Module) -> bool:
+def is_list(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleDict):
         return all(key.isdigit() for key in module)
     return isinstance(module, nn.ModuleList | nn.Sequential)
@@ -140,7 +140,7 @@ def _repeated(siblings: list[nn.Module]) -> list[nn.Module]:
 
 def _holds_repeats(module: nn.Module) -> bool:
     children = _children(module)
-    return bool(_is_list(module) and _repeated(children)) or any(map(_holds_repeats, children))
+    return bool(is_list(module) and _repeated(children)) or any(map(_holds_repeats, children))
 
 
 def _shapes(module: nn.Module) -> tuple[tuple[int, ...], ...]:

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import tsharded
+from tests.fp8.support import needs_fp8
 from tests.parity import assert_close
 from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for
 from tsharded.gather import Gather
@@ -89,3 +90,9 @@ def test_misuse_is_refused(tmp_path):
     for call in (tsharded.save, tsharded.export):
         with pytest.raises(ValueError, match=r"two pipeline stages both have 'embedding.weight'"):
             call(tmp_path, unnamed)
+
+
+@needs_fp8
+def test_a_stage_without_the_head_has_all_its_layers_in_fp8():
+    (part,) = Run(Layout(stages=2, shards=2), make_model(32, 64), precision="fp8").parts
+    assert list(tsharded.bf16_layers(part)) == ([] if part.head is None else ["head"])

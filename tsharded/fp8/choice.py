@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tsharded import _torch
+from tsharded.blocks import is_list
 from tsharded.config import Precision
 from tsharded.partition import Partition
 from tsharded.recipes import Recipe, as_recipe, te_class_names
@@ -136,10 +137,10 @@ def _heads(model: nn.Module, layers: list[nn.Module], paths: dict[nn.Module, str
                 heads.append(declare(module))
             except (AttributeError, NotImplementedError):  # A model with no head.
                 pass
-        if isinstance(module, nn.ModuleList | nn.Sequential):
-            classes = [type(child) for child in module]
-            for child in module:
-                if isinstance(module, nn.ModuleList) or classes.count(type(child)) > 1:
+        if is_list(module):
+            classes = [type(child) for child in module.children()]
+            for child in module.children():
+                if not isinstance(module, nn.Sequential) or classes.count(type(child)) > 1:
                     in_blocks.update(below for below in child.modules() if below is not child)
     outside = [layer for layer in layers if layer not in in_blocks]
     heads += [layer for layer in outside if _HEAD.fullmatch(paths[layer].rpartition(".")[2])]

@@ -20,7 +20,7 @@ def _editable(model: nn.Module) -> Any:
 def tensor_part(model: nn.Module, ranks: int) -> nn.Module:
     """Split as the config's own plan says. The runtime takes each part for a plain parameter."""
     config = getattr(model, "config", None)
-    text = config.get_text_config() if hasattr(config, "get_text_config") else None
+    text = getattr(config, "get_text_config", lambda: None)()
     styles = getattr(text, "base_model_tp_plan", None) or {}
     heads = getattr(text, "num_key_value_heads", None) or getattr(
         text, "num_attention_heads", ranks
