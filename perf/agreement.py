@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from unittest import mock
 
@@ -19,6 +21,28 @@ from tsharded.agreement.ledger import Ledger
 
 def _say_nothing(*_: object, **__: object) -> None:
     """Far quicker to call than a mock."""
+
+
+def _in_checks(step: Callable[[], object], repeats: int) -> float:
+    """Milliseconds of each step that are spent inside the checks, timed directly."""
+    spent, depth = [0.0], [0]
+
+    def timed(function: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: object, **kwargs: object) -> None:
+            began, depth[0] = time.perf_counter(), depth[0] + 1
+            function(*args, **kwargs)
+            depth[0] -= 1
+            spent[-1] += 0 if depth[0] else time.perf_counter() - began
+
+        return call
+
+    with ExitStack() as stack:
+        for owner in Voice, Ledger:
+            stack.enter_context(mock.patch.object(owner, "announce", timed(owner.announce)))
+        for _ in range(repeats):
+            step()
+            spent.append(0.0)
+    return 1e3 * statistics.median(spent[:-1])
 
 
 def measure(block: str, layers: int, tokens: int, repeats: int) -> Row:
@@ -49,6 +73,7 @@ def measure(block: str, layers: int, tokens: int, repeats: int) -> Row:
         "at least": low,
         "at most": high,
         "% added": 100 * median / times[0].median().item(),
+        "ms inside the checks": _in_checks(lambda: step(batch), 5),
     }
 
 

@@ -9,12 +9,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import tsharded
 from tests.agreement.groups import Job
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair
+from tests.pool import DEVICE
 from tsharded.hooks import entry_of
 
 on_two_ranks = pytest.mark.ranks(2)
@@ -59,20 +61,21 @@ def test_one_rank_makes_a_copy_and_forks_workers():
 
 
 @on_two_ranks
-def test_a_steady_step_meets_once_and_nothing_grows():
-    job = Job(steps=3)
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+def test_a_steady_step_meets_once_at_most_and_nothing_grows(shape):
+    job = Job(steps=3, mesh=init_device_mesh(DEVICE, shape))
     ledger, store = ledger_of(job.model), dist.group.WORLD.get_group_store()
 
     def sizes():
         time.sleep(0.1)  # The last meeting's keys are deleted behind it.
-        came_last = entry_of(job.model).runtime.ranks.exchange(ledger.came_last)
+        came_last = entry_of(job.model).runtime.ranks.crowd.exchange(ledger.came_last)
         return sum(came_last), store.num_keys(), len(ledger._follows), threading.active_count()
 
     meetings, keys, history, threads = sizes()
     for _ in range(20):
         job.step()
     after = sizes()
-    assert after[0] == meetings + 20
+    assert after[0] == meetings + (0 if (DEVICE, shape) == ("cpu", (2,)) else 20)
     assert after[1] <= keys + 2
     assert after[2] == history
     assert ledger_of(Job(steps=1).model) is ledger

@@ -1,9 +1,9 @@
 """What this rank has done together with the others, as the training thread keeps it.
 
 A tag is expected to be followed by what followed it last time. All ranks share that history, so
-those that do the expected thing match, and go ahead without a word. Any other tag, and an
-optimizer's step, is a *meeting*: the rank issues nothing until all have come with the same tag.
-So two different collectives are never paired.
+those that do the expected thing match, and go ahead without a word. Any other tag is a
+*meeting*: the rank issues nothing until all have come with the same tag. So two different
+collectives are never paired.
 """
 
 import threading
@@ -64,7 +64,7 @@ class Ledger:
         return not self.closed and world is not None and world is dist.group.WORLD
 
     def announce(self, tag: Tag, meet: bool = False) -> None:
-        """Return once it is safe to do what `tag` says. Several steps in a row meet only once."""
+        """Return once it is safe to do what `tag` says. With `meet`, even if that is expected."""
         self.check()
         if self.closed:
             return

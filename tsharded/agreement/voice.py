@@ -112,16 +112,21 @@ def together(mesh: DeviceMesh, doing: str) -> None:
 
 
 def before_step(masters: Iterable[Any]) -> None:
-    """On a GPU the host runs ahead, so until here it may not know that a collective is stuck."""
+    """A step is a meeting, unless this rank has seen its reductions finish among all ranks.
+
+    It has not on a GPU, where the host runs ahead, nor along only one of a mesh's dimensions.
+    """
     if _ledgers:
         meshes = {id(mesh): mesh for mesh in map(attrgetter("device_mesh"), masters)}
-        for ledger in dict.fromkeys(filter(None, map(_ledger_of, meshes.values()))):
-            ledger.announce(_STEP, meet=True)
+        for mesh in dict.fromkeys(meshes.values()):  # Hashing a mesh is slow.
+            if ledger := _ledger_of(mesh):
+                ledger.announce(_STEP, meet=mesh.device_type != "cpu" or mesh.ndim > 1)
 
 
 def watched(mesh: DeviceMesh, doing: str) -> AbstractContextManager[None]:
     """For a `with` around a collective that is part of every step."""
-    if ledger := _ledger_of(mesh):
+    # Several in a row count as one, or what follows the last would be a surprise in every step.
+    if (ledger := _ledger_of(mesh)) and (ledger.fault or ledger.state[0].tag != Tag(doing)):
         ledger.announce(Tag(doing))
     return ledger or nullcontext()
 
