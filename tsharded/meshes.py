@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded import _torch, tensor_parallel
 from tsharded.ranks import Ranks, along
+from tsharded.restarts import fresh_part
 
 
 def find_ranks(model: nn.Module, mesh: DeviceMesh | None) -> Ranks:
@@ -110,7 +111,11 @@ def _local_gpu() -> int:
 
 
 def _start_group(backend: str) -> None:
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store, rank, world = next(dist.rendezvous("env://"))
+        store = fresh_part(store, rank, world)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
