@@ -1,6 +1,13 @@
 import pytest
 
+from tests.cli.launcher import warm_process
 from tests.models import VOCABULARY, build
+
+
+@pytest.fixture(scope="package")
+def warm():
+    with warm_process() as executor:
+        yield lambda function, *arguments: executor.submit(function, *arguments).result()
 
 
 @pytest.fixture(scope="session")

@@ -26,15 +26,15 @@ def _warm_up():
 
     torch.set_num_threads(1)
     launch.START_METHOD = "fork"
-    for name in ("AutoModelForCausalLM", "AutoTokenizer", "GPT2LMHeadModel"):
+    for name in ("AutoModelForCausalLM", "AutoTokenizer", "GPT2LMHeadModel", "LlamaForCausalLM"):
         getattr(transformers, name)
 
 
 class Launched:
-    def __init__(self, arguments, log):
+    def __init__(self, arguments, log, program):
         self._log = Path(log)
         self.process = multiprocessing.get_context("fork").Process(
-            target=_main, args=(arguments, log)
+            target=_main, args=(arguments, log, program)
         )
         self.process.start()
 
@@ -59,9 +59,10 @@ class Launched:
 
 
 @contextmanager
-def launched(arguments):
+def launched(arguments, program=None):
+    """By default, the program is `tsharded`."""
     with tempfile.NamedTemporaryFile() as log:
-        run = Launched(arguments, log.name)
+        run = Launched(arguments, log.name, program)
         try:
             yield run
         finally:
@@ -69,10 +70,15 @@ def launched(arguments):
             run.process.join()
 
 
-def _main(arguments, log):
+def lines(out):
+    file = out / "metrics.jsonl"
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def _main(arguments, log, program):
     from tsharded.cli.main import main
 
     sys.stdout = sys.stderr = Path(log).open("a", buffering=1)  # noqa: SIM115
     for stream in (1, 2):
         os.dup2(sys.stdout.fileno(), stream)
-    main(arguments)
+    (program or main)(arguments)

@@ -1,6 +1,7 @@
 """What `tsharded train` should do, in plain PyTorch."""
 
 import tempfile
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -21,8 +22,8 @@ def loss_of(model, rows):
     return F.cross_entropy(model(rows[:, :-1]).logits.transpose(1, 2), rows[:, 1:])
 
 
-def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, held=0):
-    """The trained model and its metrics. `factors` scale each step's rate."""
+def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, held=0, numbers=None):
+    """The model and its metrics. `factors` scale each step's rate, and `numbers` pick its batch."""
     model = model or load(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0)
@@ -30,7 +31,7 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
     with tempfile.TemporaryDirectory() as scratch:
         corpus = write_corpus(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
         held_out, rows = Rows(corpus, range(len(corpus))).split(held)
-        for step, factor in enumerate(factors, 1):
+        for step, factor in zip(numbers or count(1), factors, strict=False):
             loss = loss_of(model, rows.batch(step, batch, seed=0))
             loss.backward()
             metrics["loss"].append(loss.item())

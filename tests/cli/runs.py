@@ -3,7 +3,7 @@
 import io
 import json
 import signal
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from unittest import mock
 
 import torch
@@ -21,10 +21,14 @@ def command(model, data, out, *more):
     return list(map(str, ["train", *files, *sizes, *more]))
 
 
-def attempt(*arguments):
+def attempt(*arguments, draw=False):
     """The exit code or the error's message, and what rank 0 printed."""
+    from tsharded.cli.report import Report
+
     code, output = 0, io.StringIO()
-    with redirect_stdout(output), redirect_stderr(output):
+    # A picture takes longer than one of these runs.
+    drawing = nullcontext() if draw else mock.patch.object(Report, "draw")
+    with redirect_stdout(output), redirect_stderr(output), drawing:
         try:
             main(command(*arguments[:3], "--precision", "fp32", *arguments[3:]))
         except SystemExit as stop:
@@ -32,8 +36,8 @@ def attempt(*arguments):
     return code, on_first(output.getvalue)
 
 
-def run(*arguments, code=0):
-    actual, output = attempt(*arguments)
+def run(*arguments, code=0, draw=False):
+    actual, output = attempt(*arguments, draw=draw)
     assert actual == code, f"{actual}\n{output}"
     return output
 

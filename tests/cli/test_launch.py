@@ -10,18 +10,12 @@ import time
 import pytest
 import torch
 
-from tests.cli.launcher import launched, warm_process
+from tests.cli.launcher import launched, lines
 from tests.cli.reference import plain_run
 from tests.cli.runs import assert_same_run, command, metric, saved
 from tests.programs import ROOT, python
 
 KILLS = int(os.environ.get("TSHARDED_KILLS", 2))
-
-
-@pytest.fixture(scope="module")
-def warm():
-    with warm_process() as executor:
-        yield lambda function, *arguments: executor.submit(function, *arguments).result()
 
 
 def test_defaults_use_what_the_machine_has(llama, tmp_path):
@@ -46,11 +40,6 @@ def test_trains_under_torchrun_and_saves_on_its_sigterm(llama, data, tmp_path):
     expected = plain_run(llama, data)[1]["loss"]
     assert metric(tmp_path, "loss")[:4] == pytest.approx(expected, abs=1e-5)
     assert saved(tmp_path) == [f"step-{lines(tmp_path)}"]
-
-
-def lines(out):
-    file = out / "metrics.jsonl"
-    return file.read_text().count("\n") if file.exists() else 0
 
 
 def finish(arguments):

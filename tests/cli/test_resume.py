@@ -42,9 +42,9 @@ def files_up_to(size):
     """Writes fail as on a full disk, once the ranks have met: they do that through a file."""
     before, prepared = resource.getrlimit(resource.RLIMIT_FSIZE), launch.prepared
 
-    def limited(options):
+    def limited(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-        return prepared(options)
+        return prepared(*arguments)
 
     try:
         with mock.patch.object(launch, "prepared", limited):
@@ -190,7 +190,7 @@ def test_another_run_is_refused_by_name(llama, gpt2, data, tmp_path):
     assert f"other contents for --model {model}" in refusal(model, data, out, "--resume")
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)  # Several would keep writing to their store, which is a file.
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(gpt2, data, tmp_path):
     whole, out = tmp_path / "whole", tmp_path / "out"
     options = ["--resume", "--keep", 1]

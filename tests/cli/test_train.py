@@ -159,6 +159,8 @@ def test_bad_input_is_refused_before_any_rank_starts(llama, data, tmp_path):
         (["--eval-share", 0.99], "leaves none of the 10 rows"),
         (["--eval-share", 0.1, "--eval-data", data], "Give one"),
         (["--eval-every", 2], "needs held-out data"),
+        (["--nproc", 1, "--shard-size", 2], "do not make groups of --shard-size 2"),
+        (["--rollback", 1], "Add --save-every"),
     ]:
         assert message in refusal(llama, data, out, *options)
     assert not out.exists()
@@ -181,7 +183,9 @@ def test_a_bad_number_is_refused(tmp_path, option):
     assert f"argument {option[0]}: '{option[1]}' is not" in output
 
 
-@pytest.mark.parametrize("package", ["transformers", "peft"])
+@pytest.mark.parametrize("package", ["transformers", "peft", "tensorboard"])
 def test_says_what_to_install(tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    assert f"pip install {package}" in refusal("unused", None, tmp_path, "--lora", 2)
+    assert f"pip install {package}" in refusal(
+        "unused", None, tmp_path, "--lora", 2, "--tensorboard"
+    )

@@ -1,6 +1,7 @@
 """Real failures of the allocator, in each place where training asks for memory."""
 
 import sys
+import traceback
 from unittest import mock
 
 import pytest
@@ -27,6 +28,7 @@ def explained(work):
         too_much()
     with pytest.raises(KIND) as caught:
         work()
+    traceback.clear_frames(caught.tb)  # Until then, torch 2.11 keeps a failed checkpoint's hooks.
     assert type(caught.value) is type(plain.value)
     (message,) = caught.value.args
     assert message[:25] == str(plain.value)[:25]

@@ -23,7 +23,7 @@ class Checkpoints:
     def __init__(self, job: Job, learner: Learner, report: Report, team: Team) -> None:
         self._job, self._learner, self._report, self._team = job, learner, report, team
         self._partial = job.folder.checkpoints / ".partial"
-        self._saved = 0
+        self._saved = None if job.options.rollback else 0  # A rollback may need step 0.
 
     def save(self) -> None:
         """Save the present step, unless that has been done."""
@@ -34,18 +34,40 @@ class Checkpoints:
         extra = learner.state() | {"settings": self._job.settings}
         team.first(self._report.sync)
         team.first(self._clear_partial)
-        with writing(path):
+        with writing(path), team.watching("saving a checkpoint"):
             tsharded.save(self._partial, learner.model, learner.optimizer, extra=extra)
         team.first(self._publish, path)
         self._saved = learner.step
 
     def resume(self) -> None:
+        folder, team = self._job.folder, self._team
+        steps = team.first(folder.saved_steps)
+        if path := self._load_newest(steps):
+            team.first(say, f"Resuming from step {self._learner.step}, in {path}")
+        elif steps:
+            raise UserError(
+                f"no checkpoint in {folder.checkpoints} is whole. Restore one from a backup, or "
+                "choose another --out to start again."
+            )
+        else:
+            team.first(say, f"{folder.path} has no checkpoint yet, so the run starts at step 1.")
+
+    def go_back(self, steps: list[int]) -> bool:
+        """To the newest whole one of `steps`, if there is one. All later checkpoints go."""
+        if not self._load_newest(steps):
+            return False
+        saved = self._team.first(self._job.folder.saved_steps)
+        self._team.first(self._remove, [step for step in saved[::-1] if step > self._learner.step])
+        return True
+
+    def _load_newest(self, steps: list[int]) -> Path | None:
         folder, learner, team = self._job.folder, self._learner, self._team
         damaged: list[Path] = []
-        for step in reversed(team.first(folder.saved_steps)):
+        for step in reversed(steps):
             path = folder.checkpoint(step)
             try:
-                extra = tsharded.load(path, learner.model, learner.optimizer)
+                with team.watching("loading a checkpoint"):
+                    extra = tsharded.load(path, learner.model, learner.optimizer)
             except DamagedCheckpoint as error:
                 team.first(say, str(error))
                 damaged.append(path)
@@ -58,21 +80,26 @@ class Checkpoints:
             learner.restore(extra)
             self._saved = step
             team.first(_set_aside, damaged)
-            team.first(say, f"Resuming from step {step}, in {path}")
-            return
-        if damaged:
-            raise UserError(
-                f"no checkpoint in {folder.checkpoints} is whole. Restore one from a backup, or "
-                "choose another --out to start again."
-            )
-        team.first(say, f"{folder.path} has no checkpoint yet, so the run starts at step 1.")
+            return path
+        return None
 
     def _publish(self, path: Path) -> None:
         folder = self._job.folder
         with writing(path):
             self._partial.rename(path)
             sync_folder(folder.checkpoints)  # A power cut must not keep only the removals below.
-        for step in folder.saved_steps()[: -self._job.options.keep]:
+        options, learner, steps = self._job.options, self._learner, folder.saved_steps()
+        old = steps[: -options.keep]
+        if options.rollback:  # It needs the newest that is known to be good.
+            last_good = learner.spikes.last_good(learner.step)
+            needed = max((step for step in steps if step <= last_good), default=0)
+            old = [step for step in old if step < needed]
+        self._remove(old)
+
+    def _remove(self, steps: list[int]) -> None:
+        folder = self._job.folder
+        self._clear_partial()
+        for step in steps:
             with writing(folder.checkpoint(step)):
                 folder.checkpoint(step).rename(self._partial)
             self._clear_partial()

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +40,18 @@ class Folder:
         return self.path / "checkpoints"
 
     @property
+    def picture(self) -> Path:
+        return self.path / "run.png"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def _rollbacks(self) -> Path:
+        return self.path / "rollbacks.json"
+
+    @property
     def scratch(self) -> Path:
         """Holds nothing that cannot be made again."""
         return self.path / ".scratch"
@@ -58,7 +70,7 @@ class Folder:
     def saved_steps(self) -> list[int]:
         """Those that have a checkpoint, oldest first."""
         names = (path.name for path in self.checkpoints.glob("step-*"))
-        return sorted(int(name[5:]) for name in names if re.fullmatch("step-[1-9][0-9]*", name))
+        return sorted(int(name[5:]) for name in names if re.fullmatch("step-(0|[1-9][0-9]*)", name))
 
     def has_work(self) -> bool:
         """Whether it holds more than a run leaves before its first step."""
@@ -80,15 +92,42 @@ class Folder:
             ) from error
 
     def write_record(self, settings: dict[str, Any], exported: int) -> None:
-        record = {"format": FORMAT, "settings": settings, "exported": exported}
-        partial = self.scratch / self._record.name
-        with writing(self._record):
+        self._write(self._record, {"format": FORMAT, "settings": settings, "exported": exported})
+
+    def was_started_by(self, launchers: Sequence[str]) -> bool:
+        """Whether the run's last start was by one of them."""
+        with suppress(UserError):
+            return any(
+                one in launchers for one in self.read_record()["settings"].get("launchers", ())
+            )
+        return False
+
+    def read_rollbacks(self) -> list[dict[str, Any]]:
+        if not self._rollbacks.exists():
+            return []
+        try:
+            rollbacks = json.loads(self._rollbacks.read_bytes())
+            return [
+                each | {"to": int(each["to"]), "skipped": [int(each["skipped"][i]) for i in (0, 1)]}
+                for each in rollbacks
+            ]
+        except (OSError, ValueError, TypeError, LookupError) as error:
+            raise UserError(
+                f"{self._rollbacks} is damaged ({error}). Restore it, or remove it to skip nothing."
+            ) from error
+
+    def write_rollbacks(self, rollbacks: list[dict[str, Any]]) -> None:
+        self._write(self._rollbacks, rollbacks)
+
+    def _write(self, path: Path, record: Any) -> None:
+        partial = self.scratch / path.name
+        with writing(path):
             self.scratch.mkdir(exist_ok=True)
             with partial.open("w", encoding="utf-8") as file:
                 file.write(json.dumps(record, indent=2) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self._record)
+            partial.replace(path)
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:

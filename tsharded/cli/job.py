@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,26 +27,32 @@ class Job:
     rows: Rows
     held_out: Rows | None
     exported: int  # The step whose model is in the folder, or 0.
+    rollbacks: list[dict[str, Any]]  # Those of earlier starts.
 
 
 @contextmanager
-def prepared(options: Options) -> Iterator[Job | None]:
+def prepared(options: Options, launchers: Sequence[str] = ()) -> Iterator[Job | None]:
     """Claim the run's folder and tokenize the data into it. There is no job if the run is over.
 
-    One process does this for all ranks.
+    One process does this for all ranks. If one of the `launchers` has started the run before, this
+    is its restart, and resumes.
     """
     _check_options(options)
     label = re.sub(r"[^\w.-]+", "-", Path(options.model).name)
     folder = Folder(options.out or Path("runs") / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
+    for path in [options.out] if options.out else Path("runs").glob(f"{label}-*"):
+        if Folder(path).was_started_by(launchers):
+            options, folder = replace(options, resume=True), Folder(path)
     with folder.claimed(options.resume):
-        yield _prepare(options, folder)
+        yield _prepare(options, folder, launchers)
 
 
-def _prepare(options: Options, folder: Folder) -> Job | None:
+def _prepare(options: Options, folder: Folder, launchers: Sequence[str]) -> Job | None:
     record = folder.read_record() if folder.has_work() else None
     with loading(options.model):
         tokenizer, known = describe_model(options.model, options.seq_len)
         settings = settings_of(options, None)
+    settings["launchers"] = list(launchers)
 
     def check(digest: str | None) -> None:
         settings["digests"]["data"] = digest
@@ -65,6 +71,7 @@ def _prepare(options: Options, folder: Folder) -> Job | None:
             )
         return corpus
 
+    rollbacks = folder.read_rollbacks()
     # From the quickest check to the slowest.
     check(None)
     check(digest := survey(options.data))
@@ -96,7 +103,7 @@ def _prepare(options: Options, folder: Folder) -> Job | None:
         say("No --data given: training on Python's language reference.")
     for change in announcements(record["settings"], settings) if record else ():
         say(change)
-    return Job(options, folder, settings, tokenizer, rows, held_out, exported)
+    return Job(options, folder, settings, tokenizer, rows, held_out, exported, rollbacks)
 
 
 def _check_options(options: Options) -> None:
@@ -108,6 +115,10 @@ def _check_options(options: Options) -> None:
         raise UserError("--eval-every needs held-out data. Add --eval-data or --eval-share 0.05.")
     if options.lora and find_spec("peft") is None:
         raise UserError("--lora needs peft. Install it with `pip install peft`.")
+    if options.tensorboard and find_spec("tensorboard") is None:
+        raise UserError("--tensorboard needs tensorboard. Run `pip install tensorboard`.")
+    if options.rollback and not options.save_every:
+        raise UserError("--rollback needs checkpoints to go back to. Add --save-every.")
 
 
 def _has_steps_left(options: Options, folder: Folder, exported: int) -> bool:

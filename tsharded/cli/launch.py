@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import uuid
 from contextlib import ExitStack
@@ -11,10 +12,11 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tsharded.cli.errors import UserError
+from tsharded.cli.failures import Failures, end_with_torchrun
 from tsharded.cli.job import Job, prepared
 from tsharded.cli.options import Options
 from tsharded.cli.team import joined
@@ -30,13 +32,17 @@ def launch(options: Options) -> None:
         sys.exit(STOPPED)
 
 
+@record  # For torchrun's summary, which starts with the earliest error.
 def _run_as_rank(options: Options) -> bool:
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if options.nproc not in (None, ranks):
         raise UserError(f"torchrun started {ranks} ranks here. Leave out --nproc.")
     _check_gpus(ranks)
+    end_with_torchrun()
     with joined() as team, ExitStack() as claim:
-        job = team.first(claim.enter_context, prepared(options))
+        _check_groups(options, team.world)
+        launchers = sorted(set(filter(None, team.gather(_launcher()))))
+        job = team.first(claim.enter_context, prepared(options, launchers))
         finished = job is None or train(job, team)
         team.first(claim.close)  # torchrun ends all ranks as soon as one exits with a code.
     return finished
@@ -45,6 +51,7 @@ def _run_as_rank(options: Options) -> bool:
 def _start_ranks(options: Options) -> bool:
     ranks = options.nproc or torch.cuda.device_count() or 2
     _check_gpus(ranks)
+    _check_groups(options, ranks)
     # Otherwise every rank would take every core.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
     config = LaunchConfig(
@@ -63,16 +70,17 @@ def _start_ranks(options: Options) -> bool:
     # The launcher would log each failure that is reported below.
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    failures = Failures(START_METHOD)
     before = signal.signal(signal.SIGTERM, _pass_on)
     try:
-        with prepared(options) as job:
-            return job is None or elastic_launch(config, _rank)(job)[0]
+        with prepared(options) as job, failures.supervising():
+            return job is None or elastic_launch(config, _rank)(job, failures)[0]
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as failed:
         if failed.get_first_failure()[1].exitcode == -signal.SIGTERM:
             return False  # A rank defers the signal whenever it has something to save.
-        raise UserError(_first_failure(failed)) from None
+        raise UserError(failures.first(failed)) from None
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -84,8 +92,8 @@ def _pass_on(*_: object) -> None:
         rank.terminate()
 
 
-def _rank(job: Job) -> bool:
-    with job.folder.shared(), joined() as team:
+def _rank(job: Job, failures: Failures) -> bool:
+    with failures.reporting(), job.folder.shared(), joined() as team:
         return train(job, team)
 
 
@@ -98,13 +106,21 @@ def _check_gpus(ranks: int) -> None:
         )
 
 
-def _first_failure(failed: ChildFailedError) -> str:
-    rank, failure = failed.get_first_failure()
-    report = failure.message
-    if not isinstance(report, dict):
-        hint = " That usually means that the machine ran out of memory." * (failure.exitcode == -9)
-        return f"rank {rank} ended with exit code {failure.exitcode}.{hint}"
-    kind, _, message = report["message"].partition(": ")
-    if kind == UserError.__name__:
-        return message
-    return f"rank {rank} failed.\n{report['extraInfo']['py_callstack']}"
+def _check_groups(options: Options, ranks: int) -> None:
+    size = options.shard_size or ranks
+    if ranks % size:
+        raise UserError(
+            f"{ranks} ranks do not make groups of --shard-size {size}. Choose a divisor of {ranks}."
+        )
+    if options.offload and size < ranks:
+        raise UserError("--offload does not go with replicas. Leave out --shard-size.")
+
+
+def _launcher() -> str | None:
+    """Names the torchrun that started this rank, by the folder that it keeps for its attempts.
+
+    Its count of restarts would not do: a start that was refused somebody else's --out is restarted
+    too, and a node whose own ranks did not fail counts nothing.
+    """
+    logs, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
+    return f"{socket.gethostname()}:{logs}" if found else None

@@ -34,16 +34,18 @@ def build(options: Options, precision: str, team: Team) -> tuple[Any, tsharded.A
             "--master bf16 has fewer digits than --precision fp16. Choose another --precision, or "
             "save memory with --state 8bit alone."
         )
-    on_meta = team.sum(team.each(_has_plain_safetensors, options.model)) == team.world
+    on_meta = team.sum(team.each(_has_plain_safetensors, options.model), "files") == team.world
     model = team.each(_unsharded, options, on_meta)
     try:
         tsharded.shard(
             model.train(),
             precision=replace(as_precision(precision), master=options.master),
+            mesh=team.in_groups_of(options.shard_size),
             kernels=options.kernels,
             weights=options.model if on_meta else None,
             recompute=options.recompute,
             offload=options.offload,
+            timeout=options.timeout,
         )
     except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.
         raise UserError(str(error)) from error

@@ -15,6 +15,8 @@ class Options:
     model: str
     data: list[Path] | None
     nproc: int | None
+    shard_size: int | None
+    timeout: float | None
     steps: int
     seq_len: int
     batch_size: int
@@ -37,6 +39,8 @@ class Options:
     save_every: int | None
     keep: int
     resume: bool
+    rollback: int
+    tensorboard: bool
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +59,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "(default: the language reference that ships with Python)",
     )
     count("--nproc", None, "ranks (default: all GPUs, or 2 on a CPU)")
+    count("--shard-size", None, "shard in groups of N ranks, which are replicas (default: all)")
+    stuck = "give up on a rank that keeps the others waiting (default: as the process group does)"
+    add("--timeout", type=_below(math.inf, "600"), metavar="SECONDS", help=stuck)
     count("--steps", 100, "optimizer steps")
     count("--seq-len", 128, "tokens a row")
     count("--batch-size", 8, "rows a step, over all ranks together")
@@ -80,6 +87,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     count("--save-every", None, "steps between checkpoints (default: on SIGTERM and at the end)")
     count("--keep", 2, "checkpoints to keep")
     add("--resume", action="store_true", help="continue --out from its newest whole checkpoint")
+    count("--rollback", 0, "go back to a checkpoint after a loss spike, up to N times", least=0)
+    add("--tensorboard", action="store_true", help="also log to FOLDER/tensorboard")
 
 
 def _integer(least: int) -> Callable[[str], int]:

@@ -5,20 +5,23 @@ import math
 import os
 import resource
 from array import array
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from tsharded.cli.errors import writing
+from tsharded.cli.board import Board
+from tsharded.cli.errors import say, writing
+from tsharded.cli.job import Job
 
 
 class Report:
     """Only rank 0 calls its methods."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
-        self._path, self._device = path, device
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._job, self._path, self._device = job, job.folder.metrics, device
+        self._board: Board | None = None
         self._bar: tqdm[Any] | None = None
         self._losses = array("d")
         self._last: dict[str, Any] = {}
@@ -26,6 +29,8 @@ class Report:
 
     def open(self, step: int, steps: int) -> dict[str, Any]:
         """Cut the file back to `step`, and return that step's record if it is there."""
+        self.close()
+        self._losses, self._last = array("d"), {}
         with writing(self._path), self._path.open("a+b") as file:
             start = end = file.seek(0)
             for line in file:
@@ -36,13 +41,18 @@ class Report:
                     end = start + len(line)
                 start += len(line)
             file.truncate(end)
+        if self._job.options.tensorboard:
+            with writing(self._job.folder.tensorboard):
+                self._board = Board(self._job.folder.tensorboard, step)
         self._bar = tqdm(initial=step, total=steps, unit="step", dynamic_ncols=True)
         return self._last if self._last.get("step") == step else {}
 
-    def step(self, step: int, values: dict[str, float], tokens_per_second: float) -> None:
+    def step(
+        self, step: int, values: dict[str, float], tokens_per_second: float, stats: Any
+    ) -> None:
         memory = self._peak_memory()
         costs = {"tokens_per_second": round(tokens_per_second, 1), "peak_memory_bytes": memory}
-        self._write({"step": step} | _finite(values) | costs)
+        self._write({"step": step} | _finite(values) | costs | ({"stats": stats} if stats else {}))
         status = f"loss {values['loss']:.3f}, {tokens_per_second:,.0f} tokens/s"
         assert self._bar is not None
         self._bar.set_postfix_str(f"{status}, {memory / 2**30:.1f} GiB", refresh=False)
@@ -63,6 +73,23 @@ class Report:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+        if self._board is not None:
+            self._board.close()
+
+    def draw(self, title: str, rollbacks: list[int]) -> None:
+        """A picture that cannot be made is no reason for a run to fail."""
+        path = self._job.folder.picture
+        if not self._losses:
+            return
+        if find_spec("matplotlib") is None:
+            return say(f"{path} needs matplotlib. Install it with `pip install matplotlib`.")
+        from tsharded.cli.picture import draw
+
+        try:
+            with self._path.open("rb") as file:
+                draw(path, title, filter(None, map(_parse, file)), rollbacks)
+        except OSError as error:
+            say(f"Cannot write {path}: {error.strerror}.")
 
     def summary(self) -> str:
         count = max(1, len(self._losses) // 4)
@@ -77,6 +104,9 @@ class Report:
         with writing(self._path), self._path.open("ab") as file:
             self._remember(record, file.tell())
             file.write(json.dumps(record).encode() + b"\n")
+        if self._board is not None:
+            with writing(self._job.folder.tensorboard):
+                self._board.write(record["step"], {k: v for k, v in record.items() if k != "step"})
 
     def _remember(self, record: dict[str, Any], start: int) -> None:
         self._last, self._last_start = record, start

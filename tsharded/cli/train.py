@@ -3,7 +3,8 @@
 import shutil
 import time
 from collections import defaultdict
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 import tsharded
 from tsharded.cli.checkpoints import Checkpoints
@@ -11,7 +12,9 @@ from tsharded.cli.errors import UserError, advising_in_flags, say, writing
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner
 from tsharded.cli.report import Report
+from tsharded.cli.rollback import roll_back
 from tsharded.cli.team import Team
+from tsharded.cli.watch import check_drift, stats_if_due
 from tsharded.config import FP8_FORMATS
 
 
@@ -19,25 +22,36 @@ from tsharded.config import FP8_FORMATS
 def train(job: Job, team: Team) -> bool:
     """Returns whether the run finished. If not, a SIGTERM stopped it and it is saved."""
     options, folder = job.options, job.folder
-    learner, report = Learner(job, team), Report(folder.metrics, team.device)
+    learner, report = Learner(job, team), Report(job, team.device)
     checkpoints = Checkpoints(job, learner, report, team)
     team.first(_introduce, job, learner, team)
     if options.resume:
         checkpoints.resume()
     with team.deferring_sigterm():
         team.first(folder.write_record, job.settings, job.exported)
-        with closing(report):
-            stopped = _take_steps(job, learner, report, checkpoints, team)
-        if stopped:
-            checkpoints.save()
-            team.first(
-                say,
-                f"Stopped by SIGTERM and saved at step {learner.step} of {options.steps}. To go "
-                f"on, run the same command with --resume --out {folder.path}",
-            )
-        else:
-            _finish(job, learner, report, checkpoints, team)
+        with _drawing(job, learner, report, team):
+            with closing(report):
+                stopped = _take_steps(job, learner, report, checkpoints, team)
+            if stopped:
+                _stop(job, learner, checkpoints, team)
+            else:
+                _finish(job, learner, report, checkpoints, team)
     return not stopped
+
+
+@contextmanager
+def _drawing(job: Job, learner: Learner, report: Report, team: Team) -> Iterator[None]:
+    """At the end, unless an error has left the ranks out of step. A `UserError` is on all."""
+
+    def draw() -> None:
+        report.draw(_title(job, learner, team), [each["to"] for each in learner.rollbacks])
+
+    try:
+        yield
+    except UserError:
+        team.first(draw)
+        raise
+    team.first(draw)
 
 
 def _take_steps(
@@ -48,17 +62,35 @@ def _take_steps(
     last = team.first(report.open, learner.step, options.steps)
     if last and "eval_loss" not in last and (missing := learner.evaluate()):
         team.first(report.amend, missing)
+    if options.rollback:
+        checkpoints.save()  # The first steps need something to go back to.
+    tsharded.stats(learner.model)  # The first logged ones then cover steps alone.
     while not team.told_to_stop():
         if learner.step == options.steps:
             return False
         started = time.perf_counter()
         values = learner.take_step()
         speed = options.batch_size * options.seq_len / (time.perf_counter() - started)
-        team.first(report.step, learner.step, values | learner.evaluate(), speed)
+        stats = stats_if_due(options, learner, team, values["grad_norm"])
+        team.first(report.step, learner.step, values | learner.evaluate(), speed, stats)
+        check_drift(stats, learner.step)
+        if roll_back(job, learner, checkpoints, team):
+            team.first(report.open, learner.step, options.steps)
+            continue
         learner.check_progress()
         if options.save_every and learner.step % options.save_every == 0:
             checkpoints.save()
     return True
+
+
+def _stop(job: Job, learner: Learner, checkpoints: Checkpoints, team: Team) -> None:
+    check_drift(tsharded.stats(learner.model), learner.step)
+    checkpoints.save()
+    team.first(
+        say,
+        f"Stopped by SIGTERM and saved at step {learner.step} of {job.options.steps}. To go on, "
+        f"run the same command with --resume --out {job.folder.path}",
+    )
 
 
 def _finish(
@@ -87,20 +119,26 @@ def _finish(
 def _export(job: Job, learner: Learner, team: Team) -> None:
     folder, lora = job.folder, bool(job.options.lora)
     team.first(folder.write_record, job.settings, 0)  # If this is cut short, --resume repeats it.
-    with writing(folder.model):
+    with writing(folder.model), team.watching("exporting the model"):
         tsharded.export(folder.model, learner.model, tokenizer=job.tokenizer, merge=lora)
     if lora:
-        with writing(folder.adapter):
+        with writing(folder.adapter), team.watching("exporting the adapter"):
             tsharded.export(folder.adapter, learner.model, tokenizer=job.tokenizer)
     team.first(folder.write_record, job.settings, learner.step)
 
 
-def _introduce(job: Job, learner: Learner, team: Team) -> None:
+def _title(job: Job, learner: Learner, team: Team) -> str:
     ranks = f"{team.world} {team.device.type} rank{'s' * (team.world > 1)}"
+    if (size := job.options.shard_size or team.world) < team.world:
+        ranks += f" in groups of {size}"
+    return f"{job.options.model} in {learner.precision} on {ranks}"
+
+
+def _introduce(job: Job, learner: Learner, team: Team) -> None:
     rows = f"{len(job.rows):,} rows of data"
     if job.held_out:
         rows += f" and {len(job.held_out):,} held out"
-    print(f"{job.options.model} in {learner.precision} on {ranks}, {rows}", flush=True)
+    print(f"{_title(job, learner, team)}, {rows}", flush=True)
     if learner.precision not in FP8_FORMATS:
         return
     by_reason = defaultdict(list)

@@ -1,0 +1,135 @@
+"""Ranks that fail, die or stop, under our launcher and under torchrun."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from tests.cli.launcher import launched, lines
+from tests.cli.reference import plain_run
+from tests.cli.runs import after_step, command, metric
+from tests.pool import PATIENCE
+
+pytestmark = pytest.mark.cpu
+
+
+def assert_all_end(pids):
+    def runs(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + PATIENCE
+    while (left := list(filter(runs, pids))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert pids
+    assert not left
+
+
+def broken():
+    raise ValueError("the real cause")
+
+
+FAULTS = {
+    "raises": broken,
+    "killed": lambda: signal.raise_signal(signal.SIGKILL),
+    "stopped": lambda: signal.raise_signal(signal.SIGSTOP),
+}
+
+
+def with_fault(arguments, out, fault, kill_launcher=False):
+    """It strikes the last rank between the step's collectives and those of the command line."""
+    go = out.parent / "go"
+
+    def strike():
+        while not go.exists():
+            time.sleep(0.01)
+        FAULTS[fault]()
+
+    with after_step(2, strike), launched(arguments) as run:
+        run.wait_until(lambda: lines(out))
+        ranks = run.ranks()
+        go.touch()
+        if kill_launcher:
+            run.wait_until(lambda: ") T " in Path(f"/proc/{ranks[-1]}/stat").read_text())
+            run.process.kill()
+        code = run.exit_code()
+        assert_all_end(ranks)
+        return code, run.output
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("raises", ["rank 1 failed: ValueError: the real cause"]),
+        ("killed", ["rank 1 ended with exit code -9"]),
+        ("stopped", ["timed out after 5 s", "waited for rank 1", "not answering"]),
+    ],
+)
+def test_the_first_real_error_is_on_top_and_no_rank_is_left(
+    warm, llama, data, tmp_path, fault, words
+):
+    arguments = command(llama, data, tmp_path / "out", *["--timeout", 5] * (fault == "stopped"))
+    code, output = warm(with_fault, arguments, tmp_path / "out", fault)
+    assert code == 1
+    top = output.partition("tsharded train: ")[2].partition("\n")[0]
+    assert all(word in top for word in words), output
+    assert "Traceback" not in output.partition("tsharded train: ")[0]
+
+
+def test_a_killed_launcher_takes_a_stopped_rank_and_a_blocked_one_along(
+    warm, llama, data, tmp_path
+):
+    arguments = command(llama, data, tmp_path / "out")
+    assert warm(with_fault, arguments, tmp_path / "out", "stopped", True)[0] == -signal.SIGKILL
+
+
+def two_nodes(arguments, folder):
+    """The last rank is killed after step 3 of its first attempt."""
+    from torch.distributed.run import main as torchrun
+
+    import tsharded
+
+    def die_once():
+        if not (folder / "died").exists():
+            (folder / "died").write_text(f"{dist.get_rank()} {os.environ['GROUP_RANK']}")
+            signal.raise_signal(signal.SIGKILL)
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [
+        *("--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"),
+        *("--start-method=fork", "--run-path", str(Path(tsharded.__file__).parent / "__main__.py")),
+    ]
+    with (
+        after_step(3, die_once),
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"),
+        ExitStack() as stack,
+    ):
+        agents = [stack.enter_context(launched([*options, *arguments], torchrun)) for _ in range(2)]
+        return [agent.exit_code() for agent in agents], "".join(agent.output for agent in agents)
+
+
+def test_two_torchrun_agents_train_as_two_nodes_and_resume_after_a_restart(
+    warm, llama, data, tmp_path
+):
+    options = ["--shard-size", 2, "--save-every", 2, "--timeout", 10]
+    arguments = command(llama, data, tmp_path / "out", *options)
+    codes, output = warm(two_nodes, arguments, tmp_path)
+    assert codes == [0, 0], output
+    assert (tmp_path / "died").read_text() == "3 1"
+    assert "on 4 cpu ranks in groups of 2" in output
+    assert "Resuming from step 2" in output
+    expected = plain_run(llama, data)[1]["loss"]
+    assert metric(tmp_path / "out", "loss") == pytest.approx(expected, abs=1e-5)
