@@ -46,7 +46,8 @@ class Backlog:
                 continue
             if kept is None:
                 if param.master.grad is None:
-                    param.master.grad = torch.zeros_like(param.master)
+                    zeros = torch.zeros_like(_torch.local(param.master))
+                    param.master.grad = _torch.distribute_like(zeros, param.master)
                 total = grad.to_dense().to(_wide(param), copy=True)
                 entries[param] = _Kept(total, param.master.grad)
             else:

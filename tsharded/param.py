@@ -156,7 +156,9 @@ class Param:
             own = shard.new_empty(shard.shape, dtype=dtype)
         else:
             own = self.allocate(shard.shape, dtype).copy_(shard)
-        master: Any = nn.Parameter(self.distribute(own), like.requires_grad)
+        # As `nn.Parameter` would, but for a `detach` that DTensor plans anew for every shape.
+        master: Any = self.distribute(own).requires_grad_(like.requires_grad)
+        setattr(master, _torch.PARAMETER_MARK, True)
         vars(master).update(vars(like))
         vars(master).pop(REPLACED, None)
         for register, hook in _torch.grad_hooks(like):
