@@ -58,7 +58,9 @@ class Split:
         return self.placement.dim % len(self.shape) if isinstance(self.placement, Shard) else None
 
     def wrap(self, part: torch.Tensor) -> torch.Tensor:
-        return _Wrap.apply(part, self)
+        whole = _Wrap.apply(part, self)
+        vars(whole).update(vars(part))  # The master's attributes, and what makes it a parameter.
+        return whole
 
 
 class _Wrap(torch.autograd.Function):

@@ -58,6 +58,13 @@ def test_whole_states_and_edits_reach_each_ranks_part():
     torch.testing.assert_close(run.state(), state, rtol=0, atol=0, check_device=False)
 
 
+def test_a_gathered_split_weight_is_a_parameter_with_its_attributes():
+    model = Run(LAYOUT, make_model()).parts[0]
+    model.layers["0"].up.weight.role = "up"
+    with tsharded.gathered(model):
+        assert model.get_parameter("layers.0.up.weight").role == "up"
+
+
 @needs_fp8
 def test_a_tensorwise_scale_is_that_of_the_whole_weight():
     reference, scales = make_model(32, 64), {}
