@@ -357,3 +357,41 @@ def test_a_recomputation_sees_the_attributes_that_a_parameter_has_now():
         plain_step(model, batch)
 
     Pair(Stack(Gained())).train(step)
+
+
+class Finished(nn.Module):
+    """Returns its last block's output as it is, or with a last touch."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.gain = nn.ModuleList([Block(), Block()]), nn.Parameter(torch.ones(()))
+
+    def forward(self, x, touch):
+        x = self.blocks[1](self.blocks[0](x * self.gain))
+        return x * self.gain if touch else x
+
+
+def test_ranks_may_differ_in_what_a_unit_does_after_the_last_unit_inside_it():
+    def step(model, batch):
+        loss_of(model(batch.x, call=lambda block, x: block(x, batch.rank == 1))).backward()
+
+    Pair(Stack(Finished()), units=[Finished, Block]).train(step)
+
+
+class Skipped(Block):
+    def forward(self, x, skip):
+        return x.sin() if skip else super().forward(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_only_some_ranks_use_a_units_parameters_inside_gathered(reentrant):
+    def step(model, batch):
+        def call(block, x):
+            return checkpoint(block, x, batch.rank == 1, use_reentrant=reentrant)
+
+        with tsharded.gathered(model) if model is pair.model else contextlib.nullcontext():
+            loss = loss_of(model(batch.x, call=call))
+        loss.backward()
+
+    pair = Pair(Stack(Skipped(), Skipped()))
+    pair.train(step, steps=1)

@@ -176,3 +176,19 @@ def test_a_forward_inside_gathered_is_rerun_as_it_was_after_the_block(how, preci
     loss.backward()
     loss_of(plain(rows(width=16))).backward()
     torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+
+
+def test_a_graph_that_only_one_rank_still_holds_does_not_change_its_gathers():
+    kept = []
+
+    def step(model, batch):
+        unused = model(batch.x)
+        kept.append(unused if batch.rank == 0 else None)
+        del unused
+        loss = loss_of(model(batch.x))
+        for _ in range(2):
+            gc.collect()
+            loss.backward(retain_graph=True)
+
+    pair = Pair(Stack(Sandwich()), units=[Sandwich, Block], reshard=False, recompute=True)
+    pair.train(step, steps=1)

@@ -35,7 +35,7 @@ class Call:
         self.runtime, self.unit, self.cargo = runtime, unit, cargo
         self.start: float = next(_clock)
         self.end: float = math.inf
-        self._first_node = _torch.sequence_number()
+        self.first_node = _torch.sequence_number()
         self._hook: _torch.NodeHook | None = None  # During forward, once anything is watched.
         self._leaves: list[Gathered] | None = None  # While the call is open.
 
@@ -54,6 +54,10 @@ class Call:
                 self._anchor = _Gather.apply(self, self._of_trainable(self._installed), *masters)[0]
         unit.install(self, self._installed)
         self._first_use = _torch.sequence_number()
+        self._outer: Call | None = runtime.innermost
+        self._watched = False  # Once forward has ended, whether backward can open the call.
+        if tracked:
+            runtime.innermost = self
 
     @classmethod
     def of_module(cls, runtime: Runtime, unit: Unit) -> "Call":
@@ -76,7 +80,7 @@ class Call:
             # Changing a view in place drops the view's node, but never that of its base.
             base = _torch.view_base(tensor)
             for node in (tensor.grad_fn,) if base is None else (tensor.grad_fn, base.grad_fn):
-                if node is not None and _torch.node_number(node) >= self._first_node:
+                if node is not None and _torch.node_number(node) >= self.first_node:
                     self._hook = self._hook or _torch.NodeHook(self._open)
                     self._hook.add_to(node)
 
@@ -90,7 +94,7 @@ class Call:
     def secure(self, output: Any) -> Any:
         """`output`, made safe to use after the weights have gone."""
         if not self._weights.tracked:
-            return output
+            return self.tie_lent(output)
 
         def is_weight(tensor: torch.Tensor) -> bool:
             if _torch.is_plain(tensor):
@@ -99,9 +103,19 @@ class Call:
             return isinstance(tensor, Gathered) if part is None else is_weight(part)
 
         output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
-        tensors, anchor = find_tensors(output), self._anchor
+        tensors = find_tensors(output)
         if any(map(is_weight, tensors)):  # In an object that cannot be rebuilt.
             self._weights.pinned = True
+        return self._tie(output, tensors)
+
+    def tie_lent(self, output: Any) -> Any:
+        """What `secure` leaves to do for a module that was called inside `gathered`."""
+        if self._weights.tracked or not torch.is_grad_enabled():
+            return output
+        return self._tie(output, find_tensors(output))
+
+    def _tie(self, output: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        anchor = self._anchor
         if anchor is not None and not self._reaches(tensors, anchor.grad_fn):
             # Other ranks may have used a weight, and then this one must join their reduction.
             output = map_tensors(lambda t: _Tie.apply(t, anchor) if t.requires_grad else t, output)
@@ -109,7 +123,9 @@ class Call:
 
     def finish(self) -> None:
         """End the forward, whether or not it succeeded."""
-        installed, watched = self._installed, self._hook is not None
+        installed, self._watched = self._installed, self._hook is not None
+        if self._weights.tracked:
+            self.runtime.innermost = self._outer
         self.end, self._installed, self._anchor, self._hook = next(_clock), [], None, None
         if not self._weights.tracked and (
             nodes := range(self._first_use, _torch.sequence_number())
@@ -124,15 +140,15 @@ class Call:
                     memory.keep_edits(tensor)
         finally:
             self.unit.uninstall(installed)
-            self._let_go(watched)
+            self._let_go()
 
-    def _let_go(self, watched: bool) -> None:
+    def _let_go(self) -> None:
         runtime, unit = self.runtime, self.unit
         # The root's weights are the first that backward needs, and so are a recomputed unit's.
         keep = not runtime.options.reshard or not unit.path
         if runtime.depth and (keep or runtime.keeping or _torch.running_backward() is not None):
             runtime.keep_recent(unit, self._weights)
-        if not (keep and watched):
+        if not (keep and self._watched):
             runtime.release(unit, self._weights, self)
 
     def _reaches(self, tensors: Sequence[torch.Tensor], goal: Any) -> bool:
@@ -148,7 +164,7 @@ class Call:
             if (
                 node is not None
                 and node not in seen
-                and _torch.node_number(node) >= self._first_node
+                and _torch.node_number(node) >= self.first_node
             ):
                 seen.add(node)
                 yield node
@@ -161,6 +177,10 @@ class Call:
     def _open(self, _: Any) -> None:
         if self._leaves is not None:
             return
+        if self._outer is not None and self._outer._watched:
+            # It is first anyway, unless it returned this call's output as it was. That can
+            # differ between ranks, and the order of their gathers must not.
+            self._outer._open(None)
         task = backward.current(self.runtime)
         task.close_calls_after(self.end)
         self.runtime.acquire(self.unit, self._weights, self)

@@ -50,7 +50,7 @@ class Entry:
         precision = runtime.options.precision
         self._dtype = DTYPES[precision.compute]
         self._in_fp32 = has_statistics(module)
-        is_unit = not path or any(unit.path == path for unit in needs)
+        is_unit = self._is_unit = not path or any(unit.path == path for unit in needs)
         self._holds_weights = is_unit or any(True for _ in module.parameters(recurse=False))
         self._may_keep_tensors = not is_torch_layer(module)
         self._only_looks_up = type(module).forward is nn.Embedding.forward and is_unit
@@ -173,6 +173,10 @@ class Entry:
             output = method(*args, **kwargs)
         for call in calls:
             output = call.secure(output)
+        if self._is_unit or self.runtime.depth == 1:
+            for unit in self.needs:
+                if unit.user not in calls:
+                    output = unit.user.tie_lent(output)
         if calls and self._only_looks_up and self._is_unchanged():
             return output  # Its backward reads no weight, so nothing need gather for it.
         if (calls or self._holds_weights) and torch.is_grad_enabled():

@@ -77,6 +77,7 @@ class _Recomputed:
         # The graph will own `run`, so the live arguments must not stay in it: the block may add
         # its results to them.
         first, inputs, state = [(args, kwargs)], _copy((args, kwargs)), _State(self._block)
+        start = end = _torch.sequence_number()
 
         @_dynamo.skip_all
         def run(*_: torch.Tensor) -> Any:
@@ -84,12 +85,13 @@ class _Recomputed:
                 args, kwargs = first.pop()
                 return self.__wrapped__(*args, **kwargs)
             with state.restored():
-                return self._run_again(*_copy(inputs))
+                return self._run_again(range(start, end), *_copy(inputs))
 
         tensors = find_tensors([v for v in (*args, *kwargs.values()) if not is_cache(v)])
         read = [tensor for tensor in (*tensors, *state.shared) if not tensor.is_inference()]
         versions = list(map(_torch.version, read))
         output = checkpoint(run, *tensors, use_reentrant=False)
+        end = _torch.sequence_number()
         if versions != list(map(_torch.version, read)):
             raise RuntimeError(
                 f"'{self._path}' changed an input or a large buffer in place, so recompute=True "
@@ -97,11 +99,12 @@ class _Recomputed:
             )
         return output
 
-    def _run_again(self, args: Any, kwargs: Any) -> Any:
+    def _run_again(self, nodes: range, args: Any, kwargs: Any) -> Any:
         entry = entry_of(self._block)
         assert entry is not None
         below = filter(None, map(entry_of, self._block.modules()))
         entry.runtime.awaited = {unit for each in below for unit in each.needs}
+        entry.runtime.rerun_nodes = nodes
         # Backward has usually gathered the weights by now. If not, the entry does.
         return entry.run("forward", self.__wrapped__, args, kwargs)
 

@@ -50,6 +50,8 @@ class Runtime:
         self.keeping = False  # While set, gathered weights outlive their pass, as in a pipeline.
         self.lent: list[Unit] = []  # Inside `gathered`.
         self.awaited: set[Unit] = set()  # Gathered for a recomputation, and so for its backward.
+        self.rerun_nodes = range(0)  # The numbers of the nodes that its first run made.
+        self.innermost: Any = None  # The tracked call whose forward is running.
         self.at_pass_end = ExitStack()
         self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
         self._schedule = self._schedule_type()
@@ -110,8 +112,10 @@ class Runtime:
             self.drop_recent(but=unit)
         gathers = holder not in weights.holders and self._recent.get(unit) is not weights
         if gathers and unit in self.awaited and not self.options.reshard:
-            # The forward that is being recomputed still has them.
-            gathers = all(isinstance(other, Gather) for other in weights.holders)
+            # The forward that is being recomputed may still have them. No other holder counts,
+            # since it may have been collected as garbage on some ranks only.
+            starts = (getattr(other, "first_node", -1) for other in weights.holders)
+            gathers = not any(start in self.rerun_nodes for start in starts)
         number = _number(unit, weights.cargo)
         self._routes[number] = unit, weights.cargo
         self._run(self._schedule.unit_starts(number, gathers), weights, (unit, None))
