@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: train test lint gpu bench
+.PHONY: train test fuzz lint gpu bench
 
 # On a CPU a step takes seconds, so the run is shorter there.
 train: $(INSTALLED)
@@ -15,6 +15,9 @@ train: $(INSTALLED)
 
 test: $(INSTALLED)
 	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+fuzz: $(INSTALLED)
+	@SEEDS=$(or $(SEEDS),0:2000) $(BIN)/python -m pytest tests/randomised $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
