@@ -12,7 +12,6 @@ import torch
 from torch.optim import Optimizer
 
 from tsharded.master import origin
-from tsharded.same import Same
 from tsharded_kernels.grad_norm import Squares
 
 Batches = Sequence[tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # Parameters, gradients.
@@ -63,17 +62,17 @@ class _Stretch:
 
 class Skips:
     def __init__(self) -> None:
-        self._params = Same()
+        self._params: list[int] = []  # Their ids. torch will not swap a weakly referred tensor.
         self._open: list[_Stretch] = []  # The last goes on. The others' counts are on their way.
         self._last_bad: list[_Stretch] = []  # Of those that have been read, one at most.
         self._earlier = 0  # The skips in the rest.
 
     def note(self, skip: torch.Tensor, batches: Batches, trail: list[Squares]) -> None:
-        params = [param for batch, _ in batches for param in batch]
+        params = [id(param) for batch, _ in batches for param in batch]
         with torch.inference_mode(False):
-            if not (self._open and self._params.are(params) and self._open[-1].fits(trail)):
+            if not (self._open and self._params == params and self._open[-1].fits(trail)):
                 self._end_stretch()
-                self._params = Same(params)
+                self._params = params
                 self._open.append(_Stretch(batches, trail, skip.device))
         self._open[-1].note(skip, trail)
 
