@@ -3,6 +3,8 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -176,6 +178,16 @@ def test_a_forward_inside_gathered_is_rerun_as_it_was_after_the_block(how, preci
     loss.backward()
     loss_of(plain(rows(width=16))).backward()
     torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+
+
+def test_a_rerun_inside_a_rerun_of_a_forward_inside_gathered():
+    def step(model, batch):
+        with tsharded.gathered(model) if model is pair.model else nullcontext():
+            output = model(batch.x, call=partial(checkpoint, use_reentrant=True))
+        loss_of(output).backward()
+
+    pair = Pair(Stack(), units=[Block, nn.LayerNorm], recompute=True)
+    pair.train(step, steps=2)
 
 
 def test_a_graph_that_only_one_rank_still_holds_does_not_change_its_gathers():

@@ -39,6 +39,8 @@ class Call:
         self._hook: _torch.NodeHook | None = None  # During forward, once anything is watched.
         self._leaves: list[Gathered] | None = None  # While the call is open.
 
+        if runtime.rerun is not None and _torch.running_backward() is None:
+            runtime.rerun = None
         unit.check_held()
         self.trainable = unit.trainable()
         self._weights = runtime.weights_for(unit, cargo, tracked)
@@ -63,8 +65,11 @@ class Call:
     def of_module(cls, runtime: Runtime, unit: Unit) -> "Call":
         """The call that a module's forward starts."""
         if unit.untracked and (node := _torch.running_node_number()) is not None:
+            # A reentrant checkpoint makes new nodes, which may start reruns in their turn.
+            if runtime.rerun is None or node < runtime.rerun[1]:
+                runtime.rerun = node, _torch.sequence_number()
             for nodes, cargo in reversed(unit.untracked):
-                if node in nodes:
+                if node in nodes or runtime.rerun[0] in nodes:
                     # A checkpoint reruns a forward that had its weights from `gathered`. It needs
                     # them in the same format, and no hook would refill them if they were freed.
                     return cls(runtime, unit, cargo, tracked=False)
@@ -95,18 +100,17 @@ class Call:
         """`output`, made safe to use after the weights have gone."""
         if not self._weights.tracked:
             return self.tie_lent(output)
-
-        def is_weight(tensor: torch.Tensor) -> bool:
-            if _torch.is_plain(tensor):
-                return _torch.storage_id(tensor) in self._weights.storages
-            part = _torch.local(tensor) if isinstance(tensor, DTensor) else None
-            return isinstance(tensor, Gathered) if part is None else is_weight(part)
-
-        output = map_tensors(lambda t: t.clone() if is_weight(t) else t, output)
+        output = map_tensors(lambda t: t.clone() if self._is_weight(t) else t, output)
         tensors = find_tensors(output)
-        if any(map(is_weight, tensors)):  # In an object that cannot be rebuilt.
+        if any(map(self._is_weight, tensors)):  # In an object that cannot be rebuilt.
             self._weights.pinned = True
         return self._tie(output, tensors)
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        if _torch.is_plain(tensor):
+            return _torch.storage_id(tensor) in self._weights.storages
+        part = _torch.local(tensor) if isinstance(tensor, DTensor) else None
+        return isinstance(tensor, Gathered) if part is None else self._is_weight(part)
 
     def tie_lent(self, output: Any) -> Any:
         """What `secure` leaves to do for a module that was called inside `gathered`."""

@@ -51,6 +51,8 @@ class Runtime:
         self.lent: list[Unit] = []  # Inside `gathered`.
         self.awaited: set[Unit] = set()  # Gathered for a recomputation, and so for its backward.
         self.rerun_nodes = range(0)  # The numbers of the nodes that its first run made.
+        # The node that last reran a forward, and the number of the first node made since.
+        self.rerun: tuple[int, int] | None = None
         self.innermost: Any = None  # The tracked call whose forward is running.
         self.at_pass_end = ExitStack()
         self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
