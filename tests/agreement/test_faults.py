@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import tsharded
 from tests.agreement.groups import Job, kill_self, outcomes, shorten_timeout, stop_self
 from tests.models import rows
 from tests.pool import DEVICE
+from tsharded.agreement import _c10d
 from tsharded.hooks import entry_of
 
 
@@ -167,3 +169,16 @@ def go_on_alone(rank):
 
 def test_a_rank_may_outlive_the_others_and_their_store(tmp_path):
     assert outcomes(tmp_path, go_on_alone, tcp=True) == [None, None]
+
+
+def test_the_groups_on_a_gpu_are_aborted_at_the_same_time():
+    both = threading.Barrier(2, timeout=10)
+    backends = [mock.Mock(["abort"], abort=mock.Mock(side_effect=both.wait)) for _ in range(2)]
+    groups = [
+        mock.Mock(_device_types=[torch.device("cuda")], **{"_get_backend.return_value": backend})
+        for backend in backends
+    ]
+    with mock.patch.object(_c10d.distributed_c10d, "_world", mock.Mock(pg_names=groups)):
+        _c10d.abort_all()
+    assert [backend.abort.call_count for backend in backends] == [1, 1]
+    assert not both.broken

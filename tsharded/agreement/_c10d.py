@@ -1,5 +1,6 @@
 """What agreement needs of process groups, and torch has no public API for."""
 
+import threading
 from contextlib import suppress
 from datetime import timedelta
 from types import FrameType
@@ -63,19 +64,18 @@ def abort_all() -> None:
 
     torch's own function also forgets the groups, and then `destroy_process_group` raises.
     """
-    nccl = []
+    aborts = []
     for group in list(distributed_c10d._world.pg_names):
         for device in group._device_types:
             backend: Any = group._get_backend(device)
             if isinstance(backend, dist.ProcessGroupGloo):
                 _close_connections(backend)
-            elif hasattr(backend, "_group_start"):
-                nccl.append(backend)
-    if nccl:
-        nccl[0]._group_start()  # One at a time, the aborts could wait for each other.
-        for backend in reversed(nccl):
-            backend.abort()
-        nccl[0]._group_end()
+            elif device.type == "cuda":
+                # All at once: an abort can wait for a kernel that only another one would end.
+                aborts.append(threading.Thread(target=backend.abort, daemon=True))
+                aborts[-1].start()
+    for abort in aborts:
+        abort.join()
 
 
 def _close_connections(gloo: Any) -> None:
