@@ -182,3 +182,21 @@ def test_the_groups_on_a_gpu_are_aborted_at_the_same_time():
         _c10d.abort_all()
     assert [backend.abort.call_count for backend in backends] == [1, 1]
     assert not both.broken
+
+
+def disagree_with_a_slow_abort(rank):
+    job, done, abort_all = Job(), [], _c10d.abort_all
+
+    def slowly():
+        time.sleep(1)
+        done.append(abort_all())
+
+    slow = mock.patch.object(_c10d, "abort_all", slowly)
+    with slow, pytest.raises(RuntimeError, match="the ranks disagree") as caught:
+        job.step((0, 2) if rank else (2, 0))
+    assert done
+    raise caught.value
+
+
+def test_the_error_comes_after_the_abort(tmp_path):
+    assert_all(outcomes(tmp_path, disagree_with_a_slow_abort), "the ranks disagree")

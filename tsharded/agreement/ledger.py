@@ -21,6 +21,7 @@ from tsharded.agreement.verdict import FIRST, Mark, Tag
 
 _LOG = 4096  # More than a host can run ahead of its device.
 _HISTORY = 50_000  # Reached only by a program that keeps making new models.
+_ABORT_SECONDS = 30
 
 
 class Meeting(NamedTuple):
@@ -56,6 +57,7 @@ class Ledger:
         self.waited = 0.0
         self.fault: str | None = None
         self.failed = threading.Event()
+        self.aborted = threading.Event()
         self._failing = threading.Lock()
 
     @property
@@ -94,6 +96,7 @@ class Ledger:
                 f"rank {self.rank} was interrupted by {type(error).__name__} while it was "
                 f"{meeting.mark.tag.doing}, so it is out of step with the other ranks."
             )
+            self._await_abort()
             raise
         finally:
             self.busy -= 1
@@ -102,7 +105,13 @@ class Ledger:
 
     def check(self) -> None:
         if self.fault:
+            self._await_abort()
             raise RuntimeError(self.fault)
+
+    def _await_abort(self) -> None:
+        """A handler may destroy the groups. If NCCL's shutdown came first, it would never end."""
+        self.aborted.wait(_ABORT_SECONDS)
+        self.aborted.set()
 
     def fail(self, message: str) -> None:
         """For good. Any thread may call this, and the first message stands."""
@@ -131,6 +140,7 @@ class Ledger:
                 # The backend cannot say who or where. The watchdog bounds the wait for that.
                 self.broken = self.broken or str(error).partition("\n")[0][:200]
                 self.failed.wait()
+                self._await_abort()
                 raise RuntimeError(self.fault) from None
         finally:
             self.busy -= 1

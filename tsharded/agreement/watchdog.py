@@ -64,6 +64,7 @@ class Watchdog:
             # A thread that is blocked in a collective of the user's gets only the backend's error.
             _logger.error("tsharded, rank %d: %s", ledger.rank, ledger.fault)
             _c10d.abort_all()
+        ledger.aborted.set()
 
     def _device_waits(self) -> bool:
         event = self._ledger.device_done
