@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import os
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -97,6 +98,8 @@ def _whole_world(gpu: torch.device | None) -> DeviceMesh:
         torch.cuda.set_device(_local_gpu())
     elif gpu is not None:
         torch.cuda.set_device(gpu)
+    elif on_gpu and started and (bound := dist.group.WORLD.bound_device_id):  # type: ignore[union-attr]
+        torch.cuda.set_device(bound)  # The group takes no other GPU's tensors.
     elif on_gpu and "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
         torch.cuda.set_device(_local_gpu())
     if not started:
@@ -111,14 +114,18 @@ def _local_gpu() -> int:
 
 
 def _start_group(backend: str) -> None:
+    # Unless it is told, torch 2.16 binds NCCL to the GPU of the local rank, or else of the rank.
+    told = backend == "nccl" and "LOCAL_RANK" not in os.environ
+    gpu = torch.device("cuda", torch.cuda.current_device()) if told else None
+    start = partial(dist.init_process_group, backend, device_id=gpu)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store, rank, world = next(dist.rendezvous("env://"))
         store = fresh_part(store, rank, world)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+        start(store=store, rank=rank, world_size=world)
     elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend)
+        start()
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        start(store=dist.HashStore(), rank=0, world_size=1)
     # gloo's threads can abort a process that exits without this. NCCL's shutdown waits for the
     # other ranks, which would turn one rank's failure into a hang.
     if backend == "gloo" or dist.get_world_size() == 1:
