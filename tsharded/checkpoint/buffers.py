@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from tsharded.buffers import replace_buffers
-from tsharded.pretrained.first_values import Initializer
+from tsharded.pretrained.first_values import buffer_values
 
 
 def compute_buffers(model: nn.Module, device: torch.device) -> None:
@@ -14,5 +14,4 @@ def compute_buffers(model: nn.Module, device: torch.device) -> None:
         saved = set(map(id, model.state_dict(keep_vars=True).values()))
         empty = [buffer for buffer in empty if id(buffer) not in saved]
     if empty:
-        (values,) = Initializer(model, device).values([empty], seed=0)
-        replace_buffers(model, {buffer: values[id(buffer)] for buffer in empty})
+        replace_buffers(model, buffer_values(model, empty, device, seed=0))

@@ -95,6 +95,18 @@ class Initializer:
         return torch.full(like.shape, value, dtype=like.dtype, device=self._device)
 
 
+def buffer_values(
+    model: nn.Module,
+    buffers: Sequence[torch.Tensor],
+    device: torch.device,
+    seed: int,
+    init: Init | None = None,
+) -> dict[torch.Tensor, torch.Tensor]:
+    """Computed on the CPU, as `from_pretrained` does: a GPU rounds powers and sines otherwise."""
+    (values,) = Initializer(model, torch.device("cpu"), init).values([buffers], seed)
+    return {buffer: values[id(buffer)].to(device) for buffer in buffers}
+
+
 @contextmanager
 def _ungathered(model: nn.Module) -> Iterator[None]:
     """An initialiser may call a module, as reading a parametrized weight does."""

@@ -9,7 +9,7 @@ from tsharded.buffers import replace_buffers
 from tsharded.checkpoint.full import Contents
 from tsharded.hooks import runtimes_in
 from tsharded.param import Param
-from tsharded.pretrained.first_values import Init, Initializer
+from tsharded.pretrained.first_values import Init, Initializer, buffer_values
 from tsharded.ranks import Ranks
 
 
@@ -22,7 +22,7 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
     Args:
         init: Called for each module, children first, after the module's own initialiser: that of
             transformers, or `reset_parameters`. It is called again for each unit below the
-            module, with the other units' tensors on the meta device.
+            module, with the other units' tensors on the meta device. Buffers are set on the CPU.
     """
     ranks = Contents(model, "initialize").ranks
     empty = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]
@@ -42,15 +42,13 @@ def give_first_values(
     units = [unit for runtime in runtimes_in(model, "initialize") for unit in runtime.units]
     params = [[param for param in unit.params if id(param.master) in wanted] for unit in units]
     buffers = [buffer for buffer in model.buffers() if id(buffer) in wanted]
-    # Buffers have a turn of their own, which does not depend on the units.
-    groups: list[Sequence[torch.Tensor]] = [buffers, *([p.master for p in of] for of in params)]
+    groups = [[param.master for param in members] for members in params]
     seed = ranks.crowd.exchange(int(torch.randint(1 << 62, (), device="cpu")))[0]
 
     shards: dict[Param, torch.Tensor] = {}
-    filled: dict[torch.Tensor, torch.Tensor] = {}
+    filled = buffer_values(model, buffers, ranks.device, seed, init)
     turns = Initializer(model, ranks.device, init).values(groups, seed)
-    for members, values in zip([[], *params], turns, strict=True):
-        filled |= {buffer: values[id(buffer)] for buffer in buffers if id(buffer) in values}
+    for members, values in zip(params, turns, strict=True):
         shards |= {p: values[id(p.master)][p.box].to(p.home, copy=True) for p in members}
         values.clear()
     replace_buffers(model, filled)
