@@ -38,7 +38,7 @@ def reduce_scatter(
 def all_gather_each(
     wholes: list[torch.Tensor], parts: list[torch.Tensor], group: Any, async_op: bool
 ) -> list[Any]:
-    """Several all-gathers and their handles. NCCL runs them as one kernel."""
+    """Several all-gathers and their handles. One NCCL kernel, but in torch 2.16 one each."""
     # gloo's grouped gather would copy everything into one buffer and out again.
     if len(wholes) == 1 or not _groups_collectives(group, wholes[0].device):
         pairs = zip(wholes, parts, strict=True)
