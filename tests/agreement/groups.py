@@ -11,7 +11,15 @@ from torch import nn
 
 import tsharded
 from tests.models import Block, Stack, loss_of, rows
-from tests.pool import PATIENCE, _context, backend_for, prepare_process
+from tests.pool import DEVICE, PATIENCE, _context, backend_for, prepare_process
+
+# Ranks on one GPU talk through sockets, so NCCL notices one that is gone. torch would then ask the
+# store for dumps, sleep for a minute and end the process.
+LEFT_TO_US = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
 
 
 class Job:
@@ -22,6 +30,8 @@ class Job:
         self.optimizer = tsharded.AdamW(self.model.parameters())
         for _ in range(steps):
             self.step()
+        if DEVICE == "cuda":  # Or a rank that exits now would leave these steps unfinished.
+            torch.cuda.synchronize()
 
     def backward(self, path=(0, 1, 2)):
         loss_of(self.model(rows(0, dist.get_rank()), path)).backward()
@@ -87,6 +97,7 @@ def outcomes(folder, program, *arguments, world=2, lost=(), tcp=False):
 def _run(pipe, place, program, arguments):
     rank, world, backend, folder, port = place
     prepare_process(rank, world)
+    os.environ.update(LEFT_TO_US)
     torch.manual_seed(0)
     if port is None:
         store = dist.FileStore(str(folder / "store"), world)

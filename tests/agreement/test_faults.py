@@ -19,6 +19,9 @@ from tests.pool import DEVICE
 from tsharded.agreement import _c10d
 from tsharded.hooks import entry_of
 
+# On a GPU the host runs ahead of a stuck collective, as far as the next meeting.
+WAITING = r"'blocks.\d'" if DEVICE == "cpu" else r"('blocks.\d'|stepping an optimizer)"
+
 
 def assert_all(errors, pattern):
     assert len(set(errors)) == 1, errors
@@ -138,7 +141,7 @@ def load_for_ever():
 def test_a_killed_rank(tmp_path):
     timeout = 600 if DEVICE == "cpu" else 5  # gloo notices by itself.
     errors = outcomes(tmp_path, fail_in_a_block, 1, kill_self, timeout, world=3, lost=[1])
-    assert_all(errors, r"'blocks.\d', and waited for rank 1\. Rank 1 was not answering")
+    assert_all(errors, rf"{WAITING}, and waited for rank 1\. Rank 1 was not answering")
 
 
 def test_a_stopped_rank(tmp_path):
@@ -154,7 +157,8 @@ def test_a_stuck_rank_says_where_it_is(tmp_path):
 @pytest.mark.parametrize(("fault", "words"), [(kill_self, "is gone"), (stop_self, "not answer")])
 def test_the_loss_of_the_rank_that_hosts_the_store(tmp_path, fault, words):
     errors = outcomes(tmp_path, fail_in_a_block, 0, fault, 2, lost=[0], tcp=True)
-    assert_all(errors, f"(?=.*rank 1 was .*'blocks).*[Tt]he store.*{words}.* rank 0, which hosts")
+    assert_all(errors, f"rank 1 was .*{WAITING}")
+    assert_all(errors, f"[Tt]he store.*{words}.* rank 0, which hosts")
 
 
 def go_on_alone(rank):

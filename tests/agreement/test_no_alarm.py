@@ -83,7 +83,7 @@ def test_a_steady_step_meets_once_at_most_and_nothing_grows(shape):
 
 
 def test_nothing_runs_in_a_fake_group(one_rank_of_eight):
-    model = tsharded.shard(Stack(), timeout=timedelta(minutes=1))
+    model = tsharded.shard(Stack().to(DEVICE), timeout=timedelta(minutes=1))
     model(rows()).sum().backward()
     assert ledger_of(model) is None
     assert not any(thread.name == "tsharded-courier" for thread in threading.enumerate())

@@ -36,6 +36,9 @@ def launched(alone=False):
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
     gpu = torch.cuda.current_device() if DEVICE == "cuda" else -1
+    if gpu >= 0:  # accelerate gives the local rank to DDP and to barriers as a GPU's index.
+        local_world = min(dist.get_world_size(), torch.cuda.device_count())
+        variables |= {"LOCAL_RANK": str(gpu), "LOCAL_WORLD_SIZE": str(local_world)}
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", **({} if alone else variables)):
         try:
             yield
