@@ -46,6 +46,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("world", worlds, ids="{}ranks".format)
 
 
+def pytest_collection_modifyitems(items):
+    """`make gpu` stops early, so kernels and the runtime go first, and what kills ranks last."""
+    if DEVICE == "cuda":
+        turns = {"kernels": 0, "tests": 1, "fp8": 1, "cli": 3, "agreement": 4}
+        items.sort(key=lambda item: turns.get(item.path.parent.name, 2))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
