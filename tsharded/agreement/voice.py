@@ -138,7 +138,10 @@ def _ledger_of(mesh: DeviceMesh) -> Ledger | None:
 
 def _members_of(mesh: DeviceMesh) -> tuple[int, ...]:
     if mesh not in _members:
-        _members[mesh] = tuple(sorted(mesh.mesh.flatten().tolist()))
+        real = isinstance(
+            mesh.get_group(0), dist.ProcessGroup
+        )  # `plan` rehearses on made-up ranks.
+        _members[mesh] = tuple(sorted(mesh.mesh.flatten().tolist())) if real else ()
     return _members[mesh]
 
 
