@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
@@ -107,13 +107,25 @@ def buffer_values(
     return {buffer: values[id(buffer)].to(device) for buffer in buffers}
 
 
+class _NoCall:
+    """Takes the place of a unit's `Call`, so that its modules run on whatever they hold."""
+
+    end = 0
+
+    def watch(self, tensors: object) -> None:
+        """No backward follows."""
+
+    def tie_lent(self, output: Any) -> Any:
+        return output
+
+
 @contextmanager
 def _ungathered(model: nn.Module) -> Iterator[None]:
     """An initialiser may call a module, as reading a parametrized weight does."""
     entries = filter(None, map(entry_of, model.modules()))
     with ExitStack() as stack:
         for unit in dict.fromkeys(unit for entry in entries for unit in entry.needs):
-            unit.install(SimpleNamespace(end=0), masters := list(unit.masters))
+            unit.install(_NoCall(), masters := list(unit.masters))
             stack.callback(unit.uninstall, masters)
         yield
 
