@@ -62,10 +62,10 @@ def sample() -> dict[str, int]:
     objects = gc.get_objects()
     # A DTensor has no memory of its own, and its shard is among the objects.
     tensors = (o for o in objects if issubclass(type(o), torch.Tensor) and not hasattr(o, "_spec"))
-    storages = {s.data_ptr(): s.nbytes() for s in (tensor.untyped_storage() for tensor in tensors)}
+    storages = {id(each): each for each in (tensor.untyped_storage() for tensor in tensors)}
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
-        "tensor bytes": sum(storages.values()),
+        "tensor bytes": sum(storage.nbytes() for storage in storages.values()),
         "Python objects": len(objects),
         "resident KiB": pages * os.sysconf("SC_PAGE_SIZE") // 1024,
     }
