@@ -4,7 +4,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -20,6 +19,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A test that hangs fails after this long.
 PATIENCE = 90 if DEVICE == "cuda" else 240
 
+_HOST = "127.0.0.1"
+
 _context = multiprocessing.get_context("forkserver")
 _preloaded = ["torch", "torch._dynamo", "tsharded", "pytest"]
 if DEVICE == "cpu":  # These may ask the driver for its GPUs, which a forked child cannot then use.
@@ -33,11 +34,11 @@ class RankError(AssertionError):
 
 class Pool:
     def __init__(self, world, backend):
-        self._folder = tempfile.TemporaryDirectory()
+        self._store = dist.TCPStore(_HOST, 0, is_master=True, wait_for_workers=False)
         self._pipes, self._processes = [], []
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            arguments = (theirs, rank, world, backend, f"{self._folder.name}/store")
+            arguments = (theirs, rank, world, backend, self._store.port)
             process = _context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -66,7 +67,7 @@ class Pool:
         for process in self._processes:
             process.kill()
             process.join()
-        self._folder.cleanup()
+        del self._store
 
 
 def backend_for(world):
@@ -107,10 +108,11 @@ def prepare_process(rank, world):
             os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
 
 
-def _serve(pipe, rank, world, backend, store):
+def _serve(pipe, rank, world, backend, port):
     prepare_process(rank, world)
     timeout = timedelta(seconds=PATIENCE)
-    dist.init_process_group(backend, f"file://{store}", timeout, world, rank)
+    store = dist.TCPStore(_HOST, port, timeout=timeout)
+    dist.init_process_group(backend, None, timeout, world, rank, store)
     gc.freeze()  # Tests that collect garbage need not walk through all of torch.
     while True:
         module, name, arguments = pipe.recv()

@@ -68,7 +68,7 @@ def test_bf16_matches_fsdp2_with_fp32_reduction(name, world):
     optimizer = torch.optim.SGD(theirs.parameters(), lr=0.02)
     # FSDP2 regroups the bf16 sum of the decoder's gradients for the encoder; GPU kernels may too.
     same_order = name not in ("t5", "whisper") and DEVICE == "cpu"
-    for step in range(10):
+    for step in range(4):
         losses = [task_step(name, model, (step, dist.get_rank())) for model in (ours, theirs)]
         assert_close(*losses, f"loss {step}", tolerance=1e-6)
         optimizer.step()

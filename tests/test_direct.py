@@ -1,5 +1,6 @@
 """What is particular to the direct transport. All else is in tests marked `both_transports`."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -9,10 +10,11 @@ from torch import nn
 
 import tsharded
 from perf.memory import Live
-from tests.models import Block, Stack, build, loss_of, rows, task_loss
+from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, sharded, whole
 from tests.pool import DEVICE
 from tsharded import _torch
+from tsharded.fp8.weight import layouts_of
 from tsharded.hooks import entry_of
 from tsharded.layout import go_direct
 
@@ -60,19 +62,20 @@ def test_ranks_with_different_transports_are_refused():
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32", "fp8"])
 def test_gradients_are_those_of_the_packed_transport(precision):
+    plain = Stack(Block(48, 96), width=48)
     models = [
-        tsharded.shard(build("llama", 432), precision=precision, transport=name, kernels="triton")
+        sharded(copy.deepcopy(plain), precision=precision, transport=name, kernels="triton")
         for name in ("packed", "direct")
     ]
+    assert {p.direct for u in entry_of(models[1]).runtime.units for p in u.params} == {True, False}
     for step in range(2):  # The second adds to the first.
-        losses = [task_loss("llama", model, step, dist.get_rank()) for model in models]
+        losses = [loss_of(model(rows(step, dist.get_rank(), 48))) for model in models]
         assert torch.equal(*losses)
         for loss in losses:
             loss.backward()
     for packed, direct in zip(*(model.parameters() for model in models), strict=True):
         largest = whole(packed.grad).abs().max().item()
-        rounding = 1e-6 if DEVICE == "cpu" else 1e-2  # A GPU's attention sums in any order.
-        assert_close(whole(direct.grad), whole(packed.grad), tolerance=rounding * largest)
+        assert_close(whole(direct.grad), whole(packed.grad), tolerance=1e-6 * largest)
 
 
 @pytest.mark.ranks(2)
@@ -85,8 +88,7 @@ def test_collectives_use_the_weights_and_autograds_own_gradients(precision):
         return original(wholes, *args)
 
     def look(layer, args, output):
-        layouts = getattr(layer.weight, "_layouts", None)
-        weight = layouts.data[False] if layouts else layer.weight
+        weight = layouts_of(layer.weight).data[False] if precision == "fp8" else layer.weight
         seen["in place"] = _torch.storage_id(weight) in map(_torch.storage_id, filled)
         layer.weight.register_hook(lambda grad: seen.update(grad=grad.data_ptr()))
 

@@ -49,9 +49,9 @@ def test_bad_options(options, message):
     Pair(model).train(steps=1)
 
 
-def test_a_mesh_of_two_dimensions():
-    with pytest.raises(ValueError, match="mesh has 2 dimensions"):
-        sharded(Stack(), mesh=init_device_mesh(DEVICE, (1, 2)))
+def test_a_mesh_of_three_dimensions():
+    with pytest.raises(ValueError, match="mesh has 3 dimensions"):
+        sharded(Stack(), mesh=init_device_mesh(DEVICE, (1, 1, 2)))
 
 
 @pytest.mark.parametrize(

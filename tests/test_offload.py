@@ -3,6 +3,7 @@
 import copy
 import pickle
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -254,6 +255,9 @@ def test_only_copies_cross_between_the_host_and_another_device(fp8, master, stat
         assert device.type == "meta", f"{kernel.name} would be interpreted"
 
     ranks = Ranks(DeviceMesh("cpu", list(range(8))), torch.device("meta"), 0, 8)
+    monkeypatch.setattr(
+        "tsharded.api.on_host", lambda _: replace(ranks, device=torch.device("cpu"))
+    )
     monkeypatch.setattr(Ranks, "from_first", lambda _, tensor: tensor)
     monkeypatch.setattr(Kernel, "run", launch)
     monkeypatch.setattr("tsharded_kernels.launch.upload", lambda *_: None)

@@ -81,11 +81,12 @@ class Case(NamedTuple):
 
 
 def draw(seed):
+    """A negative seed always has Triton's kernels, which are otherwise rare."""
     source, chosen = random.Random(seed), {}
     for name, weights in CHOICES.items():
         allowed = [v for v in weights if not any((c, (name, v)) in REFUSED for c in chosen.items())]
         (chosen[name],) = source.choices(allowed, [weights[value] for value in allowed])
-    return Case(seed, **chosen)
+    return Case(seed, **chosen | ({"kernels": "triton"} if seed < 0 else {}))
 
 
 def covering(cases):

@@ -6,6 +6,7 @@
 import os
 import sys
 import warnings
+from functools import cache
 from itertools import combinations, product
 
 import pytest
@@ -17,13 +18,17 @@ from tests.randomised import sharding, trees
 from tests.randomised.cases import CHOICES, REFUSED, covering, draw
 from tests.randomised.comparison import Comparison
 
-QUICK = covering([draw(seed) for seed in range(4000)])
 AT_ONCE = 20  # Cases in one test, which the pool gives a limited time.
+
+
+@cache
+def quick():
+    return covering([draw(seed) for seed in range(-100, 2000)])
 
 
 def chosen():
     if not (seeds := os.environ.get("SEEDS")):
-        return QUICK
+        return quick()
     first, _, end = seeds.partition(":")
     return [draw(seed) for seed in range(int(first), int(end) if end else int(first) + 1)]
 
@@ -39,7 +44,12 @@ def batches():
             yield pytest.param(world, batch, id=name, marks=mark)
 
 
-@pytest.mark.parametrize(("world", "cases"), batches())
+def pytest_generate_tests(metafunc):
+    """Not a decorator, which every rank would run as it imports this file."""
+    if "cases" in metafunc.fixturenames:
+        metafunc.parametrize(("world", "cases"), batches())
+
+
 def test_sharded_training_agrees_with_unsharded(cases, tmp_path):
     for case in cases:
         if dist.get_rank() == 0:
@@ -55,7 +65,7 @@ def test_sharded_training_agrees_with_unsharded(cases, tmp_path):
 def test_every_pair_of_values_is_in_a_quick_case_or_refused():
     values = [[(name, value) for value in CHOICES[name]] for name in CHOICES]
     pairs = {pair for two in combinations(values, 2) for pair in product(*two)}
-    assert pairs - set().union(*(case.pairs() for case in QUICK)) == set(REFUSED)
+    assert pairs - set().union(*(case.pairs() for case in quick())) == set(REFUSED)
 
 
 @pytest.mark.ranks(2)
