@@ -255,9 +255,8 @@ def test_only_copies_cross_between_the_host_and_another_device(fp8, master, stat
         assert device.type == "meta", f"{kernel.name} would be interpreted"
 
     ranks = Ranks(DeviceMesh("cpu", list(range(8))), torch.device("meta"), 0, 8)
-    monkeypatch.setattr(
-        "tsharded.api.on_host", lambda _: replace(ranks, device=torch.device("cpu"))
-    )
+    host = replace(ranks, device=torch.device("cpu"))
+    monkeypatch.setattr("tsharded.api.on_host", lambda _: host)
     monkeypatch.setattr(Ranks, "from_first", lambda _, tensor: tensor)
     monkeypatch.setattr(Kernel, "run", launch)
     monkeypatch.setattr("tsharded_kernels.launch.upload", lambda *_: None)

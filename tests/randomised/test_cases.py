@@ -47,7 +47,7 @@ def batches():
 def pytest_generate_tests(metafunc):
     """Not a decorator, which every rank would run as it imports this file."""
     if "cases" in metafunc.fixturenames:
-        metafunc.parametrize(("world", "cases"), batches())
+        metafunc.parametrize(("world", "cases"), list(batches()))
 
 
 def test_sharded_training_agrees_with_unsharded(cases, tmp_path):

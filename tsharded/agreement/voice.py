@@ -138,9 +138,7 @@ def _ledger_of(mesh: DeviceMesh) -> Ledger | None:
 
 def _members_of(mesh: DeviceMesh) -> tuple[int, ...]:
     if mesh not in _members:
-        real = isinstance(
-            mesh.get_group(0), dist.ProcessGroup
-        )  # `plan` rehearses on made-up ranks.
+        real = isinstance(mesh.get_group(0), dist.ProcessGroup)  # Those of `plan` are not.
         _members[mesh] = tuple(sorted(mesh.mesh.flatten().tolist())) if real else ()
     return _members[mesh]
 
