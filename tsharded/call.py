@@ -100,6 +100,8 @@ class Call:
         """`output`, made safe to use after the weights have gone."""
         if not self._weights.tracked:
             return self.tie_lent(output)
+        if type(output) is torch.Tensor and not self._is_weight(output):
+            return self._tie(output, [output])
         output = map_tensors(lambda t: t.clone() if self._is_weight(t) else t, output)
         tensors = find_tensors(output)
         if any(map(self._is_weight, tensors)):  # In an object that cannot be rebuilt.

@@ -28,10 +28,10 @@ def _changed(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> An
     if value is None or type(value) in (bool, int, float, str):
         return None
     put: Callable[[Any, Any, Any], None] = operator.setitem
-    if isinstance(value, (dict, UserDict)):
-        items = list(value.items())
-    elif isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)):
         items = list(enumerate(value))
+    elif isinstance(value, (dict, UserDict)):
+        items = list(value.items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
         items, put = [(name, getattr(value, name, None)) for name in names], object.__setattr__

@@ -169,7 +169,8 @@ def upload(cells: Sequence[int], device: torch.device) -> torch.Tensor:
     The allocator soon gives each step the same addresses, so most tables are there already.
     """
     stream = None if device.type == "cpu" else driver.active.get_current_stream(device.index)
-    return _uploaded(array("q", cells).tobytes(), device, stream)
+    cells = cells if isinstance(cells, array) else array("q", cells)
+    return _uploaded(cells.tobytes(), device, stream)
 
 
 @lru_cache(maxsize=4096)

@@ -162,8 +162,9 @@ class AdamW(torch.optim.Optimizer):
         Nothing here is kept, so state that the user moves or drops gives up its memory.
         """
         if params and not self._in_8_bits:
-            with suppress(*_MISFITS):  # Usually all are alike, and sorting them would be a waste.
-                return [(params, self._collect(params, _torch.local))]
+            # Usually all are sharded and alike, and sorting them would be a waste.
+            with suppress(*_MISFITS):
+                return [(params, self._collect(params, _torch.shard_in))]
         batches = alike(params, lambda param: (param.dtype, param.device, self._format(param)))
         return [(members, self._operands(members)) for members in batches]
 
