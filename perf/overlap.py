@@ -63,7 +63,8 @@ def measure(block: str, layers: int, tokens: int, repeats: int) -> list[Row]:
                 times.append(time.perf_counter() - began)
         return statistics.median(times), link
 
-    step(batch)
+    for _ in range(3):
+        step(batch)
     began = time.perf_counter()
     with torch.no_grad():
         model(batch)
@@ -86,7 +87,7 @@ def measure(block: str, layers: int, tokens: int, repeats: int) -> list[Row]:
 def main() -> None:
     parser = add_out(argparse.ArgumentParser(description=__doc__))
     parser.add_argument("--block", choices=BLOCKS, default="small")
-    for name, default in {"layers": 8, "tokens": 128, "repeats": 3}.items():
+    for name, default in {"layers": 8, "tokens": 128, "repeats": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from perf import sweep
+from perf import long_run, overlap, sweep
+from perf.fake_ranks import filled_reductions
 from perf.fp8_jobs import FP8_JOBS
 from perf.jobs import JOBS
 from perf.report import RESULTS
@@ -80,6 +81,18 @@ def test_the_step_benchmark_runs_every_runtime(tmp_path, ranks):
     rows = rows_of(tmp_path, f"steps-{ranks}", *command, *["--only", "tsharded"] * (ranks != "2"))
     assert len(rows) >= 7
     assert [row for row in rows if "failed" in row] == []
+
+
+def test_the_overlap_benchmark_delays_every_gather(one_rank_of_eight):
+    with filled_reductions():
+        half, whole, double = (row["ms of gathers"] for row in overlap.measure("minute", 2, 8, 1))
+    assert 0 < 4 * half == pytest.approx(double) == 2 * whole
+
+
+@pytest.mark.ranks(2)
+def test_the_long_run_keeps_no_more_tensors_at_its_end():
+    held = [row["tensor bytes"] for row in long_run.run(steps=30, warm_up=30)]
+    assert 0 < held[-1] < held[0] + 64  # A set of flags for unused parameters may be cached.
 
 
 def test_plots_are_drawn_from_the_results(tmp_path):
