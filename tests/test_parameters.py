@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import tsharded
 from tests.models import WIDTH, Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
+from tsharded import _torch
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports]
 
@@ -71,6 +73,25 @@ def test_any_shape_strides_and_dtype(kernels):
         pair.step()
         assert_close(pair.optimizers[0].grad_norm, norm)
     pair.check_weights()
+
+
+def test_every_rank_gets_the_same_bits_for_a_scalars_gradient():
+    def ring(output, whole, group, async_op):
+        """As NCCL's adds up: each rank's slot from the next rank onwards."""
+        world, rank = dist.get_world_size(), dist.get_rank()
+        wholes = [torch.empty_like(whole) for _ in range(world)]
+        dist.all_gather(wholes, whole)
+        terms = [each.view(world, -1)[rank] for each in wholes]
+        output.copy_(sum(terms[rank + 1 :] + terms[: rank + 1]))
+        return []
+
+    pair = Pair(Stack(*(Assorted() for _ in range(8))))
+    with mock.patch.object(_torch, "reduce_scatter", ring):
+        pair.backward()
+    pair.check_gradients()
+    own = [block.scalar.grad.to_local().item() for block in pair.model.blocks]
+    dist.all_gather_object(everyones := [None] * dist.get_world_size(), own)
+    assert all(theirs == own for theirs in everyones)
 
 
 def test_recurrent_layers_and_parametrizations():

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
@@ -51,6 +52,13 @@ class Plan:
         self.params = self.packed + self.direct
         sizes = tuple((p.shape, 8 if p.dtype.is_complex else 4) for p in self.packed)
         self.layout = pack((*sizes, ((), 4 * len(params))), ranks.world)
+        # Every slot has a scalar whole, but a ring adds up each slot in another order. Their copies
+        # would drift apart, so they take an all-reduce, which gives all ranks the same bits.
+        self.scalars = [
+            slice(span.offset // 4, (span.offset + span.total) // 4)
+            for param, span in zip(self.packed, self.layout.spans, strict=False)
+            if not param.shape and ranks.world > 2
+        ]
         self.sum = kernels.grad_sum(ranks.world, 1 / ranks.world)
         self.narrow = kernels.grad_sum(1, 1)  # For packed gradients of bf16 masters.
         self.inbox: _Inbox | None = None
@@ -77,6 +85,8 @@ class Reduction:
             packed = [None if (grad := grads[p]) is None else dense(grad) for p in plan.packed]
             packed.append(flags_of(self._used, 1, device))
             plan.kernels.grad_pack(packed, plan.layout.spans, 1 / world, self._input)
+            if plan.scalars:
+                self._scalars = torch.cat([self._input[0, cells] for cells in plan.scalars])
         else:
             self._sent.append(flags_of(self._used, world, device))
         self._received: list[torch.Tensor] = []
@@ -93,6 +103,8 @@ class Reduction:
         if self._input is not None:
             # A sum of scaled terms, because NCCL's AVG is unreliable in the versions supported.
             handles += _torch.reduce_scatter(self._output, self._input.view(-1), group, async_op)
+        if self._plan.scalars:
+            handles.append(dist.all_reduce(self._scalars, group=group, async_op=async_op))
         return handles
 
     def deliver(self) -> None:
@@ -120,6 +132,9 @@ class Reduction:
 
     def _deliver_packed(self, unwanted: set[Param]) -> None:
         plan = self._plan
+        if plan.scalars:
+            places = [self._output[cells] for cells in plan.scalars]
+            torch._foreach_copy_(places, self._scalars.split(list(map(len, places))))
         likes, parts = [_torch.shard_in(param.master) for param in plan.packed], []
         for like, span in zip(likes, plan.layout.spans, strict=False):
             start = span.offset // 4
