@@ -249,6 +249,20 @@ def test_second_order_gradients_of_the_parameters(world):
     pair.check_gradients()
 
 
+@pytest.mark.parametrize("retained", [False, True])
+def test_a_checkpoint_around_units_that_a_second_order_backward_is_done_with(retained):
+    def step(model, batch):
+        x = batch.x.requires_grad_()
+        output = model(x, [0, 0, 1], call=partial(checkpoint, use_reentrant=False))
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        loss = loss_of(output) + slope.square().mean()
+        if retained:
+            loss.backward(retain_graph=True)
+        loss.backward()
+
+    Pair(Stack(), units=[nn.Linear, nn.LayerNorm]).train(step)
+
+
 def test_hooks_on_parameters_see_reduced_gradients():
     model, seen = Stack(), []
     model.blocks[1].up.weight.register_hook(lambda grad: grad * 3)

@@ -64,7 +64,8 @@ class Call:
     @classmethod
     def of_module(cls, runtime: Runtime, unit: Unit) -> "Call":
         """The call that a module's forward starts."""
-        if unit.untracked and (node := _torch.running_node_number()) is not None:
+        node = _torch.running_node_number() if unit.untracked or unit.retired_at else None
+        if node is not None:
             # A reentrant checkpoint makes new nodes, which may start reruns in their turn.
             if runtime.rerun is None or node < runtime.rerun[1]:
                 runtime.rerun = node, _torch.sequence_number()
@@ -73,6 +74,8 @@ class Call:
                     # A checkpoint reruns a forward that had its weights from `gathered`. It needs
                     # them in the same format, and no hook would refill them if they were freed.
                     return cls(runtime, unit, cargo, tracked=False)
+            if runtime.rerun[0] < unit.retired_at:  # That graph's hooks refill other weights.
+                return cls(runtime, unit, unit.cargo, tracked=False)
         return cls(runtime, unit, unit.cargo, tracked=torch.is_grad_enabled())
 
     # Forward

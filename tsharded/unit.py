@@ -99,10 +99,11 @@ class Unit:
         # The autograd nodes that were made during its latest untracked calls, by their numbers.
         # They are not dropped with their graphs, since ranks collect garbage at different times.
         self.untracked: deque[tuple[range, Cargo]] = deque(maxlen=_REMEMBERED_CALLS)
+        self.retired_at = 0  # Nodes before this one may have weights that new calls do not share.
 
     def __getstate__(self) -> dict[str, Any]:
         fresh: deque[Any] = deque(maxlen=_REMEMBERED_CALLS)
-        return vars(self) | {"_shared": None, "_spare": None, "untracked": fresh}
+        return vars(self) | {"_shared": None, "_spare": None, "untracked": fresh, "retired_at": 0}
 
     def weights(self, cargo: Cargo, device: torch.device, tracked: bool) -> Weights:
         """Memory to gather into.
@@ -132,7 +133,7 @@ class Unit:
     def retire(self, weights: Weights) -> None:
         """Keep later calls from sharing `weights`."""
         if self._shared and self._shared() is weights:
-            self._shared = None
+            self._shared, self.retired_at = None, _torch.sequence_number()
 
     def install(self, user: Any, tensors: Sequence[torch.Tensor]) -> None:
         shown = list(tensors) if self._splits else tensors
