@@ -8,7 +8,7 @@ import torch
 import tsharded
 from tests.models import generator, loss_of
 from tests.pool import DEVICE
-from tests.randomised.trees import PlannedError, Way, gathered
+from tests.randomised.trees import Group, PlannedError, Way, gathered
 from tsharded.hooks import entry_of
 
 ROWS = 6
@@ -68,6 +68,8 @@ def write(case, model):
         return tuple(source.choices(range(count), k=source.randint(1, 1 if short else count + 1)))
 
     usual = tuple(range(len(model.blocks)))
+    groups = [block for block in model.blocks if isinstance(block, Group)]
+    uneven_groups = any(group.gain is not None and not group.for_all for group in groups)
 
     def forward(purpose, whole=False):
         # Reading a unit's weight takes `gathered`. An fp8 weight would be read as it was rounded.
@@ -81,6 +83,9 @@ def write(case, model):
             takers=tuple(chance(0.5) for _ in range(4)) if input_grad else (chance(0.7),) * 4,
             fails=purpose == "dropped" and chance(0.4),
         )
+        if uneven_groups and (way.checkpoint, way.depth) == ("plain", 0):
+            # The ranks would start the rerun at different units, which is an error.
+            way = way._replace(takers=way.takers[:1] * 4)
         # torch has no second order through these two.
         twice = input_grad and way.checkpoint != "reentrant" and not case.has_tensor_parallelism
         purpose = "penalty" if purpose == "loss" and twice and chance(0.1) else purpose
