@@ -14,7 +14,7 @@ train: $(INSTALLED)
 		--lr 1e-4 --steps $$((gpus ? 100 : 32)) --batch-size $$((gpus ? 8 * gpus : 2)) $(ARGS)
 
 test: $(INSTALLED)
-	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 fuzz: $(INSTALLED)
 	@SEEDS=$(or $(SEEDS),0:2000) $(BIN)/python -m pytest tests/randomised $(ARGS)

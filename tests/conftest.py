@@ -47,28 +47,41 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """`make gpu` stops early, so kernels and the runtime go first, and what kills ranks last."""
-    if DEVICE == "cuda":
-        turns = {"kernels": 0, "tests": 1, "fp8": 1, "cli": 3, "agreement": 4}
-        items.sort(key=lambda item: turns.get(item.path.parent.name, 2))
+    """`make gpu` stops early, so kernels and the runtime go first, and what kills ranks last.
+
+    On a CPU that also starts the longest file first.
+    """
+    turns = {"kernels": 0, "tests": 1, "fp8": 1, "cli": 3, "agreement": 4}
+    items.sort(key=lambda item: turns.get(item.path.parent.name, 2))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
         return None
-    function, world = pyfuncitem.obj, pyfuncitem.funcargs["world"]
-    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
+    function, given = pyfuncitem.obj, pyfuncitem.funcargs
+    arguments = {name: given[name] for name in inspect.signature(function).parameters}
+    _run_on(given["world"], function, arguments, given["transport"])
+    return True
+
+
+@pytest.fixture
+def run_on(transport):
+    """Calls a function in every process of a group, for tests that need groups of two sizes."""
+    return lambda world, function, **arguments: _run_on(world, function, arguments, transport)
+
+
+def _run_on(world, function, arguments, transport):
     if world not in _pools:
         _pools[world] = Pool(world, backend_for(world))
     try:
-        _pools[world].run(transports.use, {"transport": pyfuncitem.funcargs["transport"]})
+        _pools[world].run(transports.use, {"transport": transport})
         _pools[world].run(function, arguments)
     except RankError as error:
         _pools.pop(world).close()
         failure = str(error)
     else:
-        return True
+        return
     pytest.fail(failure, pytrace=False)
 
 

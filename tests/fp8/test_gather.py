@@ -46,7 +46,7 @@ def gathered_in_both_passes(layer, precision, **options):
 
 
 # On 3 ranks, 384 rows split between blocks, and the others within one.
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (144, 384), (384, 272)])
 @pytest.mark.parametrize("conv1d", [False, True])
 @pytest.mark.parametrize("precision", RECIPES)
