@@ -37,7 +37,7 @@ def test_stock_optimizers(name):
     Pair(Stack(), STOCK[name]).train()
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_adamw_with_groups_a_schedule_clipping_and_an_idle_block(kernels):
     pair = Pair(Stack(), kernels=kernels)

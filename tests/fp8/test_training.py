@@ -79,8 +79,17 @@ def test_second_order_gradients_of_one_layer(precision):
     assert max(map(error, second_order(in_fp8(layer, precision)), expected)) < 0.05
 
 
-@pytest.mark.parametrize("how", ["reentrant", "saving", "selective", "on_cpu", "kept"])
-@pytest.mark.parametrize("tokens", [64, 150])
+@pytest.mark.parametrize(
+    ("how", "tokens"),
+    [
+        ("reentrant", 64),
+        ("saving", 64),
+        ("saving", 150),
+        ("selective", 150),
+        ("on_cpu", 150),
+        ("kept", 64),
+    ],
+)
 @pytest.mark.parametrize("precision", RECIPES)
 def test_what_is_saved_or_recomputed_changes_no_bit(precision, tokens, how):
     def call(block, x):

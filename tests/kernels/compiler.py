@@ -86,7 +86,11 @@ def describe(compiled):
 def main(capability):
     variants, launched = {}, []
     compile_for(capability, lambda metadata, *how: launched.append((metadata.hash, *how)))
-    for kernel, args in launches(8, with_fp8=capability >= 89) + launches(2, with_fp8=False):
+    found = launches(8, with_fp8=capability >= 89)
+    found += launches(2, with_fp8=False) if capability == 90 else []
+    for kernel, args in found:
+        if capability == 89 and ".fp8" not in kernel.source.fn.__module__:
+            continue  # For the others it is like sm_80.
         # Our shortcut must reach the driver just as Triton's own dispatch does.
         tiling = kernel.tiling
         compiled = kernel.source[3, 2](*args, tiling.block, tiling.edge, **kernel.options)
