@@ -28,6 +28,7 @@ def _changed(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> An
     if value is None or type(value) in (bool, int, float, str):
         return None
     put: Callable[[Any, Any, Any], None] = operator.setitem
+    items: list[tuple[Any, Any]]
     if isinstance(value, (list, tuple)):
         items = list(enumerate(value))
     elif isinstance(value, (dict, UserDict)):
