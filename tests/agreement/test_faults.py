@@ -146,7 +146,9 @@ def test_a_killed_rank(tmp_path):
 
 def test_a_stopped_rank(tmp_path):
     errors = outcomes(tmp_path, fail_in_a_block, 2, stop_self, 2, world=3, lost=[2], tcp=True)
-    assert_all(errors, r"timed out after 2 s: ranks 0-1 were .* for rank 2\. Rank 2 was not answ")
+    # Its last gather may have reached only one of the others, which then gets further.
+    waiting = "(ranks 0-1 were|rank 0 was .*; rank 1 was)"
+    assert_all(errors, rf"timed out after 2 s: {waiting} .* for rank 2\. Rank 2 was not answering")
 
 
 def test_a_stuck_rank_says_where_it_is(tmp_path):
