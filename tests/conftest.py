@@ -8,10 +8,12 @@ import torch
 
 from perf.fake_ranks import fake_group
 from tests import transport as transports
-from tests.pool import DEVICE, Pool, RankError, backend_for
+from tests.pool import DEVICE, SIMULATED, Pool, RankError, backend_for
 
 # The tests build their own models and tokenizers.
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+collect_ignore = ["cuda_sim"] if SIMULATED else ["cuda_sim", "simulated"]
 
 _pools = {}
 
@@ -46,13 +48,31 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("world", worlds, ids="{}ranks".format)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make gpu` stops early, so kernels and the runtime go first, and what kills ranks last.
+    """Kernels and the runtime go first, and what kills ranks last.
 
     On a CPU that also starts the longest file first.
     """
+    for item in items:
+        if item.path.parent.name == "simulated":
+            item.add_marker("cuda")
     turns = {"kernels": 0, "tests": 1, "fp8": 1, "cli": 3, "agreement": 4}
     items.sort(key=lambda item: turns.get(item.path.parent.name, 2))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A race leaves the values right, since the simulator runs one thing after another."""
+    if not SIMULATED:
+        return (yield)
+    import fakegpu
+
+    before = len(fakegpu.faults())
+    result = yield
+    if found := fakegpu.faults()[before:]:
+        pytest.fail("\n".join(found), pytrace=False)
+    return result
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -86,8 +106,9 @@ def _run_on(world, function, arguments, transport):
 
 
 def pytest_terminal_summary(terminalreporter):
+    device = "simulated GPUs" if SIMULATED else DEVICE
     groups = (f"{world} ranks over {backend_for(world)}" for world in sorted(_pools))
-    terminalreporter.write_line("; ".join([f"torch {torch.__version__} on {DEVICE}", *groups]))
+    terminalreporter.write_line("; ".join([f"torch {torch.__version__} on {device}", *groups]))
 
 
 def pytest_unconfigure():

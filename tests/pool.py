@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SIMULATED = DEVICE == "cuda" and "FAKE_GPU" in os.environ
 
 # A test that hangs fails after this long.
-PATIENCE = 90 if DEVICE == "cuda" else 240
+PATIENCE = 90 if DEVICE == "cuda" and not SIMULATED else 240
 
 _HOST = "127.0.0.1"
 
