@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: train test fuzz lint gpu bench
+.PHONY: train test sim fuzz lint gpu bench
 
 # On a CPU a step takes seconds, so the run is shorter there.
 train: $(INSTALLED)
@@ -15,6 +15,10 @@ train: $(INSTALLED)
 
 test: $(INSTALLED)
 	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Two devices, so that larger groups share them as they do on a machine with one GPU.
+sim: $(INSTALLED)
+	@FAKE_GPUS=2 tests/cuda_sim/run $(BIN)/python -m pytest -m cuda $(ARGS)
 
 fuzz: $(INSTALLED)
 	@SEEDS=$(or $(SEEDS),0:2000) $(BIN)/python -m pytest tests/randomised $(ARGS)
