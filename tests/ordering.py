@@ -94,7 +94,8 @@ def recording(model):
         reads, writes = (tuple((name, unit) for name in names) for names in accesses[verb])
         # A direct gather writes into gathered weights, and frees them if they were not wanted.
         if verb in (Verb.GATHER, Verb.RELEASE) and (target := runtime._gathers[unit].target):
-            assert set(target.holders) == {runtime._gathers[unit]}, "the weights are in use"
+            alone = set(target.holders) == {runtime._gathers[unit]}
+            assert alone or runtime.ranks.world == 1, "the weights are in use"
             writes += (("memory", id(target)),)
         elif verb in (Verb.UNFLATTEN, Verb.FREE):
             writes += (("memory", id(subject)),)

@@ -2,14 +2,19 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, ReduceScatterOptions
+from torch._C._distributed_c10d import (
+    AllgatherOptions,
+    AllToAllOptions,
+    ReduceScatterOptions,
+    _ProcessGroupWrapper,
+)
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node
@@ -40,7 +45,7 @@ def all_gather_each(
 ) -> list[Any]:
     """Several all-gathers and their handles. One NCCL kernel, but in torch 2.16 one each."""
     # gloo's grouped gather would copy everything into one buffer and out again.
-    if len(wholes) == 1 or not _groups_collectives(group, wholes[0].device):
+    if len(wholes) == 1 or not _takes_several(group._get_backend(wholes[0].device)):
         pairs = zip(wholes, parts, strict=True)
         return [all_gather(whole, part, group=group, async_op=async_op) for whole, part in pairs]
     options = _options(AllgatherOptions, async_op)
@@ -59,6 +64,27 @@ def all_to_all_each(
     return _finished([exchange(out, tensor, [], [], options) for out, tensor in pairs], async_op)
 
 
+@contextmanager
+def one_launch(group: Any, device: torch.device) -> Iterator[None]:
+    """Make the collectives inside one NCCL group. They must have `async_op=False`.
+
+    NCCL puts a group's collectives and the sends and receives of its all-to-alls in one kernel.
+    It starts as the block ends, on the current stream, and torch holds none of its tensors. The
+    backend of torch 2.16 accepts the block, but still launches each collective on its own.
+    """
+    backend = group._get_backend(device)
+    if not (_takes_several(backend) and getattr(backend, "supports_coalescing", False)):
+        yield
+        return
+    group._start_coalescing(device)
+    try:
+        yield
+    finally:
+        # A group that an error left open would swallow every later collective of this thread.
+        handle = group._end_coalescing(device)
+    _finished([handle], async_op=False)
+
+
 @cache
 def _options(kind: Any, async_op: bool) -> Any:
     options = kind()
@@ -68,14 +94,20 @@ def _options(kind: Any, async_op: bool) -> Any:
 
 def _finished(handles: list[Any], async_op: bool) -> list[Any]:
     """As torch's own wrappers end. On a GPU, a wait holds back a stream and not the host."""
-    for handle in () if async_op else handles:
-        if handle is not None:
-            handle.wait()
+    if not async_op:
+        for handle in handles:
+            if handle is not None:
+                handle.wait()
     return handles
 
 
-def _groups_collectives(group: Any, device: torch.device) -> bool:
-    return not isinstance(group._get_backend(device), dist.ProcessGroupGloo)
+def _takes_several(backend: Any) -> bool:
+    """Whether a backend should be given several collectives at once.
+
+    TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it in one that compares each collective across the ranks.
+    That refuses a group in torch 2.11, and hides gloo in any version.
+    """
+    return not isinstance(backend, dist.ProcessGroupGloo | _ProcessGroupWrapper)
 
 
 # DTensor, without the cost of its dispatch. `DTensor.from_local` may also move the tensor.

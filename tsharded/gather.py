@@ -1,7 +1,8 @@
 """The weights' path: pack this rank's masters, all-gather in place, unflatten.
 
 A parameter that goes direct is packed into its own rows of the gathered weight, and the all-gather
-fills in the rest, so it has nothing to unflatten.
+fills in the rest, so it has nothing to unflatten. On a single rank every parameter goes direct,
+and packing is all that there is to do.
 """
 
 from typing import Any
@@ -30,7 +31,8 @@ class Gather:
             if wanted.cargo is not cargo:
                 tracked = wanted.tracked and cargo is unit.cargo  # `gathered` tracks none.
                 wanted = unit.weights(cargo, ranks.device, tracked)
-            if wanted.idle:
+            # A single rank writes on the compute stream, in order with whatever reads them.
+            if wanted.idle or ranks.world == 1:
                 self.target = wanted
 
     def pack(self, shards: list[torch.Tensor]) -> None:
@@ -59,7 +61,8 @@ class Gather:
         """The collective has finished."""
         if self.target is not None:
             self.target.holders.discard(self)
-            self._unit.free(self.target)
+            if not self.target.holders:
+                self._unit.free(self.target)
 
     def _find_landings(self) -> Landings:
         cargo, ranks, target = self._cargo, self._ranks, self.target

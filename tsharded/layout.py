@@ -37,6 +37,8 @@ def go_direct(
     shapes: Sequence[Sequence[int]], world: int, transport: str, one_node: bool
 ) -> list[bool]:
     """Which of a unit's parameters travel in their own memory, without a buffer."""
+    if world == 1:  # Nothing travels, so a buffer would only add copies.
+        return [True] * len(shapes)
     sizes = [math.prod(shape) for shape in shapes]
     # The last condition aligns every rank's rows, even at one byte an element.
     can = [

@@ -78,7 +78,7 @@ class Param:
         self.dtype = (
             torch.complex64 if dtype.is_complex else compute if dtype in _CASTABLE else dtype
         )
-        self.direct = direct and dtype in _CASTABLE
+        self.direct = direct and (dtype in _CASTABLE or ranks.world == 1)
 
         for axis in () if part.is_meta else ranks.crowd.axes:
             if axis is not ranks.tensor or self.split is None or self.split.dim is None:

@@ -67,7 +67,9 @@ class Ranks:
         return result
 
     def concatenate(self, shard: torch.Tensor, rows: int) -> torch.Tensor:
-        """All ranks' shards of a tensor with `rows` rows, as one."""
+        """All ranks' shards of a tensor with `rows` rows, as one. It may be `shard` itself."""
+        if self.world == 1:
+            return shard
         whole = shard.new_empty((self.world, rows_per_rank(rows, self.world), *shard.shape[1:]))
         if whole.numel():
             whole[self.rank, : len(shard)] = shard

@@ -2,10 +2,13 @@
 
 Packed: upcast and scale into one buffer, and reduce-scatter it. Direct: all-to-all autograd's own
 tensors, and sum what arrives in fp32, which is as accurate for half the bytes. Either way, a bf16
-master's gradient is rounded once, after the sum.
+master's gradient is rounded once, after the sum. All of a unit's collectives are one NCCL group.
+
+A single rank sends nothing: one kernel converts autograd's tensors into `.grad`.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, cast
 
@@ -21,6 +24,8 @@ from tsharded_kernels.suite import Suite
 
 # Whole gradients. Every rank lists the same parameters, with None for those it did not use.
 Grads = dict[Param, torch.Tensor | None]
+
+_LOCAL_SUMS = 16  # Kernels that a plan keeps. With experts, every step may use other parameters.
 
 
 class _Inbox:
@@ -47,9 +52,11 @@ class Plan:
         self, params: list[Param], allow_direct: bool, ranks: Ranks, kernels: Suite
     ) -> None:
         self.ranks, self.kernels = ranks, kernels
-        self.direct = [param for param in params if param.direct and allow_direct]
-        self.packed = [param for param in params if not (param.direct and allow_direct)]
-        self.params = self.packed + self.direct
+        self.local = params if ranks.world == 1 else []
+        sent = [] if ranks.world == 1 else params
+        self.direct = [param for param in sent if param.direct and allow_direct]
+        self.packed = [param for param in sent if not (param.direct and allow_direct)]
+        self.params = self.packed + self.direct + self.local
         sizes = tuple((p.shape, 8 if p.dtype.is_complex else 4) for p in self.packed)
         self.layout = pack((*sizes, ((), 4 * len(params))), ranks.world)
         # Every slot has a scalar whole, but a ring adds up each slot in another order. Their copies
@@ -62,6 +69,16 @@ class Plan:
         self.sum = kernels.grad_sum(ranks.world, 1 / ranks.world)
         self.narrow = kernels.grad_sum(1, 1)  # For packed gradients of bf16 masters.
         self.inbox: _Inbox | None = None
+        self._local_sums: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+    def local_sum(self, grads: dict[Param, torch.Tensor]) -> Callable[..., None]:
+        """The kernel for a single rank's gradients. Each serves one list of shapes and dtypes."""
+        key = tuple([(param, grad.dtype) for param, grad in grads.items()])
+        if key not in self._local_sums:
+            if len(self._local_sums) == _LOCAL_SUMS:
+                self._local_sums.clear()
+            self._local_sums[key] = self.kernels.grad_sum(1, 1)
+        return self._local_sums[key]
 
 
 class Reduction:
@@ -74,7 +91,10 @@ class Reduction:
         self.shards: dict[Param, DTensor] = {}
 
     def pack(self) -> None:
-        plan, grads, self._grads = self._plan, self._grads, {}
+        plan = self._plan
+        if plan.local:
+            return
+        grads, self._grads = self._grads, {}
         device, world, length = plan.ranks.device, plan.ranks.world, plan.layout.size // 4
         # All is allocated now, so that the reduce stream's wait covers the memory's last use.
         self._sent = [_as_sent(grads[param], param, device) for param in plan.direct]
@@ -98,6 +118,12 @@ class Reduction:
             self._received = plan.inbox.tensors
 
     def reduce(self, async_op: bool) -> list[Any]:
+        ranks = self._plan.ranks
+        # Only gloo's collectives are asynchronous here, and it has no groups.
+        with nullcontext() if async_op else _torch.one_launch(ranks.group, ranks.device):
+            return self._start_collectives(async_op)
+
+    def _start_collectives(self, async_op: bool) -> list[Any]:
         group = self._plan.ranks.group
         handles = _torch.all_to_all_each(self._received, self._sent, group, async_op)
         if self._input is not None:
@@ -108,8 +134,11 @@ class Reduction:
         return handles
 
     def deliver(self) -> None:
-        del self._input, self._sent
         plan = self._plan
+        if plan.local:
+            self._deliver_local()
+            return
+        del self._input, self._sent
         flags = None if plan.packed else self._received[-1]
         used: Sequence[object] = self._used
         if not all(used):  # The only case in which the host waits for the device.
@@ -129,6 +158,17 @@ class Reduction:
         """The collectives have finished, or never started."""
         if self._plan.inbox is not None:
             self._plan.inbox.memory.free()
+
+    def _deliver_local(self) -> None:
+        grads, self._grads = self._grads, {}
+        wanted = {
+            param: dense(grad)
+            for param, grad in grads.items()
+            if grad is not None and param.master.requires_grad
+        }
+        if wanted:
+            kernel = self._plan.local_sum(wanted)
+            self._deliver_sums(list(wanted), list(wanted.values()), kernel, unwanted=set())
 
     def _deliver_packed(self, unwanted: set[Param]) -> None:
         plan = self._plan

@@ -56,7 +56,7 @@ class Runtime:
         self.innermost: Any = None  # The tracked call whose forward is running.
         self.at_pass_end = ExitStack()
         self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
-        self._schedule = self._schedule_type()
+        self._schedule = self._schedule_type(single_rank=ranks.world == 1)
         self._handlers = _handlers_of(type(self))
         self._streams = ranks.streams()
         self._kernels = suite(options.kernels, ranks.device)
@@ -237,7 +237,12 @@ class Runtime:
         )
         gather.pack(self._shards(cargo))
         self.meter.gathers[cargo] += 1
-        self._events[action[:2]] = self._streams.mark()
+        self._mark_for_collective(action)
+
+    def _mark_for_collective(self, action: Action) -> None:
+        """Record the event that the collective's stream will wait for, if there is one."""
+        if self.ranks.world > 1:
+            self._events[action[:2]] = self._streams.mark()
 
     def _gather(self, action: Action, _: Any) -> None:
         collective = self._gathers[action.unit].gather
@@ -255,7 +260,7 @@ class Runtime:
     def _pack_grads(self, action: Action, reduction: Reduction) -> None:
         self._reduction = reduction
         reduction.pack()
-        self._events[action[:2]] = self._streams.mark()
+        self._mark_for_collective(action)
 
     def _reduce(self, action: Action, reduction: Reduction) -> None:
         self._events[action[:2]] = self._streams.launch(action.stream, reduction.reduce)
@@ -274,7 +279,7 @@ class Runtime:
     def _abandon(self) -> None:
         """Let all buffers go, once no collective uses them, and start the schedule afresh."""
         events, self._events = self._events, {}
-        self._schedule = self._schedule_type()
+        self._schedule = self._schedule_type(single_rank=self.ranks.world == 1)
         for event in events.values():
             self._streams.wait(Stream.COMPUTE, event)
         for gather in self._gathers.values():

@@ -66,9 +66,13 @@ class Schedule:
 
     A *pass* is an outermost forward or backward. Each is expected to visit units in the order of
     the last pass of its kind that began at the same unit. A wrong guess costs one gather.
+
+    A single rank has no collective to hide. It fills weights when they are needed and delivers
+    gradients when they are ready, all on the compute stream.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, single_rank: bool) -> None:
+        self._single_rank = single_rank
         self._history: dict[tuple[Hashable, int], list[Visit]] = {}
         self._kind: Hashable = None
         self._visits: list[Visit] = []
@@ -82,6 +86,9 @@ class Schedule:
     def unit_starts(self, unit: int, gathers: bool) -> Actions:
         """`unit` is about to compute. Unless it `gathers`, its weights are there already."""
         self._visits.append(Visit(unit, gathers))
+        upcoming = self._predict(unit)
+        if self._single_rank:
+            return _fill_in_place(unit) if gathers else ()
         actions: Actions = ()
         if gathers:
             if self._prefetched == unit:
@@ -90,7 +97,6 @@ class Schedule:
                 actions += self._drop_gather() + _start_gather(unit)
         # The next gather is queued before the wait for this one, so the network never idles.
         # A unit does not prefetch itself: its forward may edit its weights.
-        upcoming = self._predict(unit)
         if upcoming is not None and upcoming not in (unit, self._prefetched):
             actions += self._drop_gather() + _start_gather(upcoming)
             self._prefetched = upcoming
@@ -103,9 +109,10 @@ class Schedule:
 
     def gradients_ready(self, unit: int) -> Actions:
         # Finishing the last reduction first bounds memory to one set of reduce buffers.
-        actions = self._finish_reducing()
-        self._reducing = unit
-        return actions + _start_reduction(unit)
+        actions = self._finish_reducing() + self._start_reducing(unit)
+        if self._single_rank:
+            actions += self._finish_reducing()
+        return actions
 
     def gradients_needed(self) -> Actions:
         return self._finish_reducing()
@@ -135,9 +142,15 @@ class Schedule:
     def _past(self) -> list[Visit]:
         return self._history.get((self._kind, self._visits[0].unit), [])
 
+    def _start_reducing(self, unit: int) -> Actions:
+        self._reducing = unit
+        return (Action(Verb.PACK_GRADS, unit),) if self._single_rank else _start_reduction(unit)
+
     def _finish_reducing(self) -> Actions:
         unit, self._reducing = self._reducing, None
-        return () if unit is None else _finish_reduction(unit)
+        if unit is None:
+            return ()
+        return (Action(Verb.DELIVER, unit),) if self._single_rank else _finish_reduction(unit)
 
     def _drop_gather(self) -> Actions:
         unit, self._prefetched = self._prefetched, None
@@ -157,6 +170,11 @@ def _start_gather(unit: int) -> Actions:
 def _finish_gather(unit: int, wanted: bool) -> Actions:
     uses = [Action(Verb.UNFLATTEN, unit)] if wanted else []
     return Action(Verb.WAIT, unit, after=Verb.GATHER), *uses, Action(Verb.RELEASE, unit)
+
+
+@cache
+def _fill_in_place(unit: int) -> Actions:
+    return Action(Verb.PACK, unit), Action(Verb.UNFLATTEN, unit), Action(Verb.RELEASE, unit)
 
 
 @cache

@@ -46,7 +46,8 @@ def _check(runtime: Runtime) -> None:
         return
     totals = torch.stack(sums)
     for axis in ranks.crowd.axes:
-        dist.all_reduce(totals, group=axis.group)
+        if axis.world > 1:
+            dist.all_reduce(totals, group=axis.group)
     differs = (totals[:, 0] > _TOLERANCE**2 * totals[:, 1]).tolist()
     # The last is the likeliest cause, since backward spreads a difference to the layers before.
     if path := next(

@@ -81,7 +81,7 @@ class Voice:
 
     def _tag(self, unit: Unit, plan: Plan | None, forward: bool, gathered: list[int]) -> Tag:
         if plan is not None:
-            detail = _summary(plan.packed, plan.direct)
+            detail = _summary(plan.packed, plan.direct, plan.local)
             return Tag(f"reducing the gradients of {_name(unit)}", self._name, detail)
         units = self._units
         names = [_name(units[n]) if n >= 0 else f"{_name(units[~n])} without fp8" for n in gathered]

@@ -6,16 +6,11 @@ from tsharded.schedule import Action, Actions, Schedule, Stream, Verb
 class HybridSchedule(Schedule):
     """Keeps at most one average in flight, beside the next unit's reduction."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, single_rank: bool) -> None:
+        super().__init__(single_rank)
         self.averages_next = True  # Whether the next reduction is followed by its average.
         self._follows = True  # The same, of the reduction in flight.
         self._averaging: int | None = None
-
-    def gradients_ready(self, unit: int) -> Actions:
-        actions = super().gradients_ready(unit)
-        self._follows = self.averages_next
-        return actions
 
     def gradients_needed(self) -> Actions:
         return super().gradients_needed() + self._finish_average()
@@ -29,6 +24,10 @@ class HybridSchedule(Schedule):
             Action(Verb.WAIT, unit, Stream.REPLICAS, after=Verb.PACK_SHARDS),
             Action(Verb.AVERAGE, unit, Stream.REPLICAS),
         )
+
+    def _start_reducing(self, unit: int) -> Actions:
+        self._follows = self.averages_next
+        return super()._start_reducing(unit)
 
     def _finish_reducing(self) -> Actions:
         if (unit := self._reducing) is None:

@@ -13,8 +13,8 @@ class OffloadSchedule(Schedule):
     which anyone may write to the masters.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, single_rank: bool) -> None:
+        super().__init__(single_rank)
         self._staged: int | None = None
         self._last_upload: int | None = None
         self._downloading: int | None = None
@@ -31,7 +31,8 @@ class OffloadSchedule(Schedule):
             actions += self._drop_upload()
         # A unit that has started in this pass may yet edit its weights, so it is not read early.
         expected = (visit.unit for visit in self._past()[self._cursor :] if visit.gathers)
-        if next(expected, None) == self._prefetched:
+        # A single rank prefetches nothing, so its upload is for the very next unit.
+        if self._single_rank or next(expected, None) == self._prefetched:
             later = next(expected, None)
             if later is not None and later != self._prefetched and later not in self._seen:
                 actions += self._start_upload(later)

@@ -31,10 +31,12 @@ class StandIns:
         return Suite(**kernels)
 
     def cast_pack(self, dtypes: Any, spans: Any, shards: Tensors, slots: Tensors) -> None:
+        self._device.label(slots, Kind.GATHERED)  # On one rank, no collective says so.
         pairs = zip(shards, dtypes, strict=True)
         self._device.move(sum(t.nbytes + t.numel() * dtype.itemsize for t, dtype in pairs))
 
     def quantize_pack(self, pieces: list[Piece], spans: Any, slots: Tensors) -> None:
+        self._device.label(slots, Kind.GATHERED)
         self._device.move(sum(piece.shard.nbytes + piece.shard.numel() for piece in pieces))
 
     def unflatten(self, buffers: Tensors, spans: Any, tensors: Tensors) -> None:
@@ -51,6 +53,9 @@ class StandIns:
     def grad_sum(
         self, parts: int, scale: float, received: Tensors, shards: Tensors, adds: Sequence[bool]
     ) -> None:
+        for tensor in received:
+            if self._device.allocation(tensor).kind is not Kind.BUFFERS:  # On one rank.
+                self._device.label([tensor], Kind.GRADIENTS)
         read = (shard for shard, add in zip(shards, adds, strict=True) if add)
         self._device.move(_size([*received, *shards, *read]))
 

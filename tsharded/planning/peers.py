@@ -1,5 +1,6 @@
 """The other ranks, the streams and the network, as the runtime sees them in a rehearsal."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -36,8 +37,12 @@ class Streams:
 class Group:
     """Has the methods of a process group that a step calls. torch never hears of it."""
 
+    supports_coalescing = True
+
     def __init__(self, world: int, stride: int = 1) -> None:
         self._world, self.stride = world, stride
+        # Inside an NCCL group: its bytes so far, by whether they go round a ring.
+        self._grouped: Counter[bool] | None = None
 
     @property
     def _device(self) -> Device:
@@ -49,6 +54,15 @@ class Group:
 
     def _get_backend(self, device: torch.device) -> "Group":
         return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._grouped = Counter()
+
+    def _end_coalescing(self, device: torch.device) -> None:
+        """Collectives of one kind share their latency."""
+        grouped, self._grouped = self._grouped, None
+        for in_ring, size in (grouped or {}).items():
+            self._send(size, in_ring)
 
     def all_gather_single(self, whole: torch.Tensor, *_: Any) -> None:
         self.all_gather_single_coalesced([whole])
@@ -73,6 +87,9 @@ class Group:
             self._send(sum(tensor.nbytes for tensor in tensors))
 
     def _send(self, size: int, in_ring: bool = True) -> None:
+        if self._grouped is not None:
+            self._grouped[in_ring] += size
+            return
         cost = collective_cost(self._device.card, self._world, self.stride, size, in_ring)
         self._device.tape.entries.append(Send(self._device.stream, *cost))
 
