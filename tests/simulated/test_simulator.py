@@ -138,12 +138,12 @@ def test_a_wait_drains_the_device_only_if_nothing_is_left_queued():
 
 
 def test_traffic_counts_each_byte_that_a_kernel_reads_or_writes():
-    source, target = torch.ones(2, 64, device="cuda")
+    source, target = torch.ones(2, 128, device="cuda")
     before = fakegpu.counts()
     source.add_(target)
-    assert _moved(before)["traffic"] == 3 * 256
-    _double[(1,)](source, target, 64)
-    assert _moved(before)["traffic"] == 5 * 256
+    assert _moved(before)["traffic"] == 3 * 512
+    _double[(1,)](source, target, 128)
+    assert _moved(before)["traffic"] == 5 * 512
 
 
 def test_memory_that_nothing_wrote_holds_nans():
