@@ -256,6 +256,6 @@ def test_a_collective_races_until_it_is_waited_for():
 @pytest.mark.ranks(2)
 def test_ranks_that_make_different_calls_get_an_error():
     group = dist.new_group()
-    with fakegpu.expect_faults() as found, pytest.raises(dist.DistBackendError):
+    with fakegpu.expect_faults() as found, pytest.raises(RuntimeError, match="NCCL"):
         dist.all_reduce(torch.ones(1 + dist.get_rank(), device="cuda"), group=group)
     assert "ranks make different calls" in found[0]
