@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import FP32, locate, read, write
+from tsharded_kernels.blocks import FP32, locate, pick, read, write
 from tsharded_kernels.chunks import flat_chunks
-from tsharded_kernels.launch import Kernel, upload
+from tsharded_kernels.launch import MODEL_ROWS, Kernel, as_cells, upload
 from tsharded_kernels.operands import MOMENTS, Operands, Settings
 
 
@@ -68,6 +68,7 @@ def _update(
 def _adamw(
     table: tl.tensor,
     rows: tl.tensor,
+    grads: tl.tuple,
     corrections: tl.tensor,
     factor: tl.tensor,
     skip: tl.tensor,
@@ -83,10 +84,10 @@ def _adamw(
 ) -> None:
     """The update in `adamw_twin`. 28 bytes move for each element, and none if it is skipped."""
     if tl.load(skip) == 0:
-        row, start = locate(table, rows, 6, BLOCK)
-        addresses = (tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3))
-        count = tl.load(row + 4) - start
-        correction = corrections + 2 * tl.load(row + 5)
+        row, index, start = locate(table, rows, 5, BLOCK)
+        addresses = (tl.load(row), pick(grads, index), tl.load(row + 1), tl.load(row + 2))
+        count = tl.load(row + 3) - start
+        correction = corrections + 2 * tl.load(row + 4)
         step_size = lr / tl.load(correction)
         unbias = 1 / tl.load(correction + 1)
         terms = (tl.load(factor), decay, beta1, gain1, beta2, gain2, eps, step_size, unbias)
@@ -101,7 +102,7 @@ def _adamw(
 
 
 COUNT_KERNEL = Kernel(_count_step)
-KERNEL = Kernel(_adamw)
+KERNEL = Kernel(_adamw, MODEL_ROWS)
 
 
 def count_step(steps: Sequence[int], settings: Settings, skip: torch.Tensor) -> torch.Tensor:
@@ -110,7 +111,8 @@ def count_step(steps: Sequence[int], settings: Settings, skip: torch.Tensor) -> 
     logs = [math.log(beta) if beta else -math.inf for beta in (settings.beta1, settings.beta2)]
     corrections = torch.empty(2 * len(steps), dtype=torch.float32, device=device)
     grid = (triton.cdiv(len(steps), COUNT_KERNEL.tiling_on(device).edge),)
-    COUNT_KERNEL.run(device, grid, upload(steps, device), len(steps), corrections, skip, *logs)
+    table = upload(as_cells(steps), device)
+    COUNT_KERNEL.run(device, grid, table, len(steps), corrections, skip, *logs)
     return corrections
 
 
@@ -120,13 +122,14 @@ def adamw(operands: Operands, settings: Settings, factor: torch.Tensor, skip: to
     `factor` and `skip` are fp32 scalars on the device. The gradients are left as they are.
     """
     counts = operands.counts
-    addresses = [map(torch.Tensor.data_ptr, tensors) for tensors in _columns(operands)]
-    rows = zip(counts, zip(*addresses, counts, range(len(counts)), strict=True), strict=True)
+    params, grads, *moments = (map(torch.Tensor.data_ptr, each) for each in _columns(operands))
+    cells = zip(params, *moments, counts, range(len(counts)), strict=True)
+    rows = zip(counts, cells, strict=True)
     corrections = count_step(list(map(torch.Tensor.data_ptr, operands.steps)), settings, skip)
     lr, beta1, beta2, eps, weight_decay = settings
     # Differences from 1 are taken here, in fp64.
     terms = (lr, 1 - lr * weight_decay, beta1, 1 - beta1, beta2, 1 - beta2, eps)
-    KERNEL(operands.device, rows, corrections, factor, skip, *terms)
+    KERNEL(operands.device, rows, [grads], corrections, factor, skip, *terms)
 
 
 def adamw_twin(

@@ -26,7 +26,7 @@ CODES: dict[torch.dtype, int] = {
 def locate(
     table: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """This program's row, past its first column, and its first element in that row's tensor."""
+    """This program's row past its first column, the row's index, and its own first element."""
     program = tl.program_id(0)
     low = 0
     high = rows
@@ -36,7 +36,34 @@ def locate(
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     row = table + low * (COLUMNS + 1)
-    return row + 1, (program.to(tl.int64) - tl.load(row)) * BLOCK
+    return row + 1, low, (program.to(tl.int64) - tl.load(row)) * BLOCK
+
+
+@triton.jit
+def pick(column: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """column[index], for a kernel argument whose length is a power of two.
+
+    Triton can index a tuple only by a constant. So this halves it with a branch for each bit of
+    the index, which all threads of a program take alike.
+    """
+    return _pick_from(column, index, 0)
+
+
+@triton.jit
+def _pick_from(part: tl.tuple, index: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
+    HALF: tl.constexpr = len(part) // 2
+    if HALF == 1:
+        value = tl.where((index & 1) == 0, part[0].to(tl.int64), part[1].to(tl.int64))
+        if not INTERPRETED:
+            # LLVM merges branches that have the same code, and every program would then read
+            # every element. It cannot merge moves whose comments differ.
+            MOVE: tl.constexpr = f"mov.b64 $0, $1; // {FIRST}"
+            value = tl.inline_asm_elementwise(MOVE, "=l,l", [value], tl.int64, False, 1)
+    elif (index & HALF) == 0:
+        value = _pick_from(part[:HALF], index, FIRST)
+    else:
+        value = _pick_from(part[HALF:], index, FIRST + HALF)
+    return value
 
 
 @triton.jit

@@ -6,24 +6,30 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BYTE, CODES, FORMATS, advance, convert, locate
-from tsharded_kernels.launch import Kernel, Table, address
+from tsharded_kernels.blocks import BYTE, CODES, FORMATS, advance, convert, locate, pick
+from tsharded_kernels.launch import Kernel, Table, check_dense
 from tsharded_kernels.spans import Span
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _cast_pack(
-    table: tl.tensor, rows: tl.tensor, CASTS: tl.constexpr, BLOCK: tl.constexpr, EDGE: tl.constexpr
+    table: tl.tensor,
+    rows: tl.tensor,
+    shards: tl.tuple,
+    slots: tl.tuple,
+    CASTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> None:
     """slot[offset + i] = cast(shard[i]). From fp32 to bf16, 6 bytes move for each element.
 
     `CASTS` has a bit for each pair of formats in the table, so that no other pair is compiled.
     """
-    row, start = locate(table, rows, 4, BLOCK)
-    source = tl.load(row)
-    target = tl.load(row + 1)
-    count = tl.load(row + 2) - start
-    pair = tl.load(row + 3)
+    row, index, start = locate(table, rows, 3, BLOCK)
+    source = pick(shards, index)
+    target = pick(slots, index) + tl.load(row)
+    count = tl.load(row + 1) - start
+    pair = tl.load(row + 2)
     for FROM in tl.static_range(FORMATS):
         for TO in tl.static_range(FORMATS):
             if (CASTS >> (FROM * FORMATS.value + TO)) & 1:  # noqa: SIM102  Decided at compile time.
@@ -50,16 +56,16 @@ class CastPack:
     def __call__(self, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]) -> None:
         if self._table is None:
             self._table = Table(KERNEL, slots[0].device, self._rows(shards, slots))
-        self._table[0] = map(torch.Tensor.data_ptr, shards)
-        places = zip(slots, self._spans, strict=True)
-        self._table[1] = [slot.data_ptr() + span.offset for slot, span in places]
-        self._table.launch(self._casts)
+        addresses = [map(torch.Tensor.data_ptr, tensors) for tensors in (shards, slots)]
+        self._table.launch(addresses, self._casts)
 
     def _rows(
         self, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]
     ) -> Iterator[tuple[int, tuple[int, ...]]]:
         device, jobs = slots[0].device, (shards, self._dtypes, self._spans, slots)
         for shard, dtype, span, slot in zip(*jobs, strict=True):
+            check_dense(shard, device)
+            check_dense(slot, device)
             count = shard.numel()
             if not count * dtype.itemsize <= span.chunk <= slot.numel() - span.offset:
                 raise ValueError(f"a shard of {count} {dtype} elements does not fit in {span}")
@@ -70,7 +76,7 @@ class CastPack:
             else:
                 raise ValueError(f"cast_pack cannot cast {shard.dtype} to {dtype}")
             self._casts |= 1 << pair
-            yield count, (address(shard, device), address(slot, device), count, pair)
+            yield count, (span.offset, count, pair)
 
 
 def cast_pack_twin(

@@ -1,5 +1,6 @@
 """Gradient norm: the sum of squares of a list of tensors, which is also the non-finite check."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,27 +8,28 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import CODES, advance, locate, read
+from tsharded_kernels.blocks import CODES, advance, locate, pick, read
 from tsharded_kernels.chunks import flat_chunks
-from tsharded_kernels.launch import ADD, Kernel, check_flat
+from tsharded_kernels.launch import ADD, MODEL_ROWS, Kernel, check_flat
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _sum_squares(
     table: tl.tensor,
     rows: tl.tensor,
+    grads: tl.tuple,
     sums: tl.tensor,
     FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
-    """sums[program] = sum(grad[i] ** 2) over one block. In fp32, 4 bytes move for each element.
+    """sums[block] = sum(grad[i] ** 2) over one block. In fp32, 4 bytes move for each element.
 
     With no atomics, the same gradients always give the same bits.
     """
-    row, start = locate(table, rows, 2, BLOCK)
-    source = advance(tl.load(row), start, FORMAT)
-    count = tl.load(row + 1) - start
+    row, index, start = locate(table, rows, 2, BLOCK)
+    source = advance(pick(grads, index), start, FORMAT)
+    count = tl.load(row) - start
     if (count >= BLOCK) & ((source & 15) == 0):
         block = read(source, count, FORMAT, BLOCK, True)
         total = tl.reduce(block * block, 0, ADD)
@@ -39,10 +41,10 @@ def _sum_squares(
             squares += values * values
             done += EDGE
         total = tl.reduce(squares, 0, ADD)
-    tl.store(sums + tl.program_id(0), total)
+    tl.store(sums + tl.load(row + 1) + start // BLOCK, total)
 
 
-KERNEL = Kernel(_sum_squares)
+KERNEL = Kernel(_sum_squares, MODEL_ROWS)
 
 
 class Squares(NamedTuple):
@@ -65,13 +67,15 @@ def sum_squares(
     It is not finite if an element is not, or if squares overflow fp32 (from about 1e19).
     Its terms are appended to `trail`.
     """
-    counts = list(map(torch.Tensor.numel, grads))
-    sums = torch.empty(KERNEL.programs(device, counts), dtype=torch.float32, device=device)
     check_flat(grads, grads[0].dtype, device)
-    columns = zip(map(torch.Tensor.data_ptr, grads), counts, strict=True)
-    KERNEL(device, zip(counts, columns, strict=True), sums, CODES[grads[0].dtype])
+    counts = list(map(torch.Tensor.numel, grads))
+    block = KERNEL.tiling_on(device).block
+    *first_terms, terms = itertools.accumulate((-(-count // block) for count in counts), initial=0)
+    sums = torch.empty(terms, dtype=torch.float32, device=device)
+    rows = zip(counts, zip(counts, first_terms, strict=True), strict=True)
+    KERNEL(device, rows, [map(torch.Tensor.data_ptr, grads)], sums, CODES[grads[0].dtype])
     if trail is not None:
-        trail.append(Squares(grads, sums, KERNEL.tiling_on(device).block))
+        trail.append(Squares(grads, sums, block))
     return sums.sum(dtype=torch.float64)
 
 

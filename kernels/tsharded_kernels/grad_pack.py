@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import CODES, FORMATS, FP32, advance, locate, read, write
-from tsharded_kernels.launch import Kernel, address
+from tsharded_kernels.blocks import CODES, FORMATS, FP32, advance, locate, pick, read, write
+from tsharded_kernels.launch import Kernel, address, check_dense
 from tsharded_kernels.spans import Span
 
 
@@ -36,6 +36,8 @@ def _scale_block(
 def _grad_pack(
     table: tl.tensor,
     rows: tl.tensor,
+    grads: tl.tuple,
+    buffer: tl.tensor,
     scale: tl.tensor,
     PRESENT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,14 +47,14 @@ def _grad_pack(
 
     From bf16, 6 bytes move for each element. `PRESENT` has a bit for each format in the table.
     """
-    row, start = locate(table, rows, 8, BLOCK)
+    row, index, start = locate(table, rows, 7, BLOCK)
     slot = tl.program_id(1).to(tl.int64)
-    source = tl.load(row)
-    code = tl.load(row + 1)
-    target = advance(tl.load(row + 2) + slot * tl.load(row + 3), start, FP32)
-    first = slot * tl.load(row + 4)
-    count = tl.minimum(tl.load(row + 5), tl.load(row + 6) - first) - start
-    room = tl.load(row + 7) - start
+    source = pick(grads, index)
+    code = tl.load(row)
+    target = advance(buffer.to(tl.int64) + tl.load(row + 1) + slot * tl.load(row + 2), start, FP32)
+    first = slot * tl.load(row + 3)
+    count = tl.minimum(tl.load(row + 4), tl.load(row + 5) - first) - start
+    room = tl.load(row + 6) - start
     for FORMAT in tl.static_range(FORMATS):
         if (PRESENT >> FORMAT) & 1:  # noqa: SIM102  Decided at compile time.
             if code == FORMAT:
@@ -72,9 +74,12 @@ def grad_pack(
     each part up to the next span, so all of the buffer is written. `scale` is positive.
     """
     device = buffer.device
-    base, slots, size = address(buffer, device), buffer.shape[0], buffer.shape[1] * 4
+    check_dense(buffer, device)
+    size = buffer.shape[1] * 4
     ends = [span.offset for span in spans[1:]] + [size]
-    rows, present = [], 0
+    rows = []
+    sources = []
+    present = 0
     for grad, span, end in zip(grads, spans, ends, strict=True):
         source, code, total = 0, FP32.value, 0
         if grad is not None:
@@ -83,9 +88,10 @@ def grad_pack(
                 raise ValueError(f"{span} does not describe a gradient of {total} elements")
         present |= 1 << code
         room = (end - span.offset) // 4
-        where = (base + span.offset, size, span.stride // 4, span.chunk // 4)
-        rows.append((room, (source, code, *where, total, room)))
-    KERNEL(device, rows, float(scale), present, slots=slots)
+        where = (span.offset, size, span.stride // 4, span.chunk // 4)
+        rows.append((room, (code, *where, total, room)))
+        sources.append(source)
+    KERNEL(device, rows, [sources], buffer, float(scale), present, slots=buffer.shape[0])
 
 
 def grad_pack_twin(

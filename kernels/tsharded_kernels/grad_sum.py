@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BF16, CODES, FORMATS, FP32, advance, locate, read, write
-from tsharded_kernels.launch import Kernel, Table, address
+from tsharded_kernels.blocks import BF16, CODES, FORMATS, FP32, advance, locate, pick, read, write
+from tsharded_kernels.launch import Kernel, Table, check_dense
 
 
 @triton.jit
@@ -45,6 +45,9 @@ def _sum_block(
 def _grad_sum(
     table: tl.tensor,
     rows: tl.tensor,
+    received: tl.tuple,
+    shards: tl.tuple,
+    adds: tl.tuple,
     parts: tl.tensor,
     scale: tl.tensor,
     UNROLL: tl.constexpr,
@@ -57,9 +60,10 @@ def _grad_sum(
     From bf16, 2 bytes move for each element received, and 4 for each of an fp32 shard (8 to add).
     A bf16 shard is rounded once. `PRESENT` has a bit for each pair of formats in the table.
     """
-    row, start = locate(table, rows, 5, BLOCK)
-    place = (tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), parts)
-    length, pair = place[2], tl.load(row + 4)
+    row, index, start = locate(table, rows, 2, BLOCK)
+    length = tl.load(row)
+    pair = tl.load(row + 1)
+    place = (pick(received, index), pick(shards, index), length, pick(adds, index), parts)
     # Every part starts at a multiple of 16 bytes if the first does and 8 divides the length.
     aligned = ((place[0] | place[1] | (length * 2)) & 15) == 0
     for TO in tl.static_range(FP32, BF16.value + 1):
@@ -95,16 +99,18 @@ class GradSum:
     ) -> None:
         if self._table is None:
             self._table = Table(KERNEL, shards[0].device, self._rows(received, shards))
-        self._table[0] = map(torch.Tensor.data_ptr, received)
-        self._table[1] = map(torch.Tensor.data_ptr, shards)
-        self._table[3] = adds
-        self._table.launch(self._parts, self._scale, math.gcd(self._parts, 8), self._present)
+        addresses = [map(torch.Tensor.data_ptr, tensors) for tensors in (received, shards)]
+        varying = [*addresses, map(int, adds)]
+        unroll = math.gcd(self._parts, 8)
+        self._table.launch(varying, self._parts, self._scale, unroll, self._present)
 
     def _rows(
         self, received: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]
     ) -> Iterator[tuple[int, tuple[int, ...]]]:
         device = shards[0].device
         for source, shard in zip(received, shards, strict=True):
+            check_dense(source, device)
+            check_dense(shard, device)
             count, code = shard.numel(), CODES[source.dtype]
             if source.numel() != self._parts * count or shard.dtype not in _SHARDS:
                 raise ValueError(
@@ -112,7 +118,7 @@ class GradSum:
                 )
             pair = CODES[shard.dtype] * FORMATS.value + code
             self._present |= 1 << pair
-            yield count, (address(source, device), address(shard, device), count, 0, pair)
+            yield count, (count, pair)
 
 
 def grad_sum_twin(

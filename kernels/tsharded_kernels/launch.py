@@ -1,5 +1,15 @@
-"""Launches one kernel source either compiled for a GPU or under Triton's interpreter."""
+"""Launches one kernel source either compiled for a GPU or under Triton's interpreter.
 
+Note [Tables and arguments]
+One launch reaches many tensors. What is the same in every step goes in a table on the device:
+sizes, offsets, formats, and the addresses of what the optimizer updates. The table is uploaded
+once, and then found by its contents. The address of anything that a step allocates (a gradient, a
+buffer, a gathered weight, an offloaded shard's copy) goes in the launch's own arguments. The
+caching allocator does not repeat its addresses, so with one of those in a table, most launches
+would pin and upload a new table.
+"""
+
+import itertools
 import json
 import operator
 import types
@@ -8,7 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +30,9 @@ from triton.runtime.jit import KernelInterface
 
 # Kernel code reads this as true under the interpreter: see `_interpretable`.
 INTERPRETED = tl.constexpr(False)
+
+# With TRITON_INTERPRET set, `triton.jit` makes functions that can only be interpreted.
+CAN_COMPILE = not triton.knobs.runtime.interpret
 
 # The interpreter runs a reduction in numpy only if it is given these very functions. `tl.sum` and
 # `tl.max` pass them, but cannot be called unless the process was started with TRITON_INTERPRET.
@@ -42,22 +55,33 @@ _TILINGS = json.loads(TILINGS.read_text(encoding="utf-8"))
 # The interpreter pays for each operation and hardly for each element.
 INTERPRETER_TILING = Tiling(block=1 << 18, edge=1 << 13)
 
+# The most tensors in one launch. Every launch pads its arguments to that many, so each kernel is
+# compiled for one length, and a longer list takes several launches.
+UNIT_ROWS = 32  # For kernels over the tensors of one unit.
+MODEL_ROWS = 64  # For kernels over those of a whole model.
 
 _DTYPE = operator.attrgetter("dtype")
+
+# Triton specialises on each integer of a tuple, even under `do_not_specialize`: on whether it is 1,
+# is a multiple of 16, or fits in 32 bits. Code that is compiled for this one takes any int64.
+_ANY_INT64 = 2**62 + 1
+
+Rows = Iterable[tuple[int, Sequence[int]]]  # For each tensor, its length and its cells in a table.
 
 
 class Kernel:
     """A Triton kernel over a table with one row of 64-bit integers for each tensor.
 
-    The kernel's first parameters are the table and its number of rows, and its last two are
-    `BLOCK` and `EDGE`. Column 0 holds the row's first program: see `blocks.locate`.
+    The kernel's first parameters are the table, its number of rows, and a tuple of `max_rows`
+    integers for each column that varies: see Note [Tables and arguments]. Its last two are `BLOCK`
+    and `EDGE`. Column 0 of the table holds the row's first program: see `blocks.locate`.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, max_rows: int = UNIT_ROWS) -> None:
         self.source = source
+        self.max_rows = max_rows
         self.name: str = source.fn.__name__
         self.tiling = Tiling(**_TILINGS[self.name])
-        self._is_constant = [param.is_constexpr for param in source.params]
         self._variants: dict[tuple[Any, ...], Any] = {}
 
     @property
@@ -69,19 +93,16 @@ class Kernel:
     def tiling_on(self, device: torch.device) -> Tiling:
         return INTERPRETER_TILING if device.type == "cpu" else self.tiling
 
-    def programs(self, device: torch.device, lengths: Iterable[int]) -> int:
-        block = self.tiling_on(device).block
-        return sum(-(-length // block) for length in lengths)
-
     def __call__(
         self,
         device: torch.device,
-        rows: Iterable[tuple[int, Sequence[int]]],
+        rows: Rows,
+        varying: Sequence[Iterable[int]],
         *args: Any,
         slots: int = 1,
     ) -> None:
-        """Launch over `rows` of (elements, columns), `slots` times along the grid's second axis."""
-        Table(self, device, rows).launch(*args, slots=slots)
+        """`Table.launch`, for a table that is not kept."""
+        Table(self, device, rows).launch(varying, *args, slots=slots)
 
     def run(self, device: torch.device, grid: tuple[int, ...], *args: Any) -> None:
         if device.type == "cpu":
@@ -99,9 +120,10 @@ class Kernel:
         kinds = zip(args, self._is_constant, strict=True)
         key = (device, tiling.warps, *[arg if constant else _kind(arg) for arg, constant in kinds])
         if (variant := self._variants.get(key)) is None:
-            self._variants[key] = self.source[grid](*args, **self.options)
-        else:
-            variant[(*grid, 1, 1)[:3]](*args)
+            general = [(_ANY_INT64,) * len(arg) if type(arg) is tuple else arg for arg in args]
+            variant = self.source.warmup(*general, grid=grid, **self.options)
+            self._variants[key] = variant
+        variant[(*grid, 1, 1)[:3]](*args)
 
     def spills(self) -> bool:
         """Whether any variant that has run with the present tiling lacks registers."""
@@ -113,35 +135,62 @@ class Kernel:
         )
 
     @cached_property
+    def _is_constant(self) -> list[bool]:
+        if not CAN_COMPILE:
+            raise RuntimeError(
+                f"{self.name} cannot run on a GPU under TRITON_INTERPRET, because the interpreter "
+                "cannot follow addresses into device memory. Unset it, or use the kernel's twin."
+            )
+        return [param.is_constexpr for param in self.source.params]
+
+    @cached_property
     def _interpreted(self) -> Any:
         return InterpretedFunction(_interpretable(self.source.fn))
+
+
+class _Part(NamedTuple):
+    """The rows of a table that one launch takes."""
+
+    cells: bytes
+    rows: int
+    programs: int
 
 
 class Table:
     """A kernel's rows. It can be kept, and launched again with other addresses."""
 
-    def __init__(
-        self, kernel: Kernel, device: torch.device, rows: Iterable[tuple[int, Sequence[int]]]
-    ) -> None:
-        self._kernel, self._device = kernel, device
-        cells: list[int] = []
-        self._programs = self._count = 0
+    def __init__(self, kernel: Kernel, device: torch.device, rows: Rows) -> None:
+        self._kernel = kernel
+        self._device = device
+        self._parts: list[_Part] = []
         block = kernel.tiling_on(device).block
-        for length, columns in rows:
-            # An empty row shares its first program with the next, which is the one that is found.
-            cells += (self._programs, *columns)
-            self._count += 1
-            self._programs += -(-length // block)
-        self._cells = array("q", cells)
+        rows = iter(rows)
+        while batch := list(itertools.islice(rows, kernel.max_rows)):
+            cells: list[int] = []
+            programs = 0
+            for length, columns in batch:
+                # An empty row shares its first program with the next, which is the one found.
+                cells += (programs, *columns)
+                programs += -(-length // block)
+            self._parts.append(_Part(as_cells(cells), len(batch), programs))
+        self._rows = sum(part.rows for part in self._parts)
 
-    def __setitem__(self, column: int, values: Iterable[int]) -> None:
-        if self._count:
-            self._cells[column + 1 :: len(self._cells) // self._count] = array("q", values)
+    def launch(self, varying: Sequence[Iterable[int]], *args: Any, slots: int = 1) -> None:
+        """Launch over all rows, `slots` times along the grid's second axis.
 
-    def launch(self, *args: Any, slots: int = 1) -> None:
-        if self._programs:
-            table = upload(self._cells, self._device)
-            self._kernel.run(self._device, (self._programs, slots), table, self._count, *args)
+        Each column of `varying` has an integer for each row, which `blocks.pick` reads.
+        """
+        columns = list(map(tuple, varying))
+        if any(len(column) != self._rows for column in columns):
+            raise ValueError(f"this table of {self._kernel.name} is for {self._rows} tensors")
+        first = 0
+        for cells, rows, programs in self._parts:
+            if programs:
+                padding = (0,) * (self._kernel.max_rows - rows)
+                padded = [column[first : first + rows] + padding for column in columns]
+                table = upload(cells, self._device)
+                self._kernel.run(self._device, (programs, slots), table, rows, *padded, *args)
+            first += rows
 
 
 class TileKernel(Kernel):
@@ -158,19 +207,21 @@ def _kind(arg: Any) -> Any:
     """All that Triton specialises a kernel on, of an argument that is not a constexpr."""
     if type(arg) is int:
         return arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31
+    if type(arg) is tuple:
+        return tuple, len(arg)
     if arg is None or type(arg) is float:
         return type(arg)
     return arg.dtype, arg.data_ptr() % 16 == 0
 
 
-def upload(cells: Sequence[int], device: torch.device) -> torch.Tensor:
-    """Integers on the device, to be read only. They get there without a wait for it.
+def as_cells(values: Sequence[int]) -> bytes:
+    return array("q", values).tobytes()
 
-    The allocator soon gives each step the same addresses, so most tables are there already.
-    """
+
+def upload(cells: bytes, device: torch.device) -> torch.Tensor:
+    """A table on the device, to be read only. Only its first use copies it, and without a wait."""
     stream = None if device.type == "cpu" else driver.active.get_current_stream(device.index)
-    cells = cells if isinstance(cells, array) else array("q", cells)
-    return _uploaded(cells.tobytes(), device, stream)
+    return _uploaded(cells, device, stream)
 
 
 @lru_cache(maxsize=4096)
@@ -184,13 +235,18 @@ def _uploaded(cells: bytes, device: torch.device, stream: int | None) -> torch.T
 
 
 def address(tensor: torch.Tensor, device: torch.device) -> int:
-    """The address of a tensor that a kernel on `device` may treat as a flat array."""
+    """The address of a tensor that passes `check_dense`."""
+    check_dense(tensor, device)
+    return tensor.data_ptr()
+
+
+def check_dense(tensor: torch.Tensor, device: torch.device) -> None:
+    """Raise unless a kernel on `device` may treat `tensor` as a flat array."""
     if tensor.device != device or not tensor.is_contiguous():
         raise ValueError(
             f"a kernel on {device} needs contiguous tensors on that device, but got one on "
             f"{tensor.device} with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
         )
-    return tensor.data_ptr()
 
 
 def check_flat(
@@ -199,7 +255,7 @@ def check_flat(
     device: torch.device,
     counts: list[int] | None = None,
 ) -> None:
-    """The check of `address` for a whole model's tensors, and that of their dtype and sizes."""
+    """`check_dense` for a whole model's tensors, and a check of their dtype and sizes."""
     # Reading `.device` takes longer than all the rest.
     if device.type == "cuda":
         there = set(map(torch.Tensor.get_device, tensors)) <= {device.index}
@@ -221,10 +277,12 @@ def _interpretable(function: Any) -> Callable[..., Any]:
     defined. Copies with globals of their own let the device choose, and change nothing in Triton.
     """
     scope = dict(function.__globals__, INTERPRETED=tl.constexpr(True), triton=triton, tl=tl)
+    copy = types.FunctionType(function.__code__, scope, function.__name__)
+    copy.__annotations__ = function.__annotations__
     for name in function.__code__.co_names:
         helper = scope.get(name)
         if isinstance(helper, KernelInterface) and helper is not ADD and helper is not MAX:
-            scope[name] = InterpretedFunction(_interpretable(helper.fn)).rewrite()
-    copy = types.FunctionType(function.__code__, scope, function.__name__)
-    copy.__annotations__ = function.__annotations__
+            is_recursive = helper.fn is function
+            callee = copy if is_recursive else _interpretable(helper.fn)
+            scope[name] = InterpretedFunction(callee).rewrite()
     return copy

@@ -19,6 +19,7 @@ from tsharded_kernels.fp8.transpose import unflatten_transposed, unflatten_trans
 from tsharded_kernels.grad_norm import sum_squares, sum_squares_twin
 from tsharded_kernels.grad_pack import grad_pack, grad_pack_twin
 from tsharded_kernels.grad_sum import GradSum, grad_sum_twin
+from tsharded_kernels.launch import CAN_COMPILE
 from tsharded_kernels.small.adamw import small_adamw
 from tsharded_kernels.small.twin import small_adamw_twin
 from tsharded_kernels.unflatten import unflatten, unflatten_twin
@@ -86,9 +87,15 @@ def standing_in(kernels: Suite) -> Iterator[None]:
 
 
 def suite(name: str, device: torch.device) -> Suite:
-    """The set called `name`; "auto" is Triton on a GPU and the twins elsewhere."""
+    """The set called `name`; "auto" is Triton on a GPU and the twins elsewhere.
+
+    Under TRITON_INTERPRET a GPU always gets the twins. The interpreter copies tensor arguments to
+    the host, but these kernels take addresses, which it would read as if they were the host's.
+    """
     if (stand_ins := _stand_ins.get()) is not None and device.type == "meta":
         return stand_ins
+    if device.type == "cuda" and not CAN_COMPILE:
+        return SUITES["torch"]
     if name == "auto":
         name = "triton" if device.type == "cuda" else "torch"
     return SUITES[name]

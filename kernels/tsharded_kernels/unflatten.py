@@ -6,23 +6,30 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BYTE, convert, locate
+from tsharded_kernels.blocks import BYTE, convert, locate, pick
 from tsharded_kernels.launch import Kernel, address
 from tsharded_kernels.spans import Span
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _unflatten(table: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr, EDGE: tl.constexpr) -> None:
+def _unflatten(
+    table: tl.tensor,
+    rows: tl.tensor,
+    buffers: tl.tuple,
+    tensors: tl.tuple,
+    BLOCK: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> None:
     """tensor[slot * chunk + i] = buffer[slot, offset + i]. In bf16, 4 bytes move for each element.
 
     It copies bytes, so one variant serves every mix of dtypes.
     """
-    row, start = locate(table, rows, 5, BLOCK)
+    row, index, start = locate(table, rows, 4, BLOCK)
     slot = tl.program_id(1).to(tl.int64)
-    source = tl.load(row) + slot * tl.load(row + 1)
-    target = tl.load(row + 2)
-    chunk = tl.load(row + 3)
-    count = tl.minimum(chunk, tl.load(row + 4) - slot * chunk) - start
+    source = pick(buffers, index) + tl.load(row) + slot * tl.load(row + 1)
+    target = pick(tensors, index)
+    chunk = tl.load(row + 2)
+    count = tl.minimum(chunk, tl.load(row + 3) - slot * chunk) - start
     convert(source + start, target + slot * chunk + start, count, BYTE, BYTE, BLOCK, EDGE)
 
 
@@ -38,14 +45,17 @@ def unflatten(
     """
     if not buffers:
         return
-    device, slots, rows = buffers[0].device, buffers[0].shape[0], []
+    device = buffers[0].device
+    slots = buffers[0].shape[0]
+    rows = []
     for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
-        base, (count, size) = address(buffer, device), buffer.shape
+        count, size = buffer.shape
         if tensor.nbytes != span.total or span.offset + span.chunk > size or count != slots:
             raise ValueError(f"{span} does not describe a tensor of {tensor.nbytes} bytes")
-        columns = (base + span.offset, size, address(tensor, device), span.chunk, span.total)
-        rows.append((span.chunk, columns))
-    KERNEL(device, rows, slots=slots)
+        rows.append((span.chunk, (span.offset, size, span.chunk, span.total)))
+    sources = [address(buffer, device) for buffer in buffers]
+    targets = [address(tensor, device) for tensor in tensors]
+    KERNEL(device, rows, [sources, targets], slots=slots)
 
 
 def unflatten_twin(

@@ -88,15 +88,18 @@ def main(capability):
     compile_for(capability, lambda metadata, *how: launched.append((metadata.hash, *how)))
     found = launches(8, with_fp8=capability >= 89)
     found += launches(2, with_fp8=False) if capability == 90 else []
-    for kernel, args in found:
+    for kernel, given in found:
         if capability == 89 and ".fp8" not in kernel.source.fn.__module__:
             continue  # For the others it is like sm_80.
-        # Our shortcut must reach the driver just as Triton's own dispatch does.
+        # Our shortcut must reach the driver just as Triton's own dispatch does, and with code that
+        # assumes nothing of the integers in a tuple.
         tiling = kernel.tiling
+        args = [(2**40 + 3,) * len(arg) if type(arg) is tuple else arg for arg in given]
         compiled = kernel.source[3, 2](*args, tiling.block, tiling.edge, **kernel.options)
-        for _ in range(2):
-            kernel.run_compiled(None, (3, 2), *args)
-        assert launched == launched[:1] * 3, kernel.name
+        kernel.run_compiled(None, (3, 2), *given)
+        kernel.run_compiled(None, (3, 2), *args)
+        assert launched[0] == launched[2], kernel.name
+        assert launched[1][0] == compiled.hash, kernel.name
         launched.clear()
         variants[compiled.hash] = compiled
     print(json.dumps([describe(compiled) for compiled in variants.values()]))

@@ -13,7 +13,7 @@ from tsharded_kernels.launch import address
 TENSOR, ROW, COLUMN, BLOCK_GRAIN = (tl.constexpr(code) for code in range(4))
 _GRAINS = (Grain.TENSOR, Grain.ROW, Grain.COLUMN, Grain.BLOCK)
 
-PIECE_COLUMNS = tl.constexpr(7)
+PIECE_COLUMNS = tl.constexpr(6)
 
 
 class Piece(NamedTuple):
@@ -23,7 +23,10 @@ class Piece(NamedTuple):
     grid: torch.Tensor  # An fp32 amax or scale for each cell of the grain that the shard touches.
 
     def cells(self, device: torch.device) -> tuple[int, tuple[int, ...]]:
-        """Its number of tiles, and its first `PIECE_COLUMNS` columns in a kernel's table."""
+        """Its number of tiles, and its `PIECE_COLUMNS` columns in a kernel's table.
+
+        The grid stays where it is from step to step. An offloaded shard does not.
+        """
         rows, columns = self.shard.shape
         source, grid = address(self.shard, device), address(self.grid, device)
         if columns % MULTIPLE or source % 16:
@@ -32,7 +35,11 @@ class Piece(NamedTuple):
             raise ValueError(f"{list(self.grid.shape)} scales do not fit {rows} x {columns} values")
         down, across = Grain.BLOCK.grid(self.skip + rows, columns)
         code, grain = CODES[self.shard.dtype], _GRAINS.index(self.grain)
-        return down * across if rows else 0, (source, code, rows, columns, self.skip, grain, grid)
+        return down * across if rows else 0, (code, rows, columns, self.skip, grain, grid)
+
+
+def addresses_of(pieces: list[Piece]) -> list[int]:
+    return [piece.shard.data_ptr() for piece in pieces]
 
 
 def formats_of(pieces: list[Piece]) -> int:
@@ -41,19 +48,18 @@ def formats_of(pieces: list[Piece]) -> int:
 
 @triton.jit
 def read_tile(
-    entry: tl.tensor, tile: tl.tensor, PRESENT: tl.constexpr, SIZE: tl.constexpr
+    source: tl.tensor, entry: tl.tensor, tile: tl.tensor, PRESENT: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tuple:
     """A tile in fp32, with zeros outside the shard, and its place.
 
     `PRESENT` has a bit for each format in the table. Rows and columns are the shard's.
     """
-    source = tl.load(entry)
-    code = tl.load(entry + 1)
-    width = tl.multiple_of(tl.load(entry + 3), 16)
+    code = tl.load(entry)
+    width = tl.multiple_of(tl.load(entry + 2), 16)
     across = (width + SIZE - 1) // SIZE
-    rows = tile // across * SIZE - tl.load(entry + 4) + tl.arange(0, SIZE)
+    rows = tile // across * SIZE - tl.load(entry + 3) + tl.arange(0, SIZE)
     columns = tile % across * SIZE + tl.arange(0, SIZE)
-    live_rows = (rows >= 0) & (rows < tl.load(entry + 2))
+    live_rows = (rows >= 0) & (rows < tl.load(entry + 1))
     live_columns = columns < width
     offsets = rows[:, None] * width + columns[None, :]
     live = live_rows[:, None] & live_columns[None, :]

@@ -6,13 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BYTE, locate, pointer
+from tsharded_kernels.blocks import BYTE, locate, pick, pointer
 from tsharded_kernels.fp8.pieces import (
     COLUMN,
     PIECE_COLUMNS,
     ROW,
     TENSOR,
     Piece,
+    addresses_of,
     formats_of,
     read_tile,
 )
@@ -25,22 +26,27 @@ from tsharded_kernels.spans import Span
 def _quantize_pack(
     table: tl.tensor,
     count: tl.tensor,
+    shards: tl.tuple,
+    targets: tl.tuple,
     PRESENT: tl.constexpr,
     BLOCK: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
     """slot[offset + i] = e4m3(shard[i] * scale). From fp32, 5 bytes move for each element."""
-    entry, tile = locate(table, count, PIECE_COLUMNS + 1, BLOCK)
-    values, offsets, rows, live_rows, columns, live_columns = read_tile(entry, tile, PRESENT, EDGE)
-    grain = tl.load(entry + 5)
-    grid = tl.load(entry + 6).to(tl.pointer_type(tl.float32))
+    entry, index, tile = locate(table, count, PIECE_COLUMNS, BLOCK)
+    shard = pick(shards, index)
+    values, offsets, rows, live_rows, columns, live_columns = read_tile(
+        shard, entry, tile, PRESENT, EDGE
+    )
+    grain = tl.load(entry + 4)
+    grid = tl.load(entry + 5).to(tl.pointer_type(tl.float32))
     if grain == ROW:
         values *= tl.load(grid + rows, live_rows, 0)[:, None]
     elif grain == COLUMN:
         values *= tl.load(grid + columns, live_columns, 0)[None, :]
     else:
         values *= tl.load(grid + tl.where(grain == TENSOR, 0, tile))
-    target = pointer(tl.load(entry + PIECE_COLUMNS), BYTE, True)
+    target = pointer(pick(targets, index), BYTE, True)
     tl.store(target + offsets, encode(values, False), live_rows[:, None] & live_columns[None, :])
 
 
@@ -51,14 +57,15 @@ def quantize_pack(
     pieces: list[Piece], spans: Sequence[Span], slots: Sequence[torch.Tensor]
 ) -> None:
     """Write each shard, times the scales in its grid, at its span's offset in its slot."""
-    device, rows = slots[0].device, []
+    device = slots[0].device
+    targets = []
     for piece, span, slot in zip(pieces, spans, slots, strict=True):
         target = address(slot, device) + span.offset
         if piece.shard.numel() > min(span.chunk, slot.numel() - span.offset) or target % 16:
             raise ValueError(f"a shard of {piece.shard.numel()} bytes does not fit in {span}")
-        tiles, cells = piece.cells(device)
-        rows.append((tiles, (*cells, target)))
-    KERNEL(device, rows, formats_of(pieces))
+        targets.append(target)
+    rows = [piece.cells(device) for piece in pieces]
+    KERNEL(device, rows, [addresses_of(pieces), targets], formats_of(pieces))
 
 
 def quantize_pack_twin(

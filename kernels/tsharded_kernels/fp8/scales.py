@@ -32,7 +32,7 @@ KERNEL = Kernel(_scales)
 def scales(values: torch.Tensor, inverses: torch.Tensor, scaling: Scaling) -> None:
     """Replace each amax in `values` by its e4m3 scale, and put the reciprocals in `inverses`."""
     if count := values.numel():
-        grid = (KERNEL.programs(values.device, [count]),)
+        grid = (triton.cdiv(count, KERNEL.tiling_on(values.device).block),)
         KERNEL.run(values.device, grid, values, inverses, count, scaling.cap, scaling.power_of_two)
 
 

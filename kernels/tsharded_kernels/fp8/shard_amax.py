@@ -5,34 +5,37 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import locate
+from tsharded_kernels.blocks import locate, pick
 from tsharded_kernels.fp8.pieces import (
     COLUMN,
     PIECE_COLUMNS,
     ROW,
     TENSOR,
     Piece,
+    addresses_of,
     formats_of,
     read_tile,
 )
 from tsharded_kernels.fp8.rounding import magnitude
-from tsharded_kernels.launch import MAX, TileKernel
+from tsharded_kernels.launch import MAX, MODEL_ROWS, TileKernel
 
 
 @triton.jit(do_not_specialize=["count"])
 def _shard_amax(
     table: tl.tensor,
     count: tl.tensor,
+    shards: tl.tuple,
     PRESENT: tl.constexpr,
     BLOCK: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
     """grid[cell] = max(grid[cell], |shard[i, j]|). From fp32, 4 bytes move for each element."""
-    entry, tile = locate(table, count, PIECE_COLUMNS, BLOCK)
-    values, _, rows, live_rows, columns, live_columns = read_tile(entry, tile, PRESENT, EDGE)
+    entry, index, tile = locate(table, count, PIECE_COLUMNS, BLOCK)
+    shard = pick(shards, index)
+    values, _, rows, live_rows, columns, live_columns = read_tile(shard, entry, tile, PRESENT, EDGE)
     bits = magnitude(values)
-    grain = tl.load(entry + 5)
-    grid = tl.load(entry + 6).to(tl.pointer_type(tl.int32))
+    grain = tl.load(entry + 4)
+    grid = tl.load(entry + 5).to(tl.pointer_type(tl.int32))
     if grain == ROW:
         tl.atomic_max(grid + rows, tl.reduce(bits, 1, MAX), live_rows, sem="relaxed")
     elif grain == COLUMN:
@@ -42,12 +45,13 @@ def _shard_amax(
         tl.atomic_max(grid + tl.where(grain == TENSOR, 0, tile), largest, sem="relaxed")
 
 
-KERNEL = TileKernel(_shard_amax)
+KERNEL = TileKernel(_shard_amax, MODEL_ROWS)
 
 
 def shard_amax(pieces: list[Piece], device: torch.device) -> None:
     """Raise each piece's grid, which starts as zeros, to the amax of its cells."""
-    KERNEL(device, [piece.cells(device) for piece in pieces], formats_of(pieces))
+    rows = [piece.cells(device) for piece in pieces]
+    KERNEL(device, rows, [addresses_of(pieces)], formats_of(pieces))
 
 
 def shard_amax_twin(pieces: list[Piece], device: torch.device) -> None:

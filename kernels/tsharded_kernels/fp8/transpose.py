@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BYTE, locate, pointer
+from tsharded_kernels.blocks import BYTE, locate, pick, pointer
 from tsharded_kernels.fp8.matrix import MULTIPLE, Grain
 from tsharded_kernels.launch import TileKernel, address
 from tsharded_kernels.spans import Span
@@ -14,16 +14,21 @@ from tsharded_kernels.spans import Span
 
 @triton.jit(do_not_specialize=["count"])
 def _unflatten_transposed(
-    table: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, EDGE: tl.constexpr
+    table: tl.tensor,
+    count: tl.tensor,
+    matrices: tl.tuple,
+    tensors: tl.tuple,
+    BLOCK: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> None:
     """tensor[j, i] = buffer[i // chunk, offset + i % chunk * width + j]: 2 bytes an element."""
-    entry, tile = locate(table, count, 6, BLOCK)
-    source = pointer(tl.load(entry), BYTE, True)
-    slot_size = tl.multiple_of(tl.load(entry + 1), 16)
-    chunk = tl.load(entry + 2).to(tl.int32)
-    target = pointer(tl.load(entry + 3), BYTE, True)
-    height = tl.multiple_of(tl.load(entry + 4), 16)
-    width = tl.multiple_of(tl.load(entry + 5), 16)
+    entry, index, tile = locate(table, count, 4, BLOCK)
+    source = pointer(pick(matrices, index), BYTE, True)
+    target = pointer(pick(tensors, index), BYTE, True)
+    slot_size = tl.multiple_of(tl.load(entry), 16)
+    chunk = tl.load(entry + 1).to(tl.int32)
+    height = tl.multiple_of(tl.load(entry + 2), 16)
+    width = tl.multiple_of(tl.load(entry + 3), 16)
     across = (width + EDGE - 1) // EDGE
     rows = (tile // across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
     columns = (tile % across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
@@ -43,17 +48,24 @@ def unflatten_transposed(
     """Fill `tensors` with the transposes of the matrices that `spans` find in `buffers`."""
     if not buffers:
         return
-    device, rows = buffers[0].device, []
+    device = buffers[0].device
+    rows = []
+    sources = []
+    targets = []
     for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
-        base, size = address(buffer, device), buffer.shape[1]
-        (width, height), source, target = tensor.shape, base + span.offset, address(tensor, device)
+        source = address(buffer, device) + span.offset
+        target = address(tensor, device)
+        size = buffer.shape[1]
+        width, height = tensor.shape
         if tensor.nbytes != span.total or span.offset + span.chunk > size:
             raise ValueError(f"{span} does not describe a tensor of {tensor.nbytes} bytes")
         if (width | height | source | target | size) % MULTIPLE:
             raise ValueError(f"the rows of a {height} x {width} matrix at {span} are not aligned")
         down, across = Grain.BLOCK.grid(height, width)
-        rows.append((down * across, (source, size, span.chunk // width, target, height, width)))
-    KERNEL(device, rows)
+        rows.append((down * across, (size, span.chunk // width, height, width)))
+        sources.append(source)
+        targets.append(target)
+    KERNEL(device, rows, [sources, targets])
 
 
 def unflatten_transposed_twin(

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 
 from tsharded_kernels.adamw import count_step
-from tsharded_kernels.blocks import BF16, BYTE, FP32, locate, pointer, widen
-from tsharded_kernels.launch import Kernel
+from tsharded_kernels.blocks import BF16, BYTE, FP32, locate, pick, pointer, widen
+from tsharded_kernels.launch import MODEL_ROWS, Kernel
 from tsharded_kernels.operands import CORRECTION, MOMENTS, Operands, Settings, width_of
 from tsharded_kernels.small.correction import add_and_split, join
 from tsharded_kernels.small.moments import GROUP, decode, encode
 from tsharded_kernels.small.noise import noise
 
-# The table's first columns, after the parameter and its gradient. A format leaves some at zero.
+# The table's first columns, after the parameter. A format leaves some at zero.
 _COLUMNS = {
     True: (CORRECTION, *(f"{m}_{part}" for part in ("codes", "scales") for m in MOMENTS)),
     False: (CORRECTION, *MOMENTS, "", ""),
@@ -35,6 +35,7 @@ def _store(pointers: tl.tensor, values: tl.tensor, live: tl.tensor, WHOLE: tl.co
 @triton.jit
 def _update(
     row: tl.tensor,
+    grad_address: tl.tensor,
     start: tl.tensor,
     terms: tl.tuple,
     CORRECTED: tl.constexpr,
@@ -52,7 +53,7 @@ def _update(
         offsets = start + (tl.arange(0, SIZE // GROUP)[:, None] * GROUP + lanes)
         live, live_groups = True, True
     else:
-        count, width = tl.load(row + 7), tl.load(row + 8)
+        count, width = tl.load(row + 6), tl.load(row + 7)
         across = (width + GROUP - 1) // GROUP
         column = groups % across * GROUP
         begins = groups // across * width + column
@@ -60,12 +61,12 @@ def _update(
         live, live_groups = (column + lanes < width) & (offsets < count), begins < count
 
     param_at = pointer(tl.load(row), WEIGHT, WHOLE) + offsets
-    grad_at = pointer(tl.load(row + 1), WEIGHT, WHOLE) + offsets
-    low_at = pointer(tl.load(row + 2), BYTE, WHOLE) + offsets
-    avg_at = pointer(tl.load(row + 3), MOMENT, WHOLE) + offsets
-    square_at = pointer(tl.load(row + 4), MOMENT, WHOLE) + offsets
-    avg_scale_at = pointer(tl.load(row + 5), BYTE, False) + groups
-    square_scale_at = pointer(tl.load(row + 6), BYTE, False) + groups
+    grad_at = pointer(grad_address, WEIGHT, WHOLE) + offsets
+    low_at = pointer(tl.load(row + 1), BYTE, WHOLE) + offsets
+    avg_at = pointer(tl.load(row + 2), MOMENT, WHOLE) + offsets
+    square_at = pointer(tl.load(row + 3), MOMENT, WHOLE) + offsets
+    avg_scale_at = pointer(tl.load(row + 4), BYTE, False) + groups
+    square_scale_at = pointer(tl.load(row + 5), BYTE, False) + groups
 
     param = _load(param_at, live, WHOLE)
     grad = widen(_load(grad_at, live, WHOLE), WEIGHT) * factor
@@ -83,7 +84,7 @@ def _update(
     root = tl.sqrt(square)
     change = param * shrink - avg / (root * unbias + eps) * step_size
 
-    for_param, for_avg, for_root = noise(tl.load(row + 9) + offsets, step)
+    for_param, for_avg, for_root = noise(tl.load(row + 8) + offsets, step)
     if CORRECTED:
         param, low = add_and_split(param, change, for_param)
     else:
@@ -107,6 +108,7 @@ def _update(
 def _small_adamw(
     table: tl.tensor,
     rows: tl.tensor,
+    grads: tl.tuple,
     biases: tl.tensor,
     factor: tl.tensor,
     skip: tl.tensor,
@@ -124,25 +126,26 @@ def _small_adamw(
 ) -> None:
     """The update in `small_adamw_twin`. With both options, 12.125 bytes move for each element."""
     if tl.load(skip) == 0:
-        row, start = locate(table, rows, 12, BLOCK)
-        bias = biases + 2 * tl.load(row + 10)
+        row, index, start = locate(table, rows, 11, BLOCK)
+        grad_address = pick(grads, index)
+        bias = biases + 2 * tl.load(row + 9)
         step_size, unbias = lr / tl.load(bias), 1 / tl.load(bias + 1)
-        step = tl.load(tl.load(row + 11).to(tl.pointer_type(tl.float32)))
+        step = tl.load(tl.load(row + 10).to(tl.pointer_type(tl.float32)))
         terms = (tl.load(factor), shrink, beta1, gain1, beta2, gain2, eps, step_size, unbias, step)
-        count, width = tl.load(row + 7), tl.load(row + 8)
-        low_bits = tl.load(row) | tl.load(row + 1) | tl.load(row + 2)
-        low_bits = (low_bits | tl.load(row + 3) | tl.load(row + 4)) & 15
+        count, width = tl.load(row + 6), tl.load(row + 7)
+        low_bits = tl.load(row) | grad_address | tl.load(row + 1)
+        low_bits = (low_bits | tl.load(row + 2) | tl.load(row + 3)) & 15
         if (count - start >= BLOCK) & (low_bits == 0) & (width % GROUP == 0):
-            _update(row, start, terms, CORRECTED, CODED, BLOCK, True)
+            _update(row, grad_address, start, terms, CORRECTED, CODED, BLOCK, True)
         else:
             padded = (count + width - 1) // width * ((width + GROUP - 1) // GROUP * GROUP)
             first = start
             while first < tl.minimum(padded, start + BLOCK):
-                _update(row, first, terms, CORRECTED, CODED, EDGE, False)
+                _update(row, grad_address, first, terms, CORRECTED, CODED, EDGE, False)
                 first += EDGE
 
 
-KERNEL = Kernel(_small_adamw)
+KERNEL = Kernel(_small_adamw, MODEL_ROWS)
 
 
 def small_adamw(
@@ -154,7 +157,7 @@ def small_adamw(
     if form.coded:
         widths = [width_of(param.shape) for param in operands.params]
         lengths = [group * scales.numel() for scales in operands.state["exp_avg_scales"]]
-    tensors = [operands.params, operands.grads, *map(operands.state.get, _COLUMNS[form.coded])]
+    tensors = [operands.params, *map(operands.state.get, _COLUMNS[form.coded])]
     addresses = [
         map(torch.Tensor.data_ptr, each) if each else [0] * len(counts) for each in tensors
     ]
@@ -165,4 +168,5 @@ def small_adamw(
     lr, beta1, beta2, eps, weight_decay = settings
     biases = count_step(steps, settings, skip)
     terms = (lr, -lr * weight_decay, beta1, 1 - beta1, beta2, 1 - beta2, eps)
-    KERNEL(operands.device, rows, biases, factor, skip, *terms, *form)
+    grads = map(torch.Tensor.data_ptr, operands.grads)
+    KERNEL(operands.device, rows, [grads], biases, factor, skip, *terms, *form)
