@@ -128,9 +128,10 @@ class Scales:
         kernels.shard_amax(pieces, device)
         if batch.shared.numel() and self._ranks.world > 1:
             dist.all_reduce(batch.shared, dist.ReduceOp.MAX, self._ranks.group)
-        if self._ranks.tensor is not None and weights[0].grain is Grain.TENSOR:
+        tensor = self._ranks.tensor
+        if tensor is not None and tensor.world > 1 and weights[0].grain is Grain.TENSOR:
             # Finer scales stay those of this rank's part, which a product of parts can use.
-            dist.all_reduce(batch.shared, dist.ReduceOp.MAX, self._ranks.tensor.group)
+            dist.all_reduce(batch.shared, dist.ReduceOp.MAX, tensor.group)
         kernels.scales(batch.scales, batch.inverses, self._scaling)
         self._current.update(batch.views)
         self._fresh.update(weights)

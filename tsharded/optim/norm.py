@@ -66,13 +66,15 @@ def total_norm(
     for (mesh, placements), parts in by_split.items():
         sums.append(_sum(parts))
         for dim, placement in enumerate(placements):
-            if not placement.is_replicate():  # Replicas, such as scalars, count once.
+            # Replicas, such as scalars, count once.
+            if not placement.is_replicate() and mesh.size(dim) > 1:
                 with agreement.watched(mesh, "taking the gradient norm"):
                     dist.all_reduce(sums[-1], group=mesh.get_group(dim))
     if stages is None:
         return _sum(sums).sqrt()
     total = _sum([torch.zeros((), dtype=torch.float64, device=stages.device), *sums])
-    dist.all_reduce(total, group=stages.group)
+    if stages.world > 1:
+        dist.all_reduce(total, group=stages.group)
     return total.to(sums[0].device if sums else None).sqrt()
 
 
