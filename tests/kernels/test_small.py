@@ -94,7 +94,8 @@ def test_it_follows_adamw_in_float64(form):
         update(operands)
     ours, theirs = weight(operands) - first, param - first
     assert (ours - theirs).norm() / theirs.norm() < (0.04 if form.coded else 0.008)
-    assert (ours * theirs).sum() / theirs.square().sum() == pytest.approx(1, abs=0.003)
+    slope = (ours * theirs).sum() / theirs.square().sum()
+    assert slope.item() == pytest.approx(1, abs=0.003)
 
 
 @pytest.mark.parametrize(("lr", "rows", "steps"), [(1e-6, 32, 100), (2e-8, 1024, 20)])
@@ -116,7 +117,8 @@ def test_the_second_moment_decays_by_a_thousandth():
     operands.grads[0].zero_()
     for _ in range(300):
         update(operands)
-    assert second_moment(operands).sum() / first.sum() == pytest.approx(0.999**300, rel=0.03)
+    left = second_moment(operands).sum() / first.sum()
+    assert left.item() == pytest.approx(0.999**300, rel=0.03)
 
 
 @pytest.mark.parametrize("kernels", SUITES)
