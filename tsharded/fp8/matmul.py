@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, cast
 
 import torch
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from tsharded import _torch
 from tsharded.fp8 import on_cpu
 from tsharded.fp8.quantizer import Quantizer
+from tsharded.fp8.rowwise import ones, rowwise_mm
 from tsharded.fp8.weight import Layouts
 from tsharded_kernels.fp8.matrix import Grain, Quantized
 
@@ -28,8 +28,10 @@ def matmul(
         strips, blocks = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
         of_b = (b.scales, strips) if b.grain is Grain.STRIP else (_block_scales(b.scales), blocks)
         return multiply(*operands, a.scales, strips, *of_b, bias=bias, output_dtype=torch.bfloat16)
-    scales = _ones(len(b.data), device) if b.grain is Grain.COLUMN else b.scales.view(1, -1)
+    scales = ones(len(b.data), device) if b.grain is Grain.COLUMN else b.scales.view(1, -1)
     scaled_mm = on_cpu.scaled_mm if device.type == "cpu" else _torch.scaled_mm
+    if a.grain is Grain.ROW:
+        return rowwise_mm(scaled_mm, *operands, a.scales, scales, bias=bias, fast=fast)
     return scaled_mm(*operands, a.scales, scales, bias=bias, fast=fast)
 
 
@@ -71,8 +73,3 @@ def _block_scales(scales: torch.Tensor) -> torch.Tensor:
         padded[:, :columns] = scales
         return padded.t()
     return scales.t()
-
-
-@cache
-def _ones(count: int, device: torch.device) -> torch.Tensor:
-    return torch.ones((1, count), dtype=torch.float32, device=device)
