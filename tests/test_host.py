@@ -1,19 +1,21 @@
-"""What a step asks of the host: no wait for the device, and no DTensor dispatch."""
+"""What a step asks of the host: no wait for the device, DTensor dispatch or needless collective."""
 
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tsharded
+from perf.fake_ranks import fake_group
 from tests.fp8.support import RECIPES, WIDTH, in_fp8, needs_fp8, stack
 from tests.models import loss_of, rows
 from tests.pool import DEVICE
 from tsharded_kernels.launch import Kernel
 
-pytestmark = [needs_fp8, pytest.mark.both_transports, pytest.mark.usefixtures("one_rank_of_eight")]
+pytestmark = needs_fp8
 
 
 class Strict(TorchDispatchMode):
@@ -23,6 +25,8 @@ class Strict(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.both_transports
+@pytest.mark.usefixtures("one_rank_of_eight")
 @pytest.mark.parametrize("precision", ["bf16", *RECIPES])
 def test_a_step_reads_nothing_back_and_dispatches_no_dtensor(precision, monkeypatch):
     if DEVICE == "cpu":  # The interpreter reads tensors on the host.
@@ -45,3 +49,14 @@ def test_a_step_reads_nothing_back_and_dispatches_no_dtensor(precision, monkeypa
     finally:
         set_mode("default")
     assert optimizer.grad_norm is not None
+
+
+def test_one_rank_all_reduces_neither_an_amax_nor_a_norm():
+    with fake_group(1), mock.patch.object(dist, "all_reduce") as all_reduce:
+        model = in_fp8(stack(), kernels="torch")
+        loss_of(model(rows(width=WIDTH))).backward()
+        norm = tsharded.clip_grad_norm_(model, 1e9)
+        tsharded.AdamW(model.parameters()).step()
+    grads = torch.cat([param.grad.to_local().flatten() for param in model.parameters()])
+    torch.testing.assert_close(norm, grads.norm())
+    all_reduce.assert_not_called()

@@ -1,0 +1,112 @@
+"""A list that takes several launches: every row must get its own addresses, and only those."""
+
+import pytest
+import torch
+
+from perf.jobs import fresh_operands
+from tests.fp8.support import needs_fp8
+from tests.kernels.samples import assert_same_bits, device
+from tests.pool import DEVICE
+from tsharded.layout import pack
+from tsharded_kernels.fp8.matrix import Grain
+from tsharded_kernels.fp8.pieces import Piece
+from tsharded_kernels.fp8.rounding import Scaling
+from tsharded_kernels.launch import MODEL_ROWS, UNIT_ROWS, Kernel
+from tsharded_kernels.operands import Format, Settings
+from tsharded_kernels.suite import SUITES
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def gpu_tiling(monkeypatch):
+    """The interpreter's own blocks are slow for so many small tensors."""
+    monkeypatch.setattr(Kernel, "tiling_on", lambda kernel, device: kernel.tiling)
+
+
+def matrices(count, rows=2):
+    """Of small integers, so that sums are exact. The second is empty."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(0 if index == 1 else rows, 16 + index % 2 * 16) for index in range(count)]
+    return [torch.randint(-99, 99, s, generator=generator).to(DEVICE).float() for s in shapes]
+
+
+def assert_like_the_twins(run):
+    for actual, expected in zip(run(SUITES["triton"]), run(SUITES["torch"]), strict=True):
+        assert_same_bits(actual, expected)
+
+
+def buffers_for(tensors, itemsize):
+    """A span and a buffer of its own for each tensor."""
+    layouts = [pack(((tensor.shape, itemsize),), 1) for tensor in tensors]
+    buffers = [torch.zeros(1, each.size, dtype=torch.uint8, device=DEVICE) for each in layouts]
+    return [each.spans[0] for each in layouts], buffers
+
+
+def test_cast_pack_and_unflatten():
+    shards = matrices(UNIT_ROWS + 2)
+    spans, buffers = buffers_for(shards, 2)
+    wholes = [torch.zeros_like(shard, dtype=torch.bfloat16) for shard in shards]
+    cast = SUITES["triton"].cast_pack([torch.bfloat16] * len(shards), spans)
+    cast(shards, [buffer[0] for buffer in buffers])
+    SUITES["triton"].unflatten(buffers, spans, wholes)
+    for whole, shard in zip(wholes, shards, strict=True):
+        assert_same_bits(whole, shard.bfloat16())
+    with pytest.raises(ValueError, match=f"is for {len(shards)} tensors"):
+        cast(shards[1:], [buffer[0] for buffer in buffers[1:]])
+
+
+def test_gradient_pack_and_sum():
+    grads = [grad.bfloat16() for grad in matrices(UNIT_ROWS + 2)]
+    layout = pack(tuple((grad.shape, 4) for grad in grads), 1)
+
+    def run(kernels):
+        buffer = torch.ones(1, layout.size // 4, device=DEVICE)
+        kernels.grad_pack(grads, layout.spans, 0.5, buffer)
+        shards = [torch.ones(grad.numel() // 2, device=DEVICE) for grad in grads]
+        kernels.grad_sum(2, 0.5)(grads, shards, [index % 3 == 0 for index in range(len(grads))])
+        return [buffer, *shards]
+
+    assert_like_the_twins(run)
+
+
+def test_the_norm_keeps_each_tensors_terms_apart():
+    grads = matrices(MODEL_ROWS + 2)
+    trail = []
+    SUITES["triton"].sum_squares(grads, device(), trail)
+    terms = trail[0].sums.split(trail[0].lengths())
+    assert [each.sum().item() for each in terms] == [grad.square().sum().item() for grad in grads]
+
+
+@pytest.mark.parametrize("form", [Format(), Format(corrected=True, coded=True)], ids=str)
+def test_adamw_moves_each_weight_against_its_own_gradient(form):
+    grads = [grad + 0.5 for grad in matrices(MODEL_ROWS + 2)]
+    operands = fresh_operands([torch.zeros_like(grad) for grad in grads], grads, form)
+    for target, grad in zip(operands.grads, grads, strict=True):
+        target.copy_(grad)
+    update = SUITES["triton"].small_adamw if any(form) else SUITES["triton"].adamw
+    one = torch.ones((), device=DEVICE)
+    update(operands, Settings(1.0, 0.9, 0.999, 0.0, 0.0), one, 1 - one)
+    for param, grad in zip(operands.params, grads, strict=True):
+        torch.testing.assert_close(param.float(), -grad.sign())
+
+
+@needs_fp8
+def test_fp8_amax_pack_and_transpose():
+    shards = matrices(MODEL_ROWS + 2, rows=16)
+    del shards[1]  # An fp8 weight is never empty as a whole.
+    few = slice(-UNIT_ROWS - 1, None)
+
+    def run(kernels):
+        scales, inverses = torch.zeros(2, len(shards), 1, 1, device=DEVICE)
+        pairs = zip(shards, scales, strict=True)
+        pieces = [Piece(shard, Grain.TENSOR, 0, scale) for shard, scale in pairs]
+        kernels.shard_amax(pieces, device())
+        kernels.scales(scales, inverses, Scaling(torch.float8_e4m3fn, False, 1e-12))
+        spans, buffers = buffers_for(shards[few], 1)
+        kernels.quantize_pack(pieces[few], spans, [buffer[0] for buffer in buffers])
+        flipped = [shard.new_zeros(shard.shape[::-1], dtype=torch.uint8) for shard in shards[few]]
+        kernels.unflatten_transposed(buffers, spans, flipped)
+        return [scales, *flipped]
+
+    assert_like_the_twins(run)
