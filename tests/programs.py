@@ -9,7 +9,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def python(*arguments, cwd=ROOT, **variables):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+    paths = os.pathsep.join(
+        [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.getenv("PYTHONPATH")])]
+    )
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": paths} | variables,
