@@ -73,8 +73,8 @@ def test_ranks_that_differ(difference, message):
 
 
 def test_parameters_that_cannot_be_sharded():
-    aliased = Stack()
-    aliased.to(DEVICE).blocks[1].up.weight.data = aliased.blocks[0].up.weight.data
+    aliased = Stack().to(DEVICE)
+    aliased.blocks[1].up.weight.data = aliased.blocks[0].up.weight.data
     for model, message in [
         (aliased, "'blocks.0.up.weight' and 'blocks.1.up.weight' are two parameters on the same"),
         (Stack(nn.LazyLinear(3)), "'blocks.0.weight' has no shape yet"),
