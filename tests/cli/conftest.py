@@ -1,7 +1,8 @@
 import pytest
 
 from tests.cli.launcher import warm_process
-from tests.models import VOCABULARY, build
+from tests.cli.inputs import TEXT, character_tokenizer
+from tests.models import build
 
 
 @pytest.fixture(scope="package")
@@ -12,15 +13,7 @@ def warm():
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    """One token for each printable character."""
-    import tokenizers
-    import transformers
-
-    symbols = ["<pad>", "<s>", "</s>", "<unk>", "\n", *map(chr, range(32, 127))]
-    assert len(symbols) <= VOCABULARY
-    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    return character_tokenizer()
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +37,6 @@ def gpt2(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """Ten rows, so that a few steps go past the end of a pass."""
     path = tmp_path_factory.mktemp("data") / "data.txt"
-    path.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(10, 19)))
+    path.write_text(TEXT)
     return path

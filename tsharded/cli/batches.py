@@ -7,6 +7,8 @@ import torch
 
 from tsharded.cli.corpus import Corpus
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -21,13 +23,17 @@ class Rows:
     def split(self, count: int) -> tuple["Rows", "Rows"]:
         return Rows(self.corpus, self.places[:count]), Rows(self.corpus, self.places[count:])
 
-    def batch(self, step: int, size: int, seed: int) -> torch.Tensor:
-        """The global batch of `step`, counted from 1. Each pass has every row, in a new order."""
-        draws = (divmod(draw, len(self)) for draw in range((step - 1) * size, step * size))
-        return self._read([shuffled(at, len(self), f"{seed} {epoch}") for epoch, at in draws])
+    def batch(self, step: int, size: int, seed: int, only: slice = _ALL) -> torch.Tensor:
+        """The global batch of `step`, counted from 1. Each pass has every row, in a new order.
 
-    def part(self, start: int, size: int) -> torch.Tensor:
-        return self._read(list(range(len(self))[start : start + size]))
+        Just the rows that `only` picks from the batch are read.
+        """
+        draws = range((step - 1) * size, step * size)[only]
+        places = (divmod(draw, len(self)) for draw in draws)
+        return self._read([shuffled(at, len(self), f"{seed} {epoch}") for epoch, at in places])
+
+    def part(self, start: int, size: int, only: slice = _ALL) -> torch.Tensor:
+        return self._read(list(range(len(self))[start : start + size][only]))
 
     def _read(self, indices: list[int]) -> torch.Tensor:
         rows = len(self.corpus)

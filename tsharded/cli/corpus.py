@@ -31,6 +31,14 @@ class Corpus:
     def __len__(self) -> int:
         return max(0, self.tokens - 1) // self.seq_len
 
+    def is_here(self) -> bool:
+        """Whether this process can read the file. One on another node may not."""
+        try:
+            with self.path.open("rb") as file:
+                return file.seek(0, os.SEEK_END) == self.tokens * _TOKEN.itemsize
+        except OSError:
+            return False
+
     def read(self, rows: Iterable[int]) -> torch.Tensor:
         stride = self.seq_len * _TOKEN.itemsize
         try:
@@ -40,6 +48,8 @@ class Corpus:
             raise UserError(
                 f"cannot read {self.path}: {error.strerror}. --resume will write it again."
             ) from error
+        if any(len(row) != stride + _TOKEN.itemsize for row in data):
+            raise UserError(f"{self.path} has been cut short. --resume will write it again.")
         tokens = np.frombuffer(bytearray().join(data), _TOKEN)
         return torch.from_numpy(tokens).view(len(data), self.seq_len + 1)
 

@@ -1,9 +1,9 @@
 """One rank's part in a step, and in a held-out loss."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -11,123 +11,198 @@ import torch.nn.functional as F
 
 import tsharded
 from tsharded.cli.errors import UserError
+from tsharded.cli.feed import Feed, Microbatch
 from tsharded.cli.job import Job
 from tsharded.cli.model import build
+from tsharded.cli.no_padding import NoPadding
 from tsharded.cli.rate import rate_factor
+from tsharded.cli.readout import Moment, Readout, has_a_queue
 from tsharded.cli.spikes import Spikes
 from tsharded.cli.team import Team
 from tsharded.hooks import runtimes_in
 from tsharded.monitor.out_of_memory import explain
 
 MAX_SKIPS = 25  # In a row. fp16's loss scale can halve 16 times before it reaches 1.
+_CLOCK_RESOLUTION = 1e-6  # Seconds, of CUDA's events.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one step. All ranks have the same, but for the speed."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens_per_second: float
+    # In fp16, gradients overflow as a matter of course until the loss scale is low enough.
+    is_finding_its_scale: bool
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+@dataclass(frozen=True)
+class _Queued:
+    step: int
+    lr: float
+    start: Moment
+    readout: Readout  # This rank's summed loss, the gradient norm and the next loss scale.
 
 
 class Learner:
+    """A step has three parts: `read_next_batch`, `take_step` and, maybe a step later, `read_step`.
+
+    Attributes:
+        step: The latest step that has been queued.
+        skips, spikes: As of the latest step that has been read.
+    """
+
     def __init__(self, job: Job, team: Team) -> None:
-        self._job, self._options, self._team = job, job.options, team
+        self._job = job
+        self._options = job.options
+        self._team = team
         self.precision = job.options.precision or _default_precision(team.device)
+        self.runs_ahead = has_a_queue(team.device)
         torch.manual_seed(job.options.seed)
         self.model, self.optimizer = build(job.options, self.precision, team)
         torch.manual_seed(job.options.seed + team.rank)  # Each rank draws its own dropout.
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
-        self.step = self._skips = 0
-        self.spikes, self.rollbacks = Spikes(), list(job.rollbacks)
+        self._feed = Feed(job, team)
+        self._tokens_in_a_step = job.options.batch_size * job.options.seq_len
+        self._next_batch: list[Microbatch] = []
+        self._queued: deque[_Queued] = deque()
+        self.step = 0
+        self.skips = 0  # In a row.
+        self.spikes = Spikes()
+        self.rollbacks = list(job.rollbacks)
+
+    @property
+    def unread(self) -> int:
+        """How many steps have been queued, and not read yet."""
+        return len(self._queued)
 
     def state(self) -> dict[str, Any]:
         """All but the model, the optimizer and the random state. The step fixes data and rate."""
-        counts = {"step": self.step, "skips": self._skips}
+        assert not self.unread, "see Note [Running ahead]"
+        counts = {"step": self.step, "skips": self.skips}
         return counts | {"scaler": self._scaler.state_dict(), "spikes": asdict(self.spikes)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.step, self._skips = state["step"], state["skips"]
+        assert not self.unread, "see Note [Running ahead]"
+        self.step = state["step"]
+        self.skips = state["skips"]
         self.spikes = Spikes(**state.get("spikes", {}))
         if state["scaler"]:  # It is empty unless the run was in fp16.
             self._scaler.load_state_dict(state["scaler"])
 
-    def batch_number(self) -> int:
-        """Of the present step. It is ahead of the step by the batches that rollbacks skipped."""
+    def batch_number(self, step: int | None = None) -> int:
+        """Of a step, by default the present one: more by the batches that rollbacks skipped."""
+        step = self.step if step is None else step
         for rollback in reversed(self.rollbacks):
-            if rollback["to"] < self.step:
-                return rollback["skipped"][1] + self.step - rollback["to"]
-        return self.step
+            if rollback["to"] < step:
+                return rollback["skipped"][1] + step - rollback["to"]
+        return step
 
-    def is_finding_its_scale(self) -> bool:
-        """In fp16, gradients overflow as a matter of course until the loss scale is low enough."""
-        return self._scaler.get_scale() > 1
+    def read_next_batch(self) -> None:
+        """If there is a next step. `Team.told_to_stop` must follow, to raise what went wrong."""
+        if self.step < self._options.steps:
+            self._next_batch = self._feed.training(self.batch_number(self.step + 1))
 
-    def take_step(self) -> dict[str, float]:
-        options, team, optimizer = self._options, self._team, self.optimizer
+    def take_step(self) -> None:
+        """Queue the next step. Nothing here may wait for the device."""
+        options = self._options
+        device = self._team.device
+        # Behind another step, the time between the two counts too.
+        start = self._queued[-1].readout.arrival if self._queued else Moment(device)
         self.step += 1
         lr = options.lr * rate_factor(self.step, options.steps, options.warmup, options.decay)
-        for group in optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             group["lr"] = lr
-        number = self.batch_number()
-        batch = team.first(self._job.rows.batch, number, options.batch_size, options.seed)
-        tokens = batch[:, 1:].numel()
-        total = torch.zeros((), dtype=torch.float64, device=team.device)
-        losses = self._summed_losses(batch)
         try:
-            for later, loss in zip(reversed(range(self._parts(batch))), losses, strict=True):
-                with tsharded.no_sync(self.model, replicas_only=True) if later else nullcontext():
-                    # The ranks' gradients are averaged, however unevenly the batch splits.
-                    self._scaler.scale(loss * (team.world / tokens)).backward()
-                total += loss.detach()
+            loss = self._forward_and_backward(self._next_batch)
         except RuntimeError as error:  # The loss, which is the largest tensor, is not the model's.
             explain(error, runtimes_in(self.model, "train"))
             raise
-        self._scaler.step(optimizer)
+        self._scaler.step(self.optimizer)
         self._scaler.update()
-        optimizer.zero_grad()
+        self.optimizer.zero_grad()
 
-        assert optimizer.grad_norm is not None
-        grad_norm = optimizer.grad_norm.item()
-        self._skips = 0 if math.isfinite(grad_norm) else self._skips + 1
-        mean = team.sum(total.item(), "the loss") / tokens
-        self.spikes.see(mean, finite=not self._skips or self.is_finding_its_scale())
-        return {"loss": mean, "grad_norm": grad_norm, "lr": lr}
+        assert self.optimizer.grad_norm is not None
+        loss_scale = self._scaler.scale(torch.ones((), device=device))  # `get_scale` would wait.
+        readout = Readout([loss, self.optimizer.grad_norm, loss_scale], device)
+        self._queued.append(_Queued(self.step, lr, start, readout))
+
+    def read_step(self) -> Outcome:
+        """Wait for the oldest step that is unread, and for no later one."""
+        queued = self._queued.popleft()
+        own_loss, grad_norm, loss_scale = queued.readout.read()
+        seconds = max(queued.readout.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
+        outcome = Outcome(
+            step=queued.step,
+            loss=self._team.sum(own_loss, "the loss") / self._tokens_in_a_step,
+            grad_norm=grad_norm,
+            lr=queued.lr,
+            tokens_per_second=self._tokens_in_a_step / seconds,
+            is_finding_its_scale=loss_scale > 1,
+        )
+        self.skips = self.skips + 1 if outcome.skipped else 0
+        self.spikes.see(outcome.loss, finite=not outcome.skipped or outcome.is_finding_its_scale)
+        return outcome
 
     def check_progress(self) -> None:
-        if self._skips >= min(MAX_SKIPS, self._options.steps):
+        if self.skips >= min(MAX_SKIPS, self._options.steps):
             raise UserError(
-                f"the gradients were not finite for {self._skips} steps in a row, so none was "
+                f"the gradients were not finite for {self.skips} steps in a row, so none was "
                 "applied. Lower --lr, or use --precision bf16 or fp32."
             )
+
+    def evaluation_is_due(self) -> bool:
+        options = self._options
+        due = self.step == options.steps or self.step % (options.eval_every or options.steps) == 0
+        return due and self._job.held_out is not None
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
         """The held-out loss, if one is due at this step. A SIGTERM does not wait for it."""
-        options, team, held_out = self._options, self._team, self._job.held_out
-        due = self.step == options.steps or self.step % (options.eval_every or options.steps) == 0
-        if held_out is None or not due:
+        held_out = self._job.held_out
+        if held_out is None or not self.evaluation_is_due():
             return {}
-        total = 0.0
+        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
         self.model.eval()
         try:
-            for start in range(0, len(held_out), options.batch_size):
-                if team.told_to_stop():
+            for start in range(0, len(held_out), self._options.batch_size):
+                microbatches = self._feed.held_out(start)
+                if self._team.told_to_stop():
                     return {}
-                batch = team.first(held_out.part, start, options.batch_size)
-                total += sum(loss.item() for loss in self._summed_losses(batch))
+                for microbatch in microbatches:
+                    total += self._summed_loss(microbatch)
         finally:
             self.model.train()
-        return {
-            "eval_loss": team.sum(total, "the held-out loss") / (len(held_out) * options.seq_len)
-        }
+        tokens = len(held_out) * self._options.seq_len
+        return {"eval_loss": self._team.sum(total.item(), "the held-out loss") / tokens}
 
-    def _parts(self, batch: torch.Tensor) -> int:
-        return min(self._options.accumulate, math.ceil(len(batch) / self._team.world))
+    def _forward_and_backward(self, microbatches: list[Microbatch]) -> torch.Tensor:
+        """Returns the sum of the losses of this rank's tokens."""
+        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        # The ranks' gradients are averaged, however unevenly the batch splits.
+        weight = self._team.world / self._tokens_in_a_step
+        for microbatch in microbatches:
+            loss = self._summed_loss(microbatch)
+            is_last = microbatch is microbatches[-1]
+            with nullcontext() if is_last else tsharded.no_sync(self.model, replicas_only=True):
+                self._scaler.scale(loss * weight).backward()
+            total += loss.detach()
+        return total
 
-    def _summed_losses(self, batch: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Of this rank's rows, in as many microbatches as every other rank has."""
-        team, parts = self._team, self._parts(batch)
-        for rows in batch[team.rank :: team.world].tensor_split(parts):
-            # A rank with no row must still take part in the collectives.
-            yield self._summed_loss(rows) if len(rows) else self._summed_loss(batch[:1]) * 0
-
-    def _summed_loss(self, rows: torch.Tensor) -> torch.Tensor:
-        rows = rows.to(self._team.device, torch.int64)
-        logits = self.model(input_ids=rows[:, :-1], use_cache=False).logits
-        return F.cross_entropy(logits.flatten(0, 1).float(), rows[:, 1:].flatten(), reduction="sum")
+    def _summed_loss(self, microbatch: Microbatch) -> torch.Tensor:
+        inputs = microbatch.tokens[:, :-1]
+        targets = microbatch.tokens[:, 1:]
+        mask = NoPadding.like(inputs)
+        logits = self.model(input_ids=inputs, attention_mask=mask, use_cache=False).logits
+        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        return loss * 0 if microbatch.is_filler else loss
 
 
 def _default_precision(device: torch.device) -> str:

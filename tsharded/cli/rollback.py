@@ -4,8 +4,13 @@ from tsharded.cli.checkpoints import Checkpoints
 from tsharded.cli.errors import UserError, say
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner
-from tsharded.cli.spikes import LASTING
+from tsharded.cli.options import Options
+from tsharded.cli.spikes import LASTING, Spikes
 from tsharded.cli.team import Team
+
+
+def one_bad_step_from_rollback(options: Options, spikes: Spikes) -> bool:
+    return options.rollback > 0 and spikes.bad + 1 >= LASTING
 
 
 def roll_back(job: Job, learner: Learner, checkpoints: Checkpoints, team: Team) -> bool:

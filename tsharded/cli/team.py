@@ -27,7 +27,9 @@ class Team:
         ranks = find_ranks(nn.Module(), None)  # Starts the process group as `shard` would.
         self.rank, self.world, self.device = ranks.rank, ranks.world, ranks.device
         self.group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._mesh, self._signalled = ranks.mesh, False
+        self._mesh = ranks.mesh
+        self._signalled = False
+        self._deferred: UserError | None = None
 
     def in_groups_of(self, size: int | None) -> DeviceMesh:
         """A mesh that shards over `size` consecutive ranks, and replicates across the groups."""
@@ -42,7 +44,7 @@ class Team:
 
     def first(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` on rank 0. All ranks get its result, or its `UserError`."""
-        outcome: list[Any] = [_attempt(work, arguments) if self.rank == 0 else None]
+        outcome: list[Any] = [self._attempt(work, arguments) if self.rank == 0 else None]
         with self.watching(f"waiting for rank 0's {work.__name__}()"):
             dist.broadcast_object_list(outcome, group=self.group, group_src=0)
         result, error = outcome[0]
@@ -52,23 +54,58 @@ class Team:
 
     def each(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` on every rank. A `UserError` on one is raised on all."""
-        result, error = _attempt(work, arguments)
-        with self.watching(f"waiting for every rank's {work.__name__}()"):
-            errors = self.gather(error)
+        result, error = self._attempt(work, arguments)
+        self._raise_on_all(error, f"waiting for every rank's {work.__name__}()")
+        return result
+
+    def _raise_on_all(self, own: UserError | None, doing: str) -> None:
+        """Raise the error of the first rank that has one, if any has."""
+        with self.watching(doing):
+            errors = self.gather(own)
         if error := next(filter(None, errors), None):
             raise error
+
+    def deferring_error(self, work: Callable[..., T], *arguments: Any) -> T | None:
+        """Run `work` on this rank, with no word to the others, as a step's file work must.
+
+        After a `UserError` there is no result, and no further work is run. The next
+        `told_to_stop` raises the error on all ranks, as does the next `first` if it is rank 0's.
+        """
+        result, self._deferred = self._attempt(work, arguments)
         return result
+
+    def _attempt(
+        self, work: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> tuple[Any, UserError | None]:
+        """The result or the error. A deferred error comes first, and is then given up."""
+        if (error := self._deferred) is not None:
+            self._deferred = None
+            return None, error
+        try:
+            return work(*arguments), None
+        except UserError as failure:
+            return None, failure
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.world
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def broadcast(self, tensor: torch.Tensor, name: str) -> None:
+        """Fill a tensor in host memory with rank 0's."""
+        with self.watching(f"waiting for {name} from rank 0"):
+            dist.broadcast(tensor, group=self.group, group_src=0)
+
     def sum(self, value: float, name: str) -> float:
-        total = torch.tensor(value, dtype=torch.float64)
-        with self.watching(f"adding up {name}"):
-            dist.all_reduce(total, group=self.group)
-        return total.item()
+        return self._sums([value], name)[0]
+
+    def _sums(self, values: list[float], name: str) -> list[float]:
+        """On the hosts, so that no GPU is waited for."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.world > 1:
+            with self.watching(f"adding up {name}"):
+                dist.all_reduce(totals, group=self.group)
+        return totals.tolist()
 
     @contextmanager
     def deferring_sigterm(self) -> Iterator[None]:
@@ -79,8 +116,14 @@ class Team:
             signal.signal(signal.SIGTERM, before)
 
     def told_to_stop(self) -> bool:
-        """Whether any rank has had a SIGTERM. All get the same answer."""
-        return self.sum(self._signalled, "the signals to stop") > 0
+        """Whether any rank has had a SIGTERM. All get the same answer, or a deferred error."""
+        failed = self._deferred is not None
+        signals, failures = self._sums([self._signalled, failed], "the signals to stop")
+        if failures:
+            own = self._deferred
+            self._deferred = None
+            self._raise_on_all(own, "telling each other what went wrong")
+        return signals > 0
 
 
 @contextmanager
@@ -90,10 +133,3 @@ def joined() -> Iterator[Team]:
     yield team
     # Not after a failure: NCCL's shutdown waits for the other ranks.
     dist.destroy_process_group(team.group if existed else None)
-
-
-def _attempt(work: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, UserError | None]:
-    try:
-        return work(*arguments), None
-    except UserError as error:
-        return None, error

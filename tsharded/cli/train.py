@@ -1,7 +1,6 @@
-"""One rank's training loop."""
+"""One rank's run, from building the model to exporting it."""
 
 import shutil
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,10 +10,10 @@ from tsharded.cli.checkpoints import Checkpoints
 from tsharded.cli.errors import UserError, advising_in_flags, say, writing
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner
+from tsharded.cli.loop import Loop
 from tsharded.cli.report import Report
-from tsharded.cli.rollback import roll_back
 from tsharded.cli.team import Team
-from tsharded.cli.watch import check_drift, stats_if_due
+from tsharded.cli.watch import check_drift
 from tsharded.config import FP8_FORMATS
 
 
@@ -31,7 +30,7 @@ def train(job: Job, team: Team) -> bool:
         team.first(folder.write_record, job.settings, job.exported)
         with _drawing(job, learner, report, team):
             with closing(report):
-                stopped = _take_steps(job, learner, report, checkpoints, team)
+                stopped = Loop(job, learner, report, checkpoints, team).run()
             if stopped:
                 _stop(job, learner, checkpoints, team)
             else:
@@ -52,35 +51,6 @@ def _drawing(job: Job, learner: Learner, report: Report, team: Team) -> Iterator
         team.first(draw)
         raise
     team.first(draw)
-
-
-def _take_steps(
-    job: Job, learner: Learner, report: Report, checkpoints: Checkpoints, team: Team
-) -> bool:
-    """Returns whether a SIGTERM came."""
-    options = job.options
-    last = team.first(report.open, learner.step, options.steps)
-    if last and "eval_loss" not in last and (missing := learner.evaluate()):
-        team.first(report.amend, missing)
-    if options.rollback:
-        checkpoints.save()  # The first steps need something to go back to.
-    tsharded.stats(learner.model)  # The first logged ones then cover steps alone.
-    while not team.told_to_stop():
-        if learner.step == options.steps:
-            return False
-        started = time.perf_counter()
-        values = learner.take_step()
-        speed = options.batch_size * options.seq_len / (time.perf_counter() - started)
-        stats = stats_if_due(options, learner, team, values["grad_norm"])
-        team.first(report.step, learner.step, values | learner.evaluate(), speed, stats)
-        check_drift(stats, learner.step)
-        if roll_back(job, learner, checkpoints, team):
-            team.first(report.open, learner.step, options.steps)
-            continue
-        learner.check_progress()
-        if options.save_every and learner.step % options.save_every == 0:
-            checkpoints.save()
-    return True
 
 
 def _stop(job: Job, learner: Learner, checkpoints: Checkpoints, team: Team) -> None:

@@ -3,30 +3,33 @@
 import math
 from typing import Any
 
-import tsharded
 from tsharded.cli.errors import UserError, say
-from tsharded.cli.learner import Learner
+from tsharded.cli.learner import Outcome
 from tsharded.cli.options import Options
-from tsharded.cli.team import Team
 
 _LONGEST_GAP, _FEWEST = 50, 20  # Steps between calls, and calls in a run.
+_SHORTEST_GAP_AHEAD = 10  # A call drains the GPU, which a short run must not do in every step.
 _SHOWN = 3
 
 
-def stats_if_due(
-    options: Options, learner: Learner, team: Team, grad_norm: float
-) -> dict[str, Any] | None:
+def stats_are_due(options: Options, step: int, runs_ahead: bool) -> bool:
     """They are also due before a save, which would keep one replica and hide the drift."""
-    step, gap = learner.step, min(_LONGEST_GAP, math.ceil(options.steps / _FEWEST))
-    skipped = not math.isfinite(grad_norm)
+    gap = min(_LONGEST_GAP, math.ceil(options.steps / _FEWEST))
+    if runs_ahead:
+        gap = max(gap, _SHORTEST_GAP_AHEAD)
     saves = step == options.steps or step % (options.save_every or options.steps) == 0
-    if not (skipped or saves or step % gap == 0):
-        return None
-    stats = tsharded.stats(learner.model)
-    if stats["non_finite"] and skipped and not learner.is_finding_its_scale():
+    return saves or step % gap == 0
+
+
+def announce_skip(outcome: Outcome, latest: Outcome, stats: dict[str, Any] | None) -> None:
+    """`stats` were taken after the `latest` step, which on a GPU may be the one after `outcome`."""
+    if not outcome.skipped or outcome.is_finding_its_scale or not (stats and stats["non_finite"]):
+        return
+    if latest.skipped and latest.step != outcome.step:  # The names are those of the latest skip.
+        say(f"Step {outcome.step} was skipped, like the next.")
+    else:
         names = _some(stats["non_finite"])
-        team.first(say, f"Step {step} was skipped: the gradient was not finite in {names}.")
-    return stats
+        say(f"Step {outcome.step} was skipped: the gradient was not finite in {names}.")
 
 
 def check_drift(stats: dict[str, Any] | None, step: int) -> None:
