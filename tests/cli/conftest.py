@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cli.launcher import warm_process
 from tests.cli.inputs import TEXT, character_tokenizer
+from tests.cli.launcher import warm_process
 from tests.models import build
 
 
