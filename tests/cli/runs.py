@@ -75,6 +75,11 @@ def after_step(step, action=lambda: signal.raise_signal(signal.SIGTERM)):
         yield
 
 
+def with_stats_as_on_a_cpu():
+    """On a GPU, a run as short as these has them only at its saves."""
+    return mock.patch("tsharded.cli.watch._SHORTEST_GAP_AHEAD", 1)
+
+
 def metric(out, name):
     lines = (out / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line).get(name) for line in lines]

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.cli.reference import plain_run
-from tests.cli.runs import after_step, metric, refusal, run, saved
+from tests.cli.runs import after_step, metric, refusal, run, saved, with_stats_as_on_a_cpu
 from tests.scale.test_hybrid import counting_averages
 from tsharded.cli.learner import Learner
 
@@ -20,7 +20,7 @@ def needs(package):
 @needs("matplotlib")
 @pytest.mark.ranks(2)
 def test_stats_are_logged_and_the_run_is_drawn(llama, data, tmp_path):
-    with mock.patch("tsharded.cli.watch._FEWEST", 2):
+    with mock.patch("tsharded.cli.watch._FEWEST", 2), with_stats_as_on_a_cpu():
         run(llama, data, tmp_path, "--steps", 5, draw=True)
     stats = metric(tmp_path, "stats")
     assert [each is not None for each in stats] == [False, False, True, False, True]
@@ -50,9 +50,10 @@ def test_the_picture_has_the_records_and_takes_its_title_as_text():
 def test_tensorboard_has_each_step_once_after_going_back(llama, data, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run(llama, data, tmp_path, "--tensorboard", "--save-every", 2, "--steps", 3)
-    (tmp_path / "checkpoints/step-3").rename(tmp_path / "gone")
-    run(llama, data, tmp_path, "--tensorboard", "--resume")
+    with with_stats_as_on_a_cpu():
+        run(llama, data, tmp_path, "--tensorboard", "--save-every", 2, "--steps", 3)
+        (tmp_path / "checkpoints/step-3").rename(tmp_path / "gone")
+        run(llama, data, tmp_path, "--tensorboard", "--resume")
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(
         metric(tmp_path, "loss")

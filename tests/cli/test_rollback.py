@@ -10,7 +10,16 @@ import pytest
 import torch.distributed as dist
 
 from tests.cli.reference import plain_run
-from tests.cli.runs import after_step, assert_same_run, metric, on_first, refusal, run, saved
+from tests.cli.runs import (
+    after_step,
+    assert_same_run,
+    metric,
+    on_first,
+    refusal,
+    run,
+    saved,
+    with_stats_as_on_a_cpu,
+)
 from tests.fp8.support import needs_fp8
 from tsharded.cli.learner import Learner
 from tsharded.cli.spikes import LASTING, Spikes
@@ -83,10 +92,10 @@ def test_the_overflows_that_find_fp16s_loss_scale_are_no_trouble(llama, data, tm
 @needs_fp8
 @pytest.mark.ranks(2)
 def test_an_fp8_run_resumes_in_bf16(llama, data, tmp_path):
-    run(llama, data, tmp_path, "--precision", "fp8", "--steps", 2, "--batch-size", 2)
-    assert " in bf16 " in run(
-        llama, data, tmp_path, "--precision", "bf16", "--batch-size", 2, "--resume"
-    )
+    options = ["--batch-size", 2, "--resume"]
+    with with_stats_as_on_a_cpu():
+        run(llama, data, tmp_path, *options, "--precision", "fp8", "--steps", 2)
+        assert " in bf16 " in run(llama, data, tmp_path, *options, "--precision", "bf16")
     expected = plain_run(llama, data, batch=2)[1]["loss"]
     assert metric(tmp_path, "loss") == pytest.approx(expected, rel=0.01)
     assert [bool(stats["fp8"]) for stats in metric(tmp_path, "stats")] == [True, True, False, False]

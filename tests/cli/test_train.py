@@ -112,6 +112,7 @@ def test_lora_trains_as_peft_does_and_leaves_the_adapter_and_the_merged_model(
 
 
 @needs_fp8
+@pytest.mark.cuda
 @pytest.mark.ranks(2)
 def test_fp8_follows_fp32_and_says_which_layers_it_left(llama, data, tmp_path):
     output = run(llama, data, tmp_path, "--precision", "fp8", "--steps", 2, "--batch-size", 2)
