@@ -49,11 +49,17 @@ def _take_access(draft: Draft, types: tuple[str, ...]) -> tuple[str, int]:
         raise PtxError("sm_90 moves 16 bytes at most")
     # A generic address is a global one, because `convert_address` makes no other kind.
     draft.instruction.space = _SPACES[draft.optional(*_SPACES) or "global"]
-    for group in (_ORDERINGS, _SCOPES, *_CACHE_HINTS):
+    draft.optional(*_ORDERINGS)
+    draft.optional(*_SCOPES)
+    _take_cache_hints(draft)
+    return type_name, count
+
+
+def _take_cache_hints(draft: Draft) -> None:
+    for group in _CACHE_HINTS:
         draft.optional(*group)
     if draft.optional("L2::cache_hint") and draft.operands:
         draft.operands.pop()  # The policy.
-    return type_name, count
 
 
 def load(draft: Draft) -> str:
@@ -75,8 +81,8 @@ def store(draft: Draft) -> str:
 
 def _store_argument(draft: Draft) -> str:
     """The parser has made a register of each argument of a call."""
-    address = draft.operand()
-    if isinstance(address, str | tuple) or address.offset:
+    address = draft.address_operand()
+    if address.offset:
         raise PtxError("expected a whole argument of a call")
     draft.numbers.append(draft.registers.result(address.base, draft.scope))
     draft.input()
@@ -101,6 +107,33 @@ def atomic(draft: Draft) -> str:
     if type_name == "f32" and draft.instruction.space == Space.GLOBAL:
         return "atom.add.ftz.float"  # The adders in the L2 cache flush subnormals.
     return "atom.add.float" if TYPES[type_name].mantissa_bits else f"atom.{operation}"
+
+
+def copy_asynchronously(draft: Draft) -> str:
+    """cp.async, with which Triton pipelines the loads of a loop that has `num_stages`."""
+    draft.required("async")
+    if step := draft.optional("commit_group", "wait_group"):
+        if step == "wait_group":
+            draft.instruction.count = draft.literal()
+        draft.whole_warp()  # The interpreter counts groups by warp, and a GPU by thread.
+        return f"cp.async.{step}"
+
+    draft.instruction.space = _SPACES[draft.required("shared", "shared::cta")]
+    draft.required("global")
+    _take_cache_hints(draft)
+    draft.address()
+    source = draft.address_operand()
+    draft.numbers.append(draft.registers.input(source.base, draft.scope))
+    size = draft.instruction.count = draft.literal()
+    if size not in (4, 8, 16):
+        raise PtxError("a copy has 4, 8 or 16 bytes")
+    if not draft.operands:
+        draft.operands.append(str(size))
+    if str(draft.operands[0]).startswith("%p"):
+        raise PtxError("unknown form: the last operand must be a size, not a predicate")
+    draft.input()
+    draft.numbers.append(draft.registers.constant(source.offset))
+    return "cp.async"
 
 
 def move_matrices(draft: Draft) -> str:
@@ -153,6 +186,7 @@ RULES = {
     "st": store,
     "atom": atomic,
     "red": atomic,
+    "cp": copy_asynchronously,
     "ldmatrix": move_matrices,
     "stmatrix": move_matrices,
     "cvta": convert_address,

@@ -86,6 +86,8 @@ _TO_INTEGRAL = ("rni", "rzi", "rmi", "rpi")
 
 def compute(draft: Draft) -> str:
     """Any opcode of the two tables of forms."""
+    if "cc" in draft.modifiers and draft.opcode in ("add", "sub", "mad"):
+        return compute_with_carry(draft)
     is_float = any(modifier in FLOATS for modifier in draft.modifiers)
     if draft.opcode in FLOAT_FORMS and (is_float or draft.opcode not in INTEGER_FORMS):
         return _compute_floats(draft)
@@ -135,6 +137,22 @@ def _compute_floats(draft: Draft) -> str:
     if type_name == "f64" and opcode in ("add", "sub", "fma"):
         return f"{opcode}.f64"
     return f"{opcode}.float"
+
+
+def compute_with_carry(draft: Draft) -> str:
+    """addc, subc and madc read the carry, and .cc sets it. sin and cos use them on large angles."""
+    opcode = draft.opcode.removesuffix("c")
+    registers = draft.registers
+    draft.type(("u32", "u64", "s32", "s64"))
+    draft.result_and_inputs(2)
+    if opcode == "mad":
+        draft.input()
+        opcode = f"mad.{draft.required('lo', 'hi')}"
+    else:
+        draft.numbers.append(registers.constant(0))
+    draft.numbers.append(registers.carry if draft.opcode.endswith("c") else registers.constant(0))
+    draft.numbers.append(registers.carry if draft.optional("cc") else registers.discard)
+    return f"{opcode}.carry"
 
 
 def compare(draft: Draft) -> str:
@@ -201,6 +219,7 @@ def convert(draft: Draft) -> str:
 
 RULES = {
     **dict.fromkeys([*INTEGER_FORMS, *FLOAT_FORMS], compute),
+    **dict.fromkeys(["addc", "subc", "madc"], compute_with_carry),
     "setp": compare,
     "mov": move,
     "cvt": convert,

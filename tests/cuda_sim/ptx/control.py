@@ -54,7 +54,7 @@ def barrier(draft: Draft) -> str:
         return "fence"  # Waiting for the members is all that it does.
     draft.optional("cta")
     draft.optional("aligned")
-    if draft.names() != ("0",) or draft.operands:
+    if draft.literal() != 0 or draft.operands:
         raise PtxError("unknown barrier: only barrier 0 of the whole block is simulated")
     draft.whole_warp()
     return "bar"

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from . import native
 from .errors import PtxError
 from .native import NO_REGISTER, Flag, Rounding, Type
-from .parser import Address, Operand, Statement
+from .parser import Address, Operand, Statement, integer
 from .registers import Registers
 
 
@@ -119,10 +119,18 @@ class Draft:
         for _ in range(inputs):
             self.input()
 
-    def address(self) -> None:
+    def literal(self) -> int:
+        (text,) = self.names()
+        return integer(text)
+
+    def address_operand(self) -> Address:
         operand = self.operand()
         if not isinstance(operand, Address):
             raise PtxError("expected an address")
+        return operand
+
+    def address(self) -> None:
+        operand = self.address_operand()
         self.numbers.append(self.registers.input(operand.base, self.scope))
         self.instruction.offset = operand.offset
 

@@ -29,12 +29,13 @@ class Registers:
         self.constants: list[tuple[int, int]] = []  # Register and value.
         self._by_value: dict[int, int] = {}
         self._by_name: dict[tuple[Scope, str], int] = {}
-        self._discard = self._allocate()
+        self.discard = self._allocate()  # For results that nothing reads.
+        self.carry = self._allocate()  # The flag that `add.cc` sets and `addc` reads.
 
     def result(self, name: str, scope: Scope) -> int:
         """The register that an instruction writes. `_` discards the result."""
         if name == "_":
-            return self._discard
+            return self.discard
         return self._named(scope.owner_of(name), name)
 
     def input(self, name: str, scope: Scope) -> int:

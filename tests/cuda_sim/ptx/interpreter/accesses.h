@@ -10,6 +10,10 @@ namespace accesses {
 
 using Pointers = PerLane<uint8_t*>;
 
+inline void check_alignment(Word address, int size) {
+  if (address & (size - 1)) fail("misaligned access of %d bytes at %#lx", size, address);
+}
+
 inline uint8_t* within(std::span<uint8_t> memory, Word address, int size, const char* name) {
   if (address >= memory.size() || memory.size() - address < Word(size)) {
     fail("access of %d bytes at %ld is outside the %zu bytes of %s memory", size, address,
@@ -41,7 +45,7 @@ inline uint8_t* locate_global(Memories& memories, Word address, int size, Access
     int lane = std::countr_zero(lanes);
     Word address = base[lane] + offset;
     if (space != GLOBAL) address = uint32_t(address);
-    if (address & (size - 1)) fail("misaligned access of %d bytes at %#lx", size, address);
+    check_alignment(address, size);
     if (space == GLOBAL) {
       pointers[lane] = locate_global(memories, address, size, access);
     } else if (space == SHARED) {
@@ -119,6 +123,35 @@ Word add_floats(integers::Inputs x) {
   return result;
 }
 
+// cp.async target, source, filled: copies `filled` bytes, and zeros up to `count`. The offset is
+// the target's, and the source's is in the last operand.
+inline void start_copy(Warp& warp, const Instruction& instruction) {
+  int size = instruction.count;
+  Pointers targets = locate(warp, instruction, 0, warp.active, size, WRITE);
+  for (Mask lanes = warp.active; lanes; lanes &= lanes - 1) {
+    int lane = std::countr_zero(lanes);
+    Word source = warp.read(instruction, 1)[lane] + warp.read(instruction, 3)[lane];
+    uint32_t filled = warp.read(instruction, 2)[lane];
+    if (filled > uint32_t(size)) fail("a copy of %d bytes cannot read %u", size, filled);
+    PendingCopy copy = {warp.committed_groups, targets[lane], size};
+    if (filled) {
+      check_alignment(source, size);
+      memcpy(copy.bytes, locate_global(*warp.memories, source, filled, READ), filled);
+    }
+    warp.copies.push_back(copy);
+  }
+}
+
+// Finishes all groups of copies but the latest `count`.
+inline void wait_for_copies(Warp& warp, const Instruction& instruction) {
+  auto copy = warp.copies.begin();
+  for (; copy != warp.copies.end(); ++copy) {
+    if (copy->group >= warp.committed_groups - instruction.count) break;
+    memcpy(copy->target, copy->bytes, copy->size);
+  }
+  warp.copies.erase(warp.copies.begin(), copy);
+}
+
 // ldmatrix and stmatrix move `count` matrices of 8 x 8 16-bit values. Lane 8 * m + r gives the
 // address of row r of matrix m. Each lane holds two neighbouring values of each matrix.
 inline Pointers locate_rows(Warp& warp, const Instruction& instruction, int operand, Access access) {
@@ -182,6 +215,9 @@ constexpr NamedHandler HANDLERS[] = {
     {"atom.cas", atomic<compare_and_swap>},
     {"atom.add.float", atomic<add_floats<false>>},
     {"atom.add.ftz.float", atomic<add_floats<true>>},
+    {"cp.async", start_copy},
+    {"cp.async.commit_group", [](Warp& warp, const Instruction&) { warp.committed_groups++; }},
+    {"cp.async.wait_group", wait_for_copies},
     {"ldmatrix", load_matrices<false>},
     {"ldmatrix.trans", load_matrices<true>},
     {"stmatrix", store_matrices<false>},

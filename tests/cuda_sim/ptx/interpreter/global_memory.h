@@ -15,8 +15,8 @@ class GlobalMemory {
  public:
   explicit GlobalMemory(IsMapped is_mapped) : is_mapped(is_mapped) {}
 
-  // Faults unless these bytes are mapped, and records them. The address is aligned to the size,
-  // which is at most 32, so the bytes' bits are in one word of a bitmap.
+  // Faults unless these bytes are mapped, and records them. An access is aligned and has 16
+  // bytes at most, so its bits are in one word of a bitmap.
   void touch(Word address, int size, Access access) {
     if (address / PAGE_BYTES != recent_number) turn_to(address / PAGE_BYTES);
     Word index = address % PAGE_BYTES / 64;

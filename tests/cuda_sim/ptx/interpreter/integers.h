@@ -140,6 +140,29 @@ inline void compare(Warp& warp, const Instruction& instruction) {
   warp.write(instruction, 0, result);
 }
 
+// A step of arithmetic on long numbers: d, a, b, c, the carry in and the carry out. `compute` gives
+// the result before the carry, in which the bit above the type's is the new carry or borrow.
+template <auto compute, int carry_sign>
+void with_carry(Warp& warp, const Instruction& instruction) {
+  Type type = instruction.type;
+  Register result;
+  Register carry;
+  for (int lane = 0; lane < LANES; lane++) {
+    auto input = [&](int operand) { return warp.read(instruction, operand)[lane] & type.mask(); };
+    __int128 total = compute(Inputs{type, input(1), input(2), input(3)});
+    total += carry_sign * int(input(4));
+    result[lane] = total;
+    carry[lane] = total >> type.bits & 1;
+  }
+  warp.write(instruction, 0, result);
+  warp.write(instruction, 5, carry);
+}
+
+template <auto product>
+__int128 wide_mad(Inputs x) {
+  return __int128(product(x) & x.type.mask()) + x.c;
+}
+
 // mov d, {a, b, ...}
 inline void pack(Warp& warp, const Instruction& instruction) {
   Word bits = instruction.type.bits / instruction.count;
@@ -182,6 +205,10 @@ constexpr NamedHandler HANDLERS[] = {
     {"mul.hi", each_lane<multiply_high>},
     {"mad", each_lane<[](Inputs x) { return multiply(x) + x.c; }>},
     {"mad.hi", each_lane<[](Inputs x) { return multiply_high(x) + x.c; }>},
+    {"add.carry", with_carry<[](Inputs x) { return __int128(x.a) + x.b; }, +1>},
+    {"sub.carry", with_carry<[](Inputs x) { return __int128(x.a) - x.b; }, -1>},
+    {"mad.lo.carry", with_carry<wide_mad<multiply>, +1>},
+    {"mad.hi.carry", with_carry<wide_mad<multiply_high>, +1>},
     {"div", each_lane<divide>},
     {"rem", each_lane<[](Inputs x) { return x.a - divide(x) * x.b; }>},
     {"and", each_lane<bitwise_and>},

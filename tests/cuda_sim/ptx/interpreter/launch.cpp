@@ -99,6 +99,7 @@ void run_grid(const Kernel& kernel, const Launch& launch, Memories& memories,
       for (block[0] = 0; block[0] < launch.grid[0]; block[0]++) {
         memories.shared.assign(launch.shared_bytes, POISON);
         for (Warp& warp : warps) {
+          warp.copies.clear();
           warp.local.assign(kernel.local_bytes * LANES, POISON);
           for (int axis = 0; axis < 3; axis++) broadcast(warp.registers[CTAID + axis], block[axis]);
         }

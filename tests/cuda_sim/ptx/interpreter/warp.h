@@ -43,10 +43,20 @@ struct Path {
   Mask lanes;
 };
 
+// One lane's cp.async, which has read its source and reaches shared memory only when waited for.
+struct PendingCopy {
+  int64_t group;
+  uint8_t* target;
+  int size;
+  uint8_t bytes[16];
+};
+
 struct Warp {
   Register* registers;
   Memories* memories;
   std::vector<uint8_t> local;  // The frames of the 32 lanes, one after another.
+  std::vector<PendingCopy> copies;
+  int64_t committed_groups;
 
   Path running;
   std::vector<Path> parked;  // Lanes that branched elsewhere.
