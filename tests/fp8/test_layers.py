@@ -44,6 +44,7 @@ def assert_within_fp8_error(layer, precision, x, grad, **options):
     return actual
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("conv1d", [False, True])
 @pytest.mark.parametrize("precision", RECIPES)
 def test_products_match_float64_with_either_kernels(precision, conv1d):

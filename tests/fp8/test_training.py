@@ -54,6 +54,21 @@ class WideBatch(Batch):
         return rows(self.step, self.rank, WIDTH)
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(DEVICE == "cpu", reason="`test_layers.py` compares the interpreted kernels")
+@pytest.mark.parametrize("precision", RECIPES)
+def test_compiled_kernels_give_their_twins_gradients(precision):
+    original = Stack(Block(WIDTH, 144), width=WIDTH)
+    pair = Pair(copy.deepcopy(original), precision=precision, kernels="triton")
+    pair.backward(lambda model, batch: loss_of(model(WideBatch(*batch).x)).backward())
+    assert 0.01 < error(*map(gradients, pair.models)) < 0.15
+
+    twin = in_fp8(original, precision, kernels="torch")
+    loss_of(twin(rows(0, dist.get_rank(), WIDTH))).backward()
+    for ours, theirs in zip(pair.model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
+
+
 @pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.parametrize("name", USES)
 def test_every_use_of_autograd(name, reshard):

@@ -78,6 +78,7 @@ def describe(compiled):
         "architecture": int(re.search(r"sm_(\d+)", text)[1]),
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "stack": int(re.search(r"STACK:(\d+)", text)[1]),
+        "branches": len(re.findall(r"\bbra\b", compiled.asm["ptx"])),
         "fp8_casts": sorted(set(re.findall(r"cvt[.\w]*\.e[45]m[32]x2\.\w+", compiled.asm["ptx"]))),
         "accesses": sorted(set(re.findall(r"\b(?:LDG|STG)\.E[.\w]*", text))),
     }

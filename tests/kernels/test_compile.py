@@ -8,7 +8,7 @@ import pytest
 
 import tsharded_kernels
 from tests.programs import output_of
-from tsharded_kernels.launch import Kernel
+from tsharded_kernels.launch import MODEL_ROWS, Kernel
 
 NOT_STREAMING = {"_count_step", "_scales"}
 REDUCTIONS = {"_sum_squares", "_shard_amax", "_amax"}
@@ -33,6 +33,9 @@ def test_compiles_with_wide_accesses_and_no_spills(architecture):
         if variant["name"] not in NOT_STREAMING:
             wide = {access[:3] for access in variant["accesses"] if ".128" in access}
             assert wide == ({"LDG"} if variant["name"] in REDUCTIONS else {"LDG", "STG"}), variant
+        if variant["name"] == "_sum_squares":
+            # Without its branches, `pick` costs each program a read of every address.
+            assert variant["branches"] >= MODEL_ROWS // 2, variant
         if "quantize" in variant["name"]:
             # A cast by way of fp16 would round twice.
             casts = {cast.replace("e5m2", "e4m3") for cast in variant["fp8_casts"]}

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.kernels.samples import FLOATS, assert_same_bits, device, shapes, values
-from tests.pool import DEVICE
+from tests.pool import DEVICE, SIMULATED
 from tsharded.layout import own_rows, pack
 from tsharded_kernels.suite import SUITES
 
-pytestmark = pytest.mark.usefixtures("tiling")
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("tiling")]
 
 SEEDS = range(8)
 CANARY = 0xA5
@@ -135,7 +135,7 @@ def test_launchers_refuse_what_would_write_out_of_bounds():
         suite.unflatten([buffer], layout.spans, [whole.t()])
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU: the interpreter would take minutes")
+@pytest.mark.skipif(DEVICE == "cpu" or SIMULATED, reason="only a real GPU is quick enough")
 def test_offsets_beyond_32_bits():
     count = (1 << 31) + 4099
     if torch.cuda.mem_get_info()[0] < 10 * count:

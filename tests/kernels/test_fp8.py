@@ -16,7 +16,7 @@ from tsharded_kernels.fp8.pieces import Piece
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.suite import SUITES
 
-pytestmark = needs_fp8
+pytestmark = [needs_fp8, pytest.mark.cuda]
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 GRAINS = [Grain.TENSOR, Grain.ROW, Grain.STRIP]

@@ -13,7 +13,11 @@ from tests.pool import DEVICE
 from tsharded_kernels.operands import Format, Settings
 from tsharded_kernels.suite import SUITES
 
-pytestmark = [pytest.mark.usefixtures("tiling"), pytest.mark.parametrize("kernels", SUITES)]
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.usefixtures("tiling"),
+    pytest.mark.parametrize("kernels", SUITES),
+]
 
 
 def tensors(seed):

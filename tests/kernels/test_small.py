@@ -52,6 +52,7 @@ def second_moment(operands):
     return decode_twin(codes, scales, signed=False).double().square()
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("tiling")
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_the_kernel_gives_the_bits_of_its_twin(form):
@@ -82,6 +83,7 @@ def test_a_skipped_step_changes_nothing(kernels):
         assert_same_bits(actual, expected)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_it_follows_adamw_in_float64(form):
     operands = start([(16, 100)], form)
