@@ -19,6 +19,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cuda
 
 # The error that each library returns for what it does not support, by the start of the name.
 NOT_SUPPORTED = {"nccl": 5, "cublas": 15, "cu": 801, "__cuda": 801}
+CUPTI_NOT_INITIALIZED = 15
 
 
 def package_folder(name):
@@ -35,13 +36,16 @@ def symbols(option, *files):
 
 def functions_wanted(torch, headers):
     """Those that torch links to, and all of the driver's, which are looked up by name."""
-    names = ("c10_cuda", "torch_cuda", "torch_python")
+    names = ("c10_cuda", "torch_cpu", "torch_cuda", "torch_python")
     linked = symbols(["-D", "--undefined-only"], *(torch / f"lib/lib{name}.so" for name in names))
-    ours = {name for name in linked if re.match(r"_*cuda[A-Z]|nccl|cublas", name)}
+    ours = {name for name in linked if re.match(r"_*cuda[A-Z]|nccl|cublas|cupti", name)}
     return ours | set(re.findall(r"\bcu[A-Z]\w+", (headers / "cuda.h").read_text()))
 
 
 def refusal(name):
+    if name.startswith("cupti"):
+        # As where profiling is not permitted: torch's profiler warns, and records the host alone.
+        return f"int {name}(void) {{ return {CUPTI_NOT_INITIALIZED}; }}\n"
     code = next(code for start, code in NOT_SUPPORTED.items() if name.startswith(start))
     return f'int {name}(void) {{ sim_unknown_call("{name}"); return {code}; }}\n'
 
@@ -75,6 +79,7 @@ def build(folder, torch):
     objects = [folder / "known.o", folder / "unknown.o"]
     library = ["-shared", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
     subprocess.run(["g++", *library, *private, *objects, "-ldl"], check=True)
+    (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
 
 

@@ -1,6 +1,7 @@
 // The devices: how many there are, which is current, and what an H100 SXM says of itself.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <map>
 
 #include "sim.h"
@@ -43,11 +44,16 @@ static const std::map<int, int> ATTRIBUTES = {
     {CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, 0},
 };
 
-static int device_count() {
-  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-  if (visible && !*visible) return 0;
+int devices_installed() {
   const char *count = getenv("FAKE_GPUS");
   return count ? std::min(atoi(count), MAX_DEVICES) : 1;
+}
+
+static int device_count() {
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (!visible) return devices_installed();
+  int listed = *visible ? 1 + std::count(visible, visible + strlen(visible), ',') : 0;
+  return std::min(listed, devices_installed());
 }
 
 size_t device_bytes() {

@@ -84,6 +84,11 @@ CUresult cuGetErrorString(CUresult, const char **text) {
   return CUDA_SUCCESS;
 }
 
+int cuptiGetResultString(int, const char **text) {
+  *text = "the simulator has no profiler";
+  return 0;
+}
+
 // torch asks for the driver's log, to add it to errors. This driver keeps none.
 CUresult cuLogsRegisterCallback(CUlogsCallback, void *, CUlogsCallbackHandle *handle) {
   *handle = nullptr;

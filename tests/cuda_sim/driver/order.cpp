@@ -3,7 +3,7 @@
 // An operation is ordered after another only if the program said so: both are on one stream, or an
 // event leads from one to the other, or the host waited for the first before it issued the second.
 // That the simulator happened to run them in turn counts for nothing.
-#include <pthread.h>
+#include <dlfcn.h>
 
 #include <chrono>
 
@@ -35,6 +35,7 @@ static Stream default_streams[MAX_DEVICES];
 static std::vector<Stream *> used_streams;
 static Clock host_clock;
 static uint64_t issued = 0;  // Operations on all streams.
+static thread_local bool thread_has_issued = false;
 
 static uint64_t reading(const Clock &clock, size_t stream) {
   return stream < clock.size() ? clock[stream] : 0;
@@ -79,6 +80,7 @@ Operation issue(void *handle, const char *name) {
   join(stream.clock, host_clock);
   if (stream.clock.size() <= stream.index) stream.clock.resize(stream.index + 1);
   issued++;
+  thread_has_issued = true;
   return {stream.index, ++stream.clock[stream.index], name};
 }
 
@@ -113,17 +115,17 @@ std::string describe(const Operation &operation) {
   return std::string(operation.name) + " on " + place;
 }
 
-static bool on_nccl_watchdog_thread() {
-  char name[16] = "";
-  pthread_getname_np(pthread_self(), name, sizeof name);
-  return strcasestr(name, "nccl") != nullptr;
+// Whether this is a thread like that of torch's NCCL watchdog, which only looks on.
+static bool on_watchdog_thread() {
+  static auto python_state = (void *(*)())dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState");
+  return !thread_has_issued && !python_state();
 }
 
 // The device is as slow as it can be, since "finished" orders all later work and would hide races.
 // It catches up only when the host asks twice with nothing issued in between, as a loop does.
 static cudaError_t poll(Event &event) {
   // torch's watchdog asks ten times a second, and the program never hears the answer.
-  if (on_nccl_watchdog_thread() || host_knows(event.clock)) return cudaSuccess;
+  if (on_watchdog_thread() || host_knows(event.clock)) return cudaSuccess;
   if (event.polled_at == issued || issued - event.recorded_at >= QUEUE_DEPTH) {
     host_learns(event.clock);
     return cudaSuccess;
@@ -231,7 +233,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
   Locked locked;
   const Event &first = *reinterpret_cast<Event *>(start);
   const Event &second = *reinterpret_cast<Event *>(end);
-  if (!on_nccl_watchdog_thread() && !(host_knows(first.clock) && host_knows(second.clock)))
+  if (!on_watchdog_thread() && !(host_knows(first.clock) && host_knows(second.clock)))
     return cudaError_t(refuse(cudaErrorNotReady, "an event was timed before it had finished"));
   *milliseconds = second.milliseconds - first.milliseconds;
   return cudaSuccess;

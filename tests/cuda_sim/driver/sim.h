@@ -36,6 +36,7 @@ inline std::atomic<int64_t> counts[COUNTS];
 // devices.cpp
 
 inline thread_local int current_device = 0;
+int devices_installed();
 size_t device_bytes();
 bool dry_run();
 void touch_context();
