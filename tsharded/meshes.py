@@ -1,6 +1,5 @@
 """From the `mesh` that `shard` is given, or from none, to the ranks that share the model."""
 
-import atexit
 import dataclasses
 import os
 from functools import partial
@@ -11,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded import _torch, tensor_parallel
+from tsharded.agreement import prepare_exit
 from tsharded.ranks import Ranks, along
 from tsharded.restarts import fresh_part
 
@@ -26,6 +26,7 @@ def find_ranks(model: nn.Module, mesh: DeviceMesh | None) -> Ranks:
     _check(mesh)
     on_gpu = mesh.device_type == "cuda"
     device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+    prepare_exit(device)
     if mesh.ndim == 1 and split_over is None:
         return along(mesh, device)
 
@@ -117,6 +118,8 @@ def _start_group(backend: str) -> None:
     # Unless it is told, torch 2.16 binds NCCL to the GPU of the local rank, or else of the rank.
     told = backend == "nccl" and "LOCAL_RANK" not in os.environ
     gpu = torch.device("cuda", torch.cuda.current_device()) if told else None
+    if gpu is not None and gpu.index == 0 and os.environ.get("WORLD_SIZE", "1") == "1":
+        gpu = None  # Naming it creates a communicator at once, which one rank never uses.
     start = partial(dist.init_process_group, backend, device_id=gpu)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store, rank, world = next(dist.rendezvous("env://"))
@@ -126,12 +129,4 @@ def _start_group(backend: str) -> None:
         start()
     else:
         start(store=dist.HashStore(), rank=0, world_size=1)
-    # gloo's threads can abort a process that exits without this. NCCL's shutdown waits for the
-    # other ranks, which would turn one rank's failure into a hang.
-    if backend == "gloo" or dist.get_world_size() == 1:
-        atexit.register(_stop_group)
-
-
-def _stop_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    prepare_exit(torch.device("cpu"), owns_group=True)

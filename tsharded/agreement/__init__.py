@@ -2,9 +2,30 @@
 
 `voice` says what a model is about to do, and `ledger` holds the rank back if that is not what all
 expect. `courier` talks to the other ranks, `verdict` decides what went wrong, and `watchdog` frees
-a rank that is blocked.
+a rank that is blocked. `progress` tells slow ranks from stuck ones, and `departure` ends a process.
 """
 
-from tsharded.agreement.voice import Voice, before_step, together, watched
+from tsharded.agreement.departure import prepare_exit
+from tsharded.agreement.progress import report_progress, slow_work
+from tsharded.agreement.voice import (
+    Voice,
+    before_step,
+    gather_after_work,
+    note_background_save,
+    together,
+    watched,
+    working_together,
+)
 
-__all__ = ["Voice", "before_step", "together", "watched"]
+__all__ = [
+    "Voice",
+    "before_step",
+    "gather_after_work",
+    "note_background_save",
+    "prepare_exit",
+    "report_progress",
+    "slow_work",
+    "together",
+    "watched",
+    "working_together",
+]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _ProcessGroupWrapper
 from torch.distributed import distributed_c10d
 
 _POINT_TO_POINT = ("send", "recv")
@@ -53,10 +54,20 @@ def is_from_collective(error: BaseException) -> bool:
 
 def timeout_of(group: Any, device: torch.device) -> float:
     try:
-        timeout: timedelta = group._get_backend(device).options._timeout
+        timeout: timedelta = _backend_of(group, device).options._timeout
     except (AttributeError, RuntimeError):
         timeout = dist.default_pg_timeout
     return timeout.total_seconds()
+
+
+def is_gloo(group: Any, device: torch.device) -> bool:
+    """Not under the debugging wrapper, whose barriers have a timeout that cannot be changed."""
+    return isinstance(group._get_backend(device), dist.ProcessGroupGloo)
+
+
+def set_timeout(group: Any, seconds: float) -> None:
+    for device in group._device_types:
+        _backend_of(group, device).set_timeout(timedelta(seconds=seconds))
 
 
 def abort_all() -> None:
@@ -64,18 +75,45 @@ def abort_all() -> None:
 
     torch's own function also forgets the groups, and then `destroy_process_group` raises.
     """
-    aborts = []
-    for group in list(distributed_c10d._world.pg_names):
-        for device in group._device_types:
-            backend: Any = group._get_backend(device)
-            if isinstance(backend, dist.ProcessGroupGloo):
-                _close_connections(backend)
-            elif device.type == "cuda":
-                # All at once: an abort can wait for a kernel that only another one would end.
-                aborts.append(threading.Thread(target=backend.abort, daemon=True))
-                aborts[-1].start()
+    for backend, _ in _all_backends():
+        if isinstance(backend, dist.ProcessGroupGloo):
+            _close_connections(backend)
+    abort_gpu_backends()
+
+
+def abort_gpu_backends() -> None:
+    # All at once: an abort can wait for a kernel that only another one would end.
+    aborts = [threading.Thread(target=backend.abort, daemon=True) for backend in gpu_backends()]
+    for abort in aborts:
+        abort.start()
     for abort in aborts:
         abort.join()
+
+
+def shut_down_gpu_backends() -> None:
+    """This waits for the other ranks. The groups stay known, so they can still be destroyed."""
+    for backend in gpu_backends():
+        backend.shutdown()
+
+
+def gpu_backends() -> list[Any]:
+    return [
+        backend
+        for backend, device in _all_backends()
+        if device.type == "cuda" and not isinstance(backend, dist.ProcessGroupGloo)
+    ]
+
+
+def _all_backends() -> list[tuple[Any, torch.device]]:
+    """The newest group's first, which is an order that ranks share."""
+    groups = reversed(list(distributed_c10d._world.pg_names))
+    return [(_backend_of(g, device), device) for g in groups for device in g._device_types]
+
+
+def _backend_of(group: Any, device: torch.device) -> Any:
+    """Without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL, which passes on only some calls."""
+    backend = group._get_backend(device)
+    return backend.wrapped_pg if isinstance(backend, _ProcessGroupWrapper) else backend
 
 
 def _close_connections(gloo: Any) -> None:

@@ -6,6 +6,8 @@ No other thread of ours touches the store, since a call to one whose host is sto
 |---|---|
 | `<position>/<digest>` | How many have come to a meeting with one tag |
 | `<position>/<digest>/all` | That all have |
+| `<position>/<digest>/saving` | That some rank's background save was still running there |
+| `life` | How many signs of life the ranks' slow work has given |
 | `notice` | The number of the latest round of questions, or the verdict |
 | `status/<rank>` | A rank's answer |
 | `heard` | How many have the verdict |
@@ -28,7 +30,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from tsharded.agreement import _c10d, verdict
+from tsharded.agreement import _c10d, progress, verdict
 from tsharded.agreement.ledger import Ledger, Meeting
 from tsharded.agreement.verdict import Status, Tag
 
@@ -53,6 +55,8 @@ class Courier:
         self._last_key = ""
         self._notice, self._quiet = "0", 0  # And for how many ticks it has not changed.
         self._asked = 0  # How many rounds in a row this rank has been the judge of.
+        self._last_report = progress.last_report()
+        store.add("life", 0)
         store.compare_set("notice", "", self._notice)
         self._answer(Status())
 
@@ -79,13 +83,25 @@ class Courier:
         if self._ledger.fault or not self._ledger.alive:
             return False
         if time.monotonic() >= self._next_tick:
+            self._give_sign_of_life()
             self._listen()
             self._next_tick = time.monotonic() + self._tick
         return True
 
+    def _give_sign_of_life(self) -> None:
+        ledger = self._ledger
+        reported = progress.last_report()
+        waits = ledger.busy or ledger.waited  # Slow work can itself be held up by a dead rank.
+        if reported != self._last_report or (progress.may_be_working(ledger.timeout) and not waits):
+            self._store.add("life", 1)
+        self._last_report = reported
+
     def _attend(self, meeting: Meeting) -> None:
         store, (position, tag, _) = self._store, meeting.mark
         key = f"{position}/{hashlib.sha256(repr(tag).encode()).hexdigest()[:16]}"
+        save = self._ledger.background_save
+        if save is not None and not save.done():
+            store.set(f"{key}/saving", "1")
         began, last = time.monotonic(), store.add(key, 1) == self._size
         if last:
             store.set(f"{key}/all", "1")
@@ -95,14 +111,20 @@ class Courier:
             time.sleep(min(self._tick, max(25e-6 * self._size, (time.monotonic() - began) / 16)))
             if not self._goes_on():
                 return
+        if save is not None and not store.check([f"{key}/saving"]):
+            self._ledger.background_save = None
         self.met, old, self._last_key = position, self._last_key, key
         meeting.over.set()
         if last and old:  # All have come here, so all have left that one.
             store.delete_key(old)
             store.delete_key(f"{old}/all")
+            if save is not None:
+                store.delete_key(f"{old}/saving")
 
     def _listen(self) -> None:
-        ledger, notice = self._ledger, self._store.get("notice").decode()
+        ledger = self._ledger
+        notice, life = (value.decode() for value in self._store.multi_get(["notice", "life"]))
+        ledger.signs_of_life = int(life)
         if notice.startswith(_VERDICT):
             return self._accept(notice)
         if notice != self._notice:

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -33,12 +34,19 @@ class Meeting(NamedTuple):
 class Ledger:
     """One for all models on the same ranks. Code that may block on them runs `with` it."""
 
-    def __init__(self, members: tuple[int, ...], timeout: float) -> None:
-        self.members, self.rank, self.timeout = members, dist.get_rank(), timeout
+    def __init__(self, members: tuple[int, ...], name: str, timeout: float) -> None:
+        """`name` is the prefix of its keys in the store."""
+        self.members = members
+        self.name = name
+        self.timeout = timeout
+        self.rank = dist.get_rank()
         self.world: Any = weakref.ref(dist.group.WORLD)  # Destroying it must free its store.
         self.thread = threading.get_ident()
         self.models = self.copies = 0
         self._follows: dict[Tag, Tag] = {}
+        # All ranks change these two at the same position, or only some would come to a meeting.
+        self.meets_next = False  # Whether the next tag is a meeting even if it is expected.
+        self.background_save: Future[None] | None = None  # Until a meeting finds it done on all.
 
         # For monitoring: seconds that the host has spent in meetings, and how many it came to last.
         self.seconds_held, self.came_last = 0.0, 0
@@ -55,6 +63,7 @@ class Ledger:
 
         # The other threads write these.
         self.waited = 0.0
+        self.signs_of_life = 0  # How many the ranks have given, in all their slow work.
         self.fault: str | None = None
         self.failed = threading.Event()
         self.aborted = threading.Event()
@@ -74,13 +83,20 @@ class Ledger:
         mark = Mark(last.position + 1, tag, _c10d.collectives_issued(self.world()))
         expected = self._follows.get(last.tag)
         self.log.append(mark)
-        if tag == expected and not (meet and tag != last.tag):
+        must_meet = self.meets_next or (meet and tag != last.tag)
+        self.meets_next = False
+        if tag == expected and not must_meet:
             self.state = mark, None
             return
         if len(self._follows) >= _HISTORY:
             self._follows.clear()
         self._follows[last.tag] = tag
         self._meet(Meeting(mark, expected, threading.Event()))
+
+    def meet(self, tag: Tag) -> None:
+        """Return once all ranks have come with `tag`, also if it is the same as the last."""
+        self.meets_next = True
+        self.announce(tag)
 
     def _meet(self, meeting: Meeting) -> None:
         began = time.perf_counter()

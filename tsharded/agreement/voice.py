@@ -1,35 +1,30 @@
 """Where the rest of tsharded says what it is about to do with the other ranks."""
 
-import os
-import secrets
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded import _torch
-from tsharded.agreement import _c10d
+from tsharded.agreement import _c10d, registry
 from tsharded.agreement.ledger import Ledger
+from tsharded.agreement.progress import slow_work
 from tsharded.agreement.verdict import Tag
-from tsharded.agreement.watchdog import Watchdog
+from tsharded.crowd import Crowd
 from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded.reduce import Plan
 from tsharded.schedule import Actions, Verb
 from tsharded.unit import Unit
 
-_MARGIN = 30  # Seconds by which we give up before a process group does: NCCL's ends the process.
 _YEAR = 365 * 24 * 3600
 _STEP = Tag("stepping an optimizer")
 
-_ledgers: dict[tuple[int, tuple[int, ...]], Ledger] = {}  # By process, as a fork has no threads.
-_members: WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = WeakKeyDictionary()
+T = TypeVar("T")
 
 
 class Voice:
@@ -52,8 +47,8 @@ class Voice:
         if timeout is not None:
             ledger.timeout = timeout
             for group in self._ranks.mesh.get_all_groups():
-                if _c10d.timeout_of(group, self._ranks.device) < timeout + _MARGIN:
-                    group.set_timeout(timedelta(seconds=min(timeout + _MARGIN, _YEAR)))
+                if _c10d.timeout_of(group, self._ranks.device) < timeout + registry.MARGIN:
+                    _c10d.set_timeout(group, min(timeout + registry.MARGIN, _YEAR))
 
     def announce(self, actions: Actions, unit: Unit, plan: Plan | None) -> None:
         """`actions` reduce `unit` by `plan`, or else gather it or the one that is expected next."""
@@ -89,26 +84,57 @@ class Voice:
         return Tag(doing, self._name, f"gathering {' and '.join(names) or 'nothing'}")
 
     def _join(self) -> Ledger:
-        ranks = self._ranks
-        ledger = _ledger_of(ranks.mesh)
-        if ledger is None:
-            patience = min(_c10d.timeout_of(g, ranks.device) for g in ranks.mesh.get_all_groups())
-            ledger = Ledger(_members_of(ranks.mesh), max(patience - _MARGIN, patience / 2))
-            # A store outlives a restart by torchrun.
-            prefix = ranks.crowd.exchange(f"tsharded-{secrets.token_hex(8)}")[0]
-            store = _c10d.connect_again(ledger.world().get_group_store())
-            Watchdog(ledger, dist.PrefixStore(prefix, store))
-            ranks.crowd.exchange(None)  # Every rank's status is in the store from here on.
-            _ledgers[os.getpid(), ledger.members] = ledger
-        ledger.use_device(ranks.device)
-        self.waiting = ledger
+        ledger = self.waiting = registry.join(self._ranks.crowd)
         return ledger
 
 
 def together(mesh: DeviceMesh, doing: str) -> None:
     """Wait until all ranks of `mesh` have come to a call that runs collectives of its own."""
-    if ledger := _ledger_of(mesh):
+    if ledger := registry.ledger_of(mesh):
         ledger.announce(Tag(doing), meet=True)
+
+
+def gather_after_work(crowd: Crowd, doing: str, value: T) -> list[T]:
+    """Every rank's `value`, however long each has worked for it. See Note [Slow is not stuck]."""
+    if crowd.alone:
+        return crowd.exchange(value)
+    ledger = registry.join(crowd)
+    groups = [axis.group for axis in crowd.axes]
+    device = crowd.axes[-1].device
+    with ExitStack() as stack:
+        if all(_c10d.is_gloo(group, device) for group in groups):
+            # gloo waits on the host too, and unlike a meeting it notices a killed rank at once.
+            ledger.announce(Tag(doing))
+            for group in groups:
+                stack.callback(_c10d.set_timeout, group, _c10d.timeout_of(group, device))
+                _c10d.set_timeout(group, _YEAR)
+        else:
+            ledger.meet(Tag(doing))
+        stack.enter_context(ledger)
+        return crowd.exchange(value)
+
+
+@contextmanager
+def working_together(crowd: Crowd, doing: str) -> Iterator[None]:
+    """For slow work on every rank, which all must have finished before the next collective."""
+    try:
+        with slow_work():
+            yield
+    except Exception:  # The caller may go on, and must then be in step with the others.
+        gather_after_work(crowd, doing, None)
+        raise
+    gather_after_work(crowd, doing, None)
+
+
+def note_background_save(mesh: DeviceMesh, save: Future[None]) -> None:
+    """Until `save` has ended, ranks meet before the first collective of each step.
+
+    One rank may stop between two steps to wait for the save. The others must not wait for that rank
+    inside a collective: see Note [Slow is not stuck]. Every rank must call this.
+    """
+    if ledger := registry.ledger_of(mesh):
+        ledger.background_save = save
+        ledger.meets_next = True
 
 
 def before_step(masters: Iterable[Any]) -> None:
@@ -116,31 +142,21 @@ def before_step(masters: Iterable[Any]) -> None:
 
     It has not on a GPU, where the host runs ahead, nor along only one of a mesh's dimensions.
     """
-    if _ledgers:
+    if not registry.is_empty():
         meshes = {id(mesh): mesh for mesh in map(attrgetter("device_mesh"), masters)}
         for mesh in dict.fromkeys(meshes.values()):  # Hashing a mesh is slow.
-            if ledger := _ledger_of(mesh):
+            if ledger := registry.ledger_of(mesh):
                 ledger.announce(_STEP, meet=mesh.device_type != "cpu" or mesh.ndim > 1)
+                if ledger.background_save is not None:
+                    ledger.meets_next = True
 
 
 def watched(mesh: DeviceMesh, doing: str) -> AbstractContextManager[None]:
     """For a `with` around a collective that is part of every step."""
     # Several in a row count as one, or what follows the last would be a surprise in every step.
-    if (ledger := _ledger_of(mesh)) and (ledger.fault or ledger.state[0].tag != Tag(doing)):
+    if (ledger := registry.ledger_of(mesh)) and (ledger.fault or ledger.state[0].tag != Tag(doing)):
         ledger.announce(Tag(doing))
     return ledger or nullcontext()
-
-
-def _ledger_of(mesh: DeviceMesh) -> Ledger | None:
-    ledger = _ledgers.get((os.getpid(), _members_of(mesh))) if _ledgers else None
-    return ledger if ledger and ledger.alive else None
-
-
-def _members_of(mesh: DeviceMesh) -> tuple[int, ...]:
-    if mesh not in _members:
-        real = isinstance(mesh.get_group(0), dist.ProcessGroup)  # Those of `plan` are not.
-        _members[mesh] = tuple(sorted(mesh.mesh.flatten().tolist())) if real else ()
-    return _members[mesh]
 
 
 def _name(unit: Unit) -> str:

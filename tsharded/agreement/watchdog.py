@@ -1,11 +1,8 @@
 """The thread that times this rank's waits, and frees it once the ranks have failed."""
 
-import atexit
 import logging
-import os
 import threading
 import time
-from multiprocessing.util import Finalize
 
 import torch.distributed as dist
 
@@ -20,29 +17,27 @@ _PAUSE = 4  # Ticks without progress, before a rank counts as waiting.
 
 class Watchdog:
     def __init__(self, ledger: Ledger, store: dist.Store) -> None:
-        self._ledger, self._courier = ledger, Courier(ledger, store)
-        self._tick, self._process = tick_for(len(ledger.members)), os.getpid()
+        self.ledger, self._courier = ledger, Courier(ledger, store)
+        self._tick = tick_for(len(ledger.members))
         self._threads = [
             threading.Thread(target=work, name=f"tsharded-{name}", daemon=True)
             for name, work in (("courier", self._courier.run), ("watchdog", self._run))
         ]
         for thread in self._threads:
             thread.start()
-        atexit.register(self._leave)
-        Finalize(None, self._leave, exitpriority=0)  # multiprocessing's children skip `atexit`.
 
-    def _leave(self) -> None:
-        """Tell the others. A thread that is still inside torch could also abort the exit."""
-        if os.getpid() == self._process and not self._ledger.closed:
-            self._ledger.closed = True
-            self._ledger.news.set()
-            self._threads[0].join(8 * self._tick)
-            if self._ledger.fault:
-                self._threads[1].join(8 * self._tick)
+    def close(self) -> None:
+        """Tell the others at exit. A thread that is still inside torch could also abort it."""
+        self.ledger.closed = True
+        self.ledger.news.set()
+        self._threads[0].join(8 * self._tick)
+        if self.ledger.fault:
+            self._threads[1].join(8 * self._tick)
 
     def _run(self) -> None:
-        ledger = self._ledger
+        ledger = self.ledger
         state, still, overdue, idle = ledger.state, 0, 0, False
+        signs_of_life = ledger.signs_of_life
         while ledger.alive:
             began = time.monotonic()
             if ledger.failed.wait(self._tick):
@@ -51,10 +46,15 @@ class Watchdog:
             passed = min(time.monotonic() - began, 2 * self._tick)
             if ledger.state is not state:
                 state, still, idle, ledger.waited = ledger.state, 0, False, 0
+            progressed = signs_of_life != ledger.signs_of_life
+            signs_of_life = ledger.signs_of_life
             if (still := still + 1) >= _PAUSE:
                 # A device is asked no more than it must be: that spoils a CUDA graph's capture.
                 idle = not ledger.busy and (idle or not self._device_waits())
-                ledger.waited = 0 if idle else passed + (ledger.waited or (_PAUSE - 1) * self._tick)
+                # After progress the count starts again, but the rank goes on asking the others
+                # where they are. See Note [Slow is not stuck].
+                before = 0 if progressed else ledger.waited or (_PAUSE - 1) * self._tick
+                ledger.waited = 0 if idle else before + passed
             # The judge has had its time when this has been so for a while.
             overdue = overdue + 1 if ledger.broken or ledger.waited > ledger.timeout else 0
             needs_store = ledger.broken or (state[1] and not state[1].over.is_set())
@@ -67,14 +67,14 @@ class Watchdog:
         ledger.aborted.set()
 
     def _device_waits(self) -> bool:
-        event = self._ledger.device_done
+        event = self.ledger.device_done
         try:
             return event is not None and not event.query()
         except RuntimeError:  # The training thread gets the device's error too.
             return False
 
     def _own_verdict(self) -> str:
-        ledger = self._ledger
+        ledger = self.ledger
         wait = f"rank {ledger.rank} was {ledger.state[0].tag.doing}, and waited for the others"
         host = "rank 0, which hosts the process group's store unless torchrun does,"
         if self._courier.lost_store:

@@ -96,12 +96,15 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """
     contents = Contents(model, "full_state_dict")
     state = contents.state
-    for keys in contents.key_groups():
-        value = contents.whole(keys[0])
-        if isinstance(value, torch.Tensor):
-            value = value.to("cpu", copy=True)
-            value = value.contiguous() if value.layout is torch.strided else value
-        state.update(dict.fromkeys(keys, value))
+    # Ranks keep pace with one another, so no collective waits for longer than one tensor takes.
+    with agreement.watched(contents.ranks.mesh, "in tsharded.full_state_dict"):
+        for keys in contents.key_groups():
+            value = contents.whole(keys[0])
+            if isinstance(value, torch.Tensor):
+                value = value.to("cpu", copy=True)
+                value = value.contiguous() if value.layout is torch.strided else value
+            state.update(dict.fromkeys(keys, value))
+            agreement.report_progress()
     return state
 
 
@@ -113,7 +116,12 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     a tied weight is enough. If `state` does not fit, nothing is changed.
     """
     contents = Contents(model, "load_full_state_dict")
-    values = _complete(contents.state, state)
+    # The tensors may be mapped from files, which some ranks read more slowly than others.
+    with agreement.working_together(contents.ranks.crowd, "in tsharded.load_full_state_dict"):
+        _load_rows(model, contents, _complete(contents.state, state))
+
+
+def _load_rows(model: nn.Module, contents: Contents, values: dict[str, Any]) -> None:
     device = contents.ranks.device
     compute_buffers(model, device)
     shards: dict[Param, torch.Tensor] = {}
@@ -124,6 +132,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
                 param.replace_shard(rows)
                 param.arrival_dtype = rows.dtype
             shards[param] = param.distribute(rows.to(device))
+            agreement.report_progress()
         values[key] = shards[param]
     empty = {old: torch.empty_like(old, device=device) for old in model.buffers() if old.is_meta}
     replace_buffers(model, empty)

@@ -30,7 +30,7 @@ def load(
     checkpoint is damaged or does not fit, nothing is changed.
     """
     module = as_module(model)
-    team = team_of(ranks := convene(module, "load"))
+    team = team_of(ranks := convene(module, "load"), "load")
     contents = team.run(lambda: Contents(module, "load"))
     elsewhere: set[str] = set()
     if (stages := team.run(lambda: contents.pipeline)) is not None:

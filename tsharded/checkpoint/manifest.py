@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tsharded.agreement import report_progress
 from tsharded.checkpoint.errors import damaged, parsing
 
 FORMAT = 1
+_BLOCK_BYTES = 1 << 20  # Of a file, read at a time.
+
 MANIFEST = "tsharded-manifest.json"
 METADATA = ".metadata"
 
@@ -49,9 +52,13 @@ class Manifest:
     def verify(self, folder: Path, name: str) -> None:
         self.check_size(folder, name)
         file = self.locate(folder, name)
+        checksum = hashlib.sha256()
         with file.open("rb") as stream:
-            if hashlib.file_digest(stream, "sha256").hexdigest() != self.files[name].sha256:
-                raise damaged(file, "does not have the checksum that it was saved with")
+            while block := stream.read(_BLOCK_BYTES):
+                checksum.update(block)
+                report_progress()
+        if checksum.hexdigest() != self.files[name].sha256:
+            raise damaged(file, "does not have the checksum that it was saved with")
 
 
 def size_of(file: Path) -> int:

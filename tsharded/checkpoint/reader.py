@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import torch
 
+from tsharded.agreement import report_progress
 from tsharded.checkpoint import _dcp, background
 from tsharded.checkpoint.errors import damaged, parsing
 from tsharded.checkpoint.items import Box, Chunk, Item
@@ -122,6 +123,7 @@ class Reader:
         self._check_length(chunk)
         with parsing(file := self.folder / chunk.file), file.open("rb") as stream:
             yield _dcp.view(stream, chunk)
+        report_progress()
 
     def _check_crcs(self, chunk: Chunk) -> None:
         """With no manifest there are still the CRCs that `torch.save` writes and never reads."""

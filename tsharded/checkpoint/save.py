@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tsharded import agreement
 from tsharded.checkpoint import _dcp
 from tsharded.checkpoint import background as pending
 from tsharded.checkpoint.folder import Output, Transaction
@@ -53,7 +54,7 @@ def save(
             at exit.
     """
     model = as_module(model)
-    team = team_of(crowd := convene(model, "save"))
+    team = team_of(crowd := convene(model, "save"), "save")
     contents = team.run(lambda: Contents(model, "save"))
     team.run(pending.settle)
     folder = team.folder(path)
@@ -78,11 +79,13 @@ def save(
 
     def finish() -> None:
         with _explained(folder), cleanup:
-            written = writers.share(lambda: _write(snapshot, folder, save_id, team.rank))
+            written = writers.share(lambda: _write(snapshot, folder, save_id, writers))
             writers.first(lambda: _commit(transaction, snapshot, written))
 
     if background:
-        return pending.start(folder, finish)
+        future = pending.start(folder, finish)
+        agreement.note_background_save(contents.ranks.mesh, future)
+        return future
     finish()
     return None
 
@@ -123,15 +126,17 @@ def _check_visible(file: Path, rank: int) -> None:
         raise OSError(errno.ENOENT, message)
 
 
-def _write(snapshot: Snapshot, folder: Path, save_id: str, rank: int) -> list[_Written]:
-    written = [_write_pieces(_data_file(folder, save_id, rank), snapshot.pieces)]
+def _write(snapshot: Snapshot, folder: Path, save_id: str, team: Team) -> list[_Written]:
+    file = _data_file(folder, save_id, team.rank)
+    written = [_write_pieces(file, snapshot.pieces, team.report_progress)]
     if snapshot.extra_pieces:
-        written.append(_write_pieces(_data_file(folder, save_id, "extra"), snapshot.extra_pieces))
+        file = _data_file(folder, save_id, "extra")
+        written.append(_write_pieces(file, snapshot.extra_pieces, team.report_progress))
     snapshot.release()
     return written
 
 
-def _write_pieces(file: Path, pieces: list[Piece]) -> _Written:
+def _write_pieces(file: Path, pieces: list[Piece], report_progress: Callable[[], None]) -> _Written:
     """The file ends with a list of its chunks, which only the first rank has to read."""
     index = []
     with file.open("wb") as stream:
@@ -140,6 +145,7 @@ def _write_pieces(file: Path, pieces: list[Piece]) -> _Written:
             start = output.size
             output.write(piece.serialized())
             index.append([piece.key, *piece.box, start, output.size - start])
+            report_progress()
         index_start = output.size
         output.write(json.dumps(index, separators=(",", ":")).encode())
         return _Written(file.name, output.finish(), index_start)
@@ -153,6 +159,7 @@ def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Wr
             stream.seek(index_start)
             for key, offsets, sizes, start, length in json.load(stream):
                 chunks[key].append(Chunk(Box(tuple(offsets), tuple(sizes)), name, start, length))
+        agreement.report_progress()
     randoms = [Item(("random", str(rank)), None, (), ()) for rank in range(1, len(written))]
     items = [
         dataclasses.replace(item, chunks=tuple(chunks[snapshot.sources.get(item.key, item.key)]))

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
+from tsharded.agreement import report_progress
 from tsharded.checkpoint import _dcp, random_state
 from tsharded.checkpoint.full import Contents
 from tsharded.checkpoint.items import Box, Item
@@ -102,6 +103,7 @@ class Snapshot:
         for piece in (*self.pieces, *self.extra_pieces):
             if isinstance(piece.data, torch.Tensor):
                 piece.data = _host_copy(piece.data)
+                report_progress()
 
     def release(self) -> None:
         self.pieces.clear()

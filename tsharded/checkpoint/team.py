@@ -3,6 +3,7 @@
 import atexit
 import pickle
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,12 +15,15 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from tsharded import agreement
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.crowd import Crowd
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=1)  # For the slowest rank's disk. A rank that dies is noticed at once.
+# For one piece of a background save on the slowest disk. A rank that dies is noticed at once.
+_PATIENCE = timedelta(hours=2)
+_ROUNDS_IN_PATIENCE = 12
 
 _side_groups: WeakKeyDictionary[dist.ProcessGroup, Any] = WeakKeyDictionary()
 atexit.register(_side_groups.clear)  # gloo's threads can abort a process that exits under them.
@@ -28,13 +32,15 @@ atexit.register(_side_groups.clear)  # gloo's threads can abort a process that e
 @dataclass(frozen=True)
 class Team:
     rank: int
-    exchange: Callable[[Any], list[Any]]
+    exchange: Callable[[Any], list[Any]]  # It waits for as long as some rank makes progress.
+    report_progress: Callable[[], None] = agreement.report_progress  # Call it during a long step.
 
     def share(self, step: Callable[[], T]) -> list[T]:
         """Every rank's result of `step`. If any fails, all raise the first one's error."""
         result, error = None, None
         try:
-            result = step()
+            with agreement.slow_work():
+                result = step()
         except Exception as caught:
             error = caught
         reports = self.exchange((result, None if error is None else _portable(error)))
@@ -86,8 +92,9 @@ def _portable(error: Exception) -> Exception:
     return kind(str(error)) if kind else RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def team_of(ranks: Crowd) -> Team:
-    return Team(ranks.rank, ranks.exchange)
+def team_of(ranks: Crowd, caller: str) -> Team:
+    """`caller` is the function of tsharded that errors will say a rank was in."""
+    return Team(ranks.rank, partial(agreement.gather_after_work, ranks, f"in tsharded.{caller}"))
 
 
 def side_team_of(ranks: Crowd) -> Team:
@@ -97,13 +104,42 @@ def side_team_of(ranks: Crowd) -> Team:
     outlives the `destroy_process_group` at the end of a script.
     """
     if ranks.alone:
-        return team_of(ranks)
+        return team_of(ranks, "save")
     groups, key = _side_groups.setdefault(ranks.axes[-1].group, {}), tuple(ranks.members())
     if key not in groups:
         prefix = ranks.exchange(f"tsharded-{secrets.token_hex(8)}")[0]
         store = dist.PrefixStore(prefix, ranks.store())
         groups[key] = dist.ProcessGroupGloo(store, ranks.rank, ranks.world, _PATIENCE)
-    return Team(ranks.rank, partial(_exchange, groups[key]))
+    rounds = _Rounds(groups[key])
+    return Team(ranks.rank, rounds.exchange, rounds.report_progress)
+
+
+class _Rounds:
+    """Exchanges that outlast the group's timeout for as long as every rank makes progress.
+
+    A rank that is still working says so in an all-gather now and then. Those that have finished
+    offer their value again in each, until all have.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._last_round = time.monotonic()
+
+    def report_progress(self) -> None:
+        agreement.report_progress()
+        if time.monotonic() - self._last_round > _PATIENCE.total_seconds() / _ROUNDS_IN_PATIENCE:
+            self._round([])
+
+    def exchange(self, value: Any) -> list[Any]:
+        while True:
+            offers = self._round([value])
+            if all(offers):
+                return [offer[0] for offer in offers]
+
+    def _round(self, offer: list[Any]) -> list[list[Any]]:
+        offers = _exchange(self._group, offer)
+        self._last_round = time.monotonic()
+        return offers
 
 
 def _exchange(group: Any, value: Any) -> list[Any]:

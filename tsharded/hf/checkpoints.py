@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tsharded.agreement import gather_after_work, slow_work
 from tsharded.crowd import Crowd
 
 SHARDED = "sharded"
@@ -46,11 +47,13 @@ def last_whole(output_dir: str) -> str:
 @contextmanager
 def together(ranks: Crowd) -> Iterator[None]:
     """All ranks leave the block at once, and with an error if one of them had one."""
+    doing = "reading or writing Trainer's files"
     try:
-        yield
+        with slow_work():
+            yield
     except Exception as error:
-        ranks.exchange(f"{type(error).__name__}: {error}")
+        gather_after_work(ranks, doing, f"{type(error).__name__}: {error}")
         raise
-    for rank, message in enumerate(ranks.exchange("")):
+    for rank, message in enumerate(gather_after_work(ranks, doing, "")):
         if message:
             raise OSError(f"rank {rank} failed on a checkpoint's files: {message}")

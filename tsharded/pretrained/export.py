@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tsharded.agreement import report_progress
 from tsharded.api import gathered
 from tsharded.checkpoint.full import Contents, convene
 from tsharded.checkpoint.parts import Parts, as_module
@@ -58,7 +59,7 @@ def export(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
     parts, folder = as_module(model), Path(path)
-    team = team_of(crowd := convene(parts, "export"))
+    team = team_of(crowd := convene(parts, "export"), "export")
     contents = team.run(lambda: Contents(parts, "export"))
     module: Any = parts.stages[0] if isinstance(parts, Parts) else parts
     if merge and (module is not parts or not adapters.has_adapters(module)):
@@ -83,9 +84,7 @@ def export(
         team.first(partial(_add_tokenizer, base, tokenizer, stage, folder))
         if merge:
             team.first((stage / _MERGED).touch)
-        # One at a time, as a slow disk could keep the others waiting past a collective's timeout.
-        for file in team.first(lambda: [path for path in stage.rglob("*") if path.is_file()]):
-            team.first(partial(_flush, file))
+        team.first(partial(_flush, stage))
         team.first(partial(_publish, stage, folder))
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise OSError(f"could not export the model to {folder}: {error}") from error
@@ -115,6 +114,7 @@ def _stream(model: nn.Module, wholes: dict[str, Whole], stage: Path, team: Team)
     def write(index: int, state: State) -> None:
         for name, tensor in batches[index][1](state).items():
             writer.write(name, tensor)
+            report_progress()
 
     for index, keys in enumerate(team.first(lambda: [batch[0] for batch in batches])):
         team.first(partial(write, index, {key: wholes[key].gather() for key in keys}))
@@ -190,11 +190,16 @@ def _save_its_own_way(model: Any, wholes: dict[str, Whole], stage: Path, team: T
     """`save_pretrained` takes all at once, but for an adapter that leaves out most of the model."""
     unneeded = team.first(partial(adapters.frozen_layer_weights, model))
     values = {}
+
+    def keep(whole: Whole, value: torch.Tensor) -> None:
+        values[whole] = value.to("cpu", copy=True).contiguous()
+
     for key, whole in wholes.items():
         if whole not in values:
-            value = whole.like if key in unneeded else whole.gather()
-            keep = team.rank == 0 and not value.is_meta
-            values[whole] = value.to("cpu", copy=True).contiguous() if keep else whole.like
+            values[whole] = whole.like
+            if key not in unneeded:
+                # The others wait here. Gathers that they queued far ahead would time out in NCCL.
+                team.first(partial(keep, whole, whole.gather()))
     state = {key: values[whole] for key, whole in wholes.items()}
 
     def save() -> None:
@@ -216,9 +221,12 @@ def _add_tokenizer(base: nn.Module, tokenizer: Any, stage: Path, folder: Path) -
             shutil.copyfile(file, stage / file.name)
 
 
-def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def _flush(stage: Path) -> None:
+    for path in stage.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+            report_progress()
 
 
 def _publish(stage: Path, folder: Path) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tsharded.agreement import report_progress
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -44,6 +46,7 @@ class Stored:
         """Of a scalar, all. The pages that were read are let go with the result."""
         if not (part := self.like[rows] if self.like.ndim else self.like).numel():
             return torch.empty_like(part, device="cpu")
+        report_progress()
         with safe_open(self.file, framework="pt") as file:
             return file.get_slice(self.name)[rows] if part.ndim else file.get_tensor(self.name)
 

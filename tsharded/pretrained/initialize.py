@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from tsharded.agreement import report_progress, working_together
 from tsharded.buffers import replace_buffers
 from tsharded.checkpoint.full import Contents
 from tsharded.hooks import runtimes_in
@@ -31,7 +32,8 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
             "tsharded.initialize found nothing on the meta device. Build the model inside `with "
             'torch.device("meta"):`, and shard it without `weights`.'
         )
-    give_first_values(model, empty, ranks, init)
+    with working_together(ranks.crowd, "in tsharded.initialize"):
+        give_first_values(model, empty, ranks, init)
 
 
 def give_first_values(
@@ -51,6 +53,7 @@ def give_first_values(
     for members, values in zip(params, turns, strict=True):
         shards |= {p: values[id(p.master)][p.box].to(p.home, copy=True) for p in members}
         values.clear()
+        report_progress()
     replace_buffers(model, filled)
     while shards:
         param, shard = shards.popitem()

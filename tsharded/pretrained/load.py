@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tsharded import _torch
+from tsharded.agreement import working_together
 from tsharded.buffers import replace_buffers
 from tsharded.checkpoint.buffers import compute_buffers
 from tsharded.checkpoint.full import Contents
@@ -48,7 +49,7 @@ class Pretrained:
     def __init__(self, model: nn.Module, source: str | os.PathLike[str], ranks: Ranks) -> None:
         """Every rank must call this. It changes nothing."""
         self._model, self._base, self._ranks = model, adapters.base_of(model), ranks
-        self._source, self._team = source, team_of(ranks.crowd)
+        self._source, self._team = source, team_of(ranks.crowd, "shard")
         saved = self._base.state_dict(keep_vars=True)
         self._slots = {key: slot for key, slot in slots_of(self._base).items() if key in saved}
         self._names = adapters.plain_keys(self._base, self._slots)
@@ -152,10 +153,11 @@ class Pretrained:
     def fill(self) -> None:
         """After sharding."""
         self._team.run(self._read)
-        compute_buffers(self._model, self._ranks.device)
-        tensors = (*self._model.parameters(), *self._model.buffers())
-        if rest := [tensor for tensor in tensors if tensor.is_meta]:  # Such as adapters.
-            give_first_values(self._model, rest, self._ranks)
+        with working_together(self._ranks.crowd, "in tsharded.shard"):
+            compute_buffers(self._model, self._ranks.device)
+            tensors = (*self._model.parameters(), *self._model.buffers())
+            if rest := [tensor for tensor in tensors if tensor.is_meta]:  # Such as adapters.
+                give_first_values(self._model, rest, self._ranks)
         if self._unused and self._team.rank == 0:
             more = f" and {len(self._unused) - 1} more" if self._unused[1:] else ""
             warnings.warn(

@@ -5,7 +5,9 @@ import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from tsharded.agreement import report_progress
 from tsharded.pretrained.files import INDEX, SINGLE, files_in
 
 # What tokenizers and processors of images and sound save.
@@ -47,13 +49,21 @@ def _download(name: str) -> Path:
             f"weights={name!r} is no folder. For a hub name, `pip install huggingface_hub`.",
         )
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):
+        """Keeps the ranks that have the files already from timing out."""
+
+        def update(self, n: float | None = 1) -> Any:
+            report_progress()
+            return super().update(n)
 
     # Many repositories hold the weights twice, so the index chooses the files.
     patterns = ["config.json", "generation_config.json", SINGLE, INDEX, *TOKENIZER_FILES]
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        folder = Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
         if absent := [file for file in files_in(folder) if not (folder / file).exists()]:
-            snapshot_download(name, revision=folder.name, allow_patterns=absent)
+            snapshot_download(name, revision=folder.name, allow_patterns=absent, tqdm_class=Bar)
     except Exception as error:  # The hub's client has many kinds, and so has its HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
