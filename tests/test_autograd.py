@@ -197,6 +197,7 @@ def test_a_unit_that_returns_its_weight():
     Pair(Stack(Table(), Block())).train(step)
 
 
+@pytest.mark.cuda
 def test_parameters_that_only_some_ranks_use():
     class Routed(nn.Module):
         def __init__(self):

@@ -78,6 +78,7 @@ def test_gradients_are_those_of_the_packed_transport(precision):
         assert_close(whole(direct.grad), whole(packed.grad), tolerance=1e-6 * largest)
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_collectives_use_the_weights_and_autograds_own_gradients(precision):

@@ -20,6 +20,7 @@ def accumulate(pair, orders):
     return step
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("reshard", [True, False])
 def test_microbatches_add_up(reshard):
     pair = Pair(Stack(), reshard=reshard)

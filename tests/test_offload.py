@@ -70,6 +70,7 @@ def test_offload_changes_no_gradient_and_no_step(precision, transport):
     torch.testing.assert_close(*runs, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(3)
 def test_the_small_optimizer_and_checkpoints_work_on_the_host(tmp_path):
     plain, offloaded = test_small.small(), test_small.small(offload=True)
@@ -100,6 +101,7 @@ def test_weights_load_from_files_and_export(tmp_path):
     assert all(param.to_local().is_pinned() == (DEVICE == "cuda") for param in model.parameters())
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("optimizer", [tsharded.AdamW, torch.optim.AdamW], ids=["ours", "stock"])
 def test_a_grad_scaler_and_both_ways_to_clip(optimizer):

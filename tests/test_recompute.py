@@ -40,6 +40,7 @@ def test_architectures_train_as_unsharded(name):
     pair.train(lambda model, batch: task_loss(name, model, *batch).backward(), steps=2)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp8", marks=needs_fp8)])
 def test_dropout_and_low_precision_give_the_same_bits(precision):
     results = []
@@ -89,6 +90,7 @@ def test_only_the_blocks_inputs_are_kept_also_of_blocks_too_small_to_be_units():
     loss_of(output).backward()
 
 
+@pytest.mark.cuda
 def test_running_statistics_move_once_and_spectral_norms_start_from_the_same_vector():
     def block():
         linear = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))

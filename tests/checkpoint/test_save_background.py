@@ -28,6 +28,7 @@ def writing_after(action):
         yield
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(2)
 def test_training_goes_on_and_does_not_reach_the_checkpoint(tmp_path):
     run, go = Run().train([0]), threading.Event()

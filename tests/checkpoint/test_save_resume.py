@@ -78,6 +78,7 @@ def test_an_optimizer_that_has_never_stepped(tmp_path):
     assert_same(second.state(), first.state())
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(3)
 def test_two_ranks_resume_on_three_or_one(tmp_path):
     two, one = mesh_of(1, 2), mesh_of(0)

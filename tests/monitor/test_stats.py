@@ -202,7 +202,7 @@ def test_what_tensor_parallelism_replicates_is_compared_too():
     assert tsharded.stats(model)["drifted"] == [name]
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(2)
 def test_profiler_ranges_name_the_modules_and_exist_only_under_a_profiler():
     model = copy.deepcopy(sharded(Stack()))
     with mock.patch("tsharded.monitor.ranges.record_function", None):

@@ -173,6 +173,7 @@ def test_bad_files_are_named_on_every_rank(tmp_path):
     refused(ValueError, "model.safetensors is missing, cut short", folder)
 
 
+@pytest.mark.cuda
 def test_a_plain_module_loads_its_own_export(tmp_path):
     def build():
         model = Stack(nn.BatchNorm1d(7), nn.Linear(7, 7))

@@ -58,6 +58,7 @@ def test_a_gradient_that_one_rank_of_one_replica_has_reaches_all(hooked):
     pair.train(step)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("replicas_only", [False, True])
 def test_the_average_waits_for_the_last_microbatch(replicas_only):
     def step(model, batch):
