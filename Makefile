@@ -33,16 +33,36 @@ GPU_PYTHON = $(shell for python in $(PYTHON) $(BIN)/python; do \
 	$$python -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null \
 	&& echo $$python && break; done)
 
-gpu bench: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
+STAGES := gpu-tests gpu-kernels gpu-steps
+.PHONY: $(STAGES) gpu-rehearsal gpu-wheels
+$(STAGES) bench: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
-# The benchmark runs even if a test fails, or if the tests use up their time.
+# One stage at a time, since they share the GPU, and each even if the one before it failed. Here
+# ARGS chooses tests.
 gpu:
+	@$(MAKE) --no-print-directory -j1 --keep-going $(STAGES) ARGS= \
+		TEST_ARGS='$(subst ','\'',$(ARGS))'
+
+gpu-tests: STAGE = perf.gpu_tests $(TEST_ARGS)
+gpu-kernels: STAGE = perf.kernels --sweep
+gpu-steps: STAGE = perf.steps
+$(STAGES):
 	@python="$(GPU_PYTHON)"; [ -n "$$python" ] || { \
 		echo "Neither $(PYTHON) nor $(BIN)/python has a torch that sees a GPU. Set PYTHON to" \
 			"one that does, or run 'make test', which creates $(VENV)." >&2; exit 1; }; \
-	timeout --foreground --signal=INT $(GPU_SECONDS) \
-		$$python -m pytest -m 'not cpu' --maxfail=4 $(ARGS); tests=$$?; \
-	$$python -m perf.kernels --no-compile && exit $$tests
+	$$python -m $(STAGE) $(ARGS) --seconds $(GPU_SECONDS) $(if $(RESULTS),--out '$(RESULTS)') \
+		$(if $(RESUME),--resume '$(RESUME)')
+
+# The simulator is far slower than a GPU, so there the stages have no limit of time.
+gpu-rehearsal:
+	@$(MAKE) --no-print-directory gpu GPU_SECONDS=inf RESULTS='$(or $(RESULTS),build/rehearsal)' \
+		GPU_PYTHON='tests/cuda_sim/run $(firstword $(wildcard $(BIN)/python) $(PYTHON))'
+
+# Rivals for a machine with no network, in versions for torch 2.11. gpu-steps finds them there.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --dest .wheels torchao==0.17.0 liger-kernel==0.8.7
 
 bench:
 	@python="$(GPU_PYTHON)"; \

@@ -12,14 +12,10 @@ from perf.report import add_out
 
 
 def commands() -> dict[str, list[str]]:
-    gpus = torch.cuda.device_count()
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus or 2}"]
     found = {
-        "kernels": ["-m", "perf.kernels"],
-        "steps": [*(torchrun if gpus != 1 else []), "-m", "perf.steps"],
-        "sweep": ["-m", "perf.sweep"],
+        name: ["-m", f"perf.{name}", "--seconds=inf"] for name in ("kernels", "steps", "sweep")
     }
-    if not gpus:
+    if not torch.cuda.is_available():
         counts = ["counts", "host", *(["fp8_counts"] if find_spec("torchao") else [])]
         found |= {name: ["-m", f"perf.{name}"] for name in counts}
     return found

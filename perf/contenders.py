@@ -55,9 +55,12 @@ def ours(model: Any, compiled: bool = False, **options: Any) -> Step:
     return step
 
 
-def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False) -> Step:
+def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False, liger: bool = False) -> Step:
     """As torchtitan sets it up. `fp8` is "torchao" or "TE", each with tensorwise scales."""
     context, after = nullcontext, lambda: None
+    if liger:  # Its norms, SwiGLU, RoPE and loss. It patches transformers for the whole process.
+        patches = importlib.import_module("liger_kernel.transformers")
+        patches.apply_liger_kernel_to_llama(model=model)
     if fp8 == "torchao":
         ao = importlib.import_module("torchao.float8")
         config = ao.Float8LinearConfig(enable_fsdp_float8_all_gather=True)

@@ -1,80 +1,90 @@
-"""Times each kernel beside ATen's operators, its compiled twin and a plain copy."""
+"""Stage 2 of `make gpu`: each kernel beside ATen, a plain copy and its compiled twin."""
 
 import argparse
-import itertools
-from collections.abc import Callable
+import sys
+from typing import Any, NamedTuple
 
-import torch
+from perf import bandwidth, sweep
+from perf.journal import Journal, serve
+from perf.report import print_table
+from perf.runner import Batch
+from perf.stage import Stage, conclude, parser_for, patience
+from perf.timing import ON_GPU, SIMULATED
 
-from perf.fp8_jobs import FP8_JOBS
-from perf.jobs import JOBS, Call, Job, Shapes
-from perf.report import Row, add_out, print_table, save
-from perf.shapes import BLOCKS
-from perf.timing import DEVICE, ON_GPU, measure
-from tsharded_kernels.suite import SUITES
+# Blocks and numbers of ranks, the most important first.
+if SIMULATED:
+    SIZES = [("minute", 2)]
+elif ON_GPU:
+    SIZES = [("llama-8b", 8), ("llama-70b", 8), ("llama-8b", 64), ("llama-70b", 64)]
+else:
+    SIZES = [("tiny", 2)]
 
-
-def jobs() -> dict[str, Callable[[Shapes, int], Job]]:
-    has_fp8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
-    return JOBS | (FP8_JOBS if has_fp8 else {})
-
-
-def build(name: str, block: str, world: int) -> Job:
-    torch.manual_seed(0)
-    with DEVICE:
-        return jobs()[name](BLOCKS[block].shapes(), world)
+_SHOWN = ("kernel", "block", "ranks", "us", "GB/s", "share of copy", "speed-up", "host us")
 
 
-def checked(job: Job) -> Call:
-    """The kernel's call, once its first result has been found to be ATen's."""
-    call = job.call(SUITES["triton"])
-    torch.testing.assert_close(call(), job.aten(), rtol=1e-4, atol=1e-4, check_dtype=False)
-    return call
+class Case(NamedTuple):
+    kernel: str
+    block: str
+    ranks: int
+    twin: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}: {self.block} on {self.ranks} ranks{', twin' if self.twin else ''}"
 
 
-def compiled_twin(job: Job) -> float | str:
-    torch.compiler.reset()
-    try:
-        backend = "inductor" if ON_GPU else "eager"
-        call = torch.compile(
-            job.traceable or job.call(SUITES["torch"]), backend=backend, fullgraph=True
-        )
-        return measure(call).device * 1e6
-    except Exception as error:  # A rival's failure is a result too.
-        return f"failed: {type(error).__name__}"
+def cases(sizes: list[tuple[str, int]], twin: bool = False) -> dict[str, Case]:
+    found = (Case(kernel, *size, twin) for size in sizes for kernel in bandwidth.jobs())
+    return {case.name: case for case in found}
 
 
-def compare(job: Job, compiles: bool) -> Row:
-    source, target = torch.zeros(2, job.bytes // 32 * 16, dtype=torch.uint8, device=DEVICE)
-    ours, aten, copy = map(measure, (checked(job), job.aten, lambda: target.copy_(source)))
-    return {
-        "MB": job.bytes / 1e6,
-        "us": ours.device * 1e6,
-        "GB/s": job.bytes / ours.device / 1e9,
-        "share of copy": copy.device / ours.device,
-        "ATen us": aten.device * 1e6,
-        "speed-up": aten.device / ours.device,
-        "compiled twin us": compiled_twin(job) if compiles else "not run",
-        "host us": ours.host * 1e6,
-        "ATen host us": aten.host * 1e6,
-    }
+def do(name: str) -> dict[str, Any]:
+    kernel, block, ranks, twin = (cases(SIZES) | cases(SIZES, twin=True))[name]
+    job = bandwidth.build(kernel, block, ranks)
+    figures = bandwidth.compiled_twin(job) if twin else bandwidth.beside_aten(job)
+    return {"kernel": kernel, "block": block, "ranks": ranks} | figures
+
+
+def table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One line for each kernel and size, with its twin's time."""
+    lines: dict[tuple[str, str, int], dict[str, Any]] = {}
+    for row in rows:
+        line = lines.setdefault((row["kernel"], row["block"], row["ranks"]), {})
+        line |= {key: row[key] for key in (*_SHOWN, "compiled twin us") if key in row}
+    return list(lines.values())
+
+
+def run(options: argparse.Namespace) -> bool:
+    """The main size, the sweep, the other sizes, and last the twins, which compile slowly."""
+    twins = {} if options.no_compile else cases(SIZES[:1], twin=True)
+    first, *others = (
+        Batch(list(group), ["-m", "perf.kernels"], patience(90))
+        for group in (cases(SIZES[:1]), cases(SIZES[1:]), twins)
+    )
+    stage = Stage("kernels", options)
+    stage.plan(name for batch in (first, *others) for name in batch.names)
+    swept = sweep.planned(options) if options.sweep else None
+    stage.run([first])
+    if swept:
+        sweep.run(swept)
+    stage.run(others)
+    print_table(table(stage.passed()))
+    if swept:
+        print_table(sweep.winners(list(swept.rows.values())))
+    return conclude(stage, swept) if swept else conclude(stage)
 
 
 def main() -> None:
-    parser = add_out(argparse.ArgumentParser(description=__doc__))
+    parser = parser_for(__doc__)
+    parser.add_argument("--sweep", action="store_true", help="also run perf.sweep, in that time")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled twins")
     options = parser.parse_args()
+    if options.journal:
+        serve(Journal(options.journal), do)
+        return
     if not ON_GPU:
         print("No GPU: these are times of Triton's interpreter, and say nothing of speed.")
-    sizes = itertools.product(("llama-8b", "llama-70b"), (8, 64)) if ON_GPU else [("tiny", 2)]
-    rows = [
-        {"block": block, "ranks": world, "kernel": name}
-        | dict(compare(build(name, block, world), not options.no_compile))
-        for block, world in sizes
-        for name in jobs()
-    ]
-    print_table(rows)
-    save("kernels", DEVICE, options.out, rows=rows)
+    sys.exit(0 if run(options) else 1)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from perf.journal import PASSED
 from perf.report import RESULTS
 
 DOCS = Path(__file__).parent.parent / "docs"
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
-    return [row for row in json.loads(path.read_text("utf-8"))["rows"] if "failed" not in row]
+    rows = json.loads(path.read_text("utf-8"))["rows"]
+    return [row for row in rows if row.get("outcome", PASSED) == PASSED]
 
 
 def _bars(path: Path, groups: dict[str, dict[str, float]], label: str) -> None:
@@ -54,17 +56,22 @@ def without_a_gpu(results: Path, docs: Path) -> None:
 
 def on_gpus(results: Path, docs: Path) -> None:
     for path in sorted(results.glob("*.json")):
-        if path.stem.endswith("-cpu"):
+        if path.stem.endswith(("-cpu", "-simulated-gpu")):
             continue
         groups: dict[str, dict[str, float]] = {}
         if path.stem.startswith("kernels-"):
+            label = "share of a plain copy's bandwidth"
             for row in _rows(path):
-                shape = f"{row['block']}, {row['ranks']} ranks"
-                groups.setdefault(row["kernel"], {})[shape] = row["share of copy"]
-            _bars(docs / f"{path.stem}.png", groups, "share of a plain copy's bandwidth")
+                if "share of copy" in row:
+                    shape = f"{row['block']}, {row['ranks']} ranks"
+                    groups.setdefault(row["kernel"], {})[shape] = row["share of copy"]
         elif path.stem.startswith("steps-"):
-            groups = {r["runtime"]: {"speed": 1 / r["share of FSDP2's time"]} for r in _rows(path)}
-            _bars(docs / f"{path.stem}.png", groups, "times as fast as FSDP2 in bf16")
+            label = "times as fast as FSDP2 in bf16"
+            times = {row["runtime"]: row["ms"] for row in _rows(path) if "ms" in row}
+            if baseline := times.get("FSDP2 bf16"):
+                groups = {runtime: {"speed": baseline / ms} for runtime, ms in times.items()}
+        if groups:
+            _bars(docs / f"{path.stem}.png", groups, label)
 
 
 def main() -> None:

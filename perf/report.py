@@ -13,7 +13,10 @@ from typing import Any
 import torch
 import triton
 
+from perf.timing import SIMULATED
+
 RESULTS = Path(__file__).parent / "results"
+SIMULATOR = "simulated GPU"
 
 Row = Mapping[str, Any]
 
@@ -24,6 +27,8 @@ def add_out(parser: ArgumentParser) -> ArgumentParser:
 
 
 def print_table(rows: Sequence[Row]) -> None:
+    if not rows:
+        return
     names = list(dict.fromkeys(name for row in rows for name in row if row[name] is not None))
     lines = [names, *([_cell(row.get(name, "")) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -39,22 +44,42 @@ def _cell(value: Any) -> str:
 
 
 def save(name: str, device: torch.device, folder: Path, **results: Any) -> None:
-    """One file for each benchmark and card, so that a new run replaces the old one."""
-    on_gpu = device.type == "cuda"
-    card = torch.cuda.get_device_name(device) if on_gpu else "cpu"
-    record = {
-        "hardware": card if on_gpu else f"{os.cpu_count()} {platform.machine()} CPU cores",
-        "date": time.strftime("%Y-%m-%d"),
-        "versions": {
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "triton": triton.__version__,
-        },
-        **results,
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{name}-{re.sub(r'[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
-    # A list of numbers stays on one line.
-    text = re.sub(r"\[[-\d.,e\s]+\]", lambda m: "".join(m[0].split()), json.dumps(record, indent=1))
-    path.write_text(text + "\n", encoding="utf-8")
+    path = path_of(name, device, folder)
+    write(path, describe(device) | results)
     print(f"Saved {path}")
+
+
+def path_of(name: str, device: torch.device, folder: Path) -> Path:
+    """One file for each benchmark and card, so that a new run replaces the old one."""
+    card = _card(device) if device.type == "cuda" else "cpu"
+    return folder / f"{name}-{re.sub(r'[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """The hardware, the date and the versions."""
+    hardware = f"{os.cpu_count()} {platform.machine()} CPU cores"
+    versions: dict[str, str | None] = {
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+    }
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.device_count()} x {_card(device)}, {hardware}"
+        versions["cuda"] = torch.version.cuda
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return {"hardware": hardware, "date": time.strftime("%Y-%m-%d"), "versions": versions}
+
+
+def _card(device: torch.device) -> str:
+    return SIMULATOR if SIMULATED else torch.cuda.get_device_name(device)
+
+
+def write(path: Path, record: Mapping[str, Any]) -> None:
+    """Replaces the file in one step, so that a run that is killed leaves a whole one."""
+    # A list of numbers stays on one line.
+    numbers = r"\[\n[-\d.,e\s]+\]"
+    text = re.sub(numbers, lambda m: "".join(m[0].split()), json.dumps(record, indent=1))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(text + "\n", encoding="utf-8")
+    partial.replace(path)

@@ -3,88 +3,169 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterator
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
-from perf.kernels import build, checked, jobs
-from perf.report import Row, add_out, print_table, save
-from perf.timing import DEVICE, ON_GPU, measure
+from perf import bandwidth, runner
+from perf.journal import PASSED, Journal, serve
+from perf.report import SIMULATOR, Row, print_table
+from perf.runner import Batch
+from perf.stage import Stage, conclude, parser_for, patience
+from perf.timing import ON_GPU, SIMULATED, measure
 from tsharded_kernels import adamw, cast_pack, grad_norm, grad_pack, grad_sum, unflatten
 from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, transpose
 from tsharded_kernels.launch import TILINGS, Kernel, TileKernel, Tiling
 from tsharded_kernels.small import adamw as small_adamw
+from tsharded_kernels.suite import SUITES
 
-# Each kernel, the job that times it, and the bytes of its narrowest elements.
-KERNELS: list[tuple[Kernel, str, int]] = [
-    (cast_pack.KERNEL, "cast and pack", 2),
-    (unflatten.KERNEL, "unflatten", 1),
-    (grad_pack.KERNEL, "gradient pack", 2),
-    (grad_sum.KERNEL, "gradient sum", 2),
-    (grad_norm.KERNEL, "gradient norm", 4),
-    (adamw.KERNEL, "AdamW", 4),
-    (small_adamw.KERNEL, "small AdamW", 2),
-    (shard_amax.KERNEL, "fp8 amax and pack", 4),
-    (quantize_pack.KERNEL, "fp8 amax and pack", 1),
-    (transpose.KERNEL, "fp8 unflatten, transposed", 1),
-    (quantize.AMAX_KERNEL, "fp8 quantize, tensorwise", 2),
-    (quantize.KERNEL, "fp8 quantize, tensorwise", 1),
+
+class Subject(NamedTuple):
+    kernel: Kernel
+    jobs: list[str]  # One tiling serves them all, so their times are added.
+    itemsize: int  # The bytes of its narrowest elements.
+
+
+_RECIPES = [f"fp8 quantize, {recipe}" for recipe in ("tensorwise", "rowwise", "blockwise")]
+
+# Those that take most of a step's time come first.
+SUBJECTS = [
+    Subject(quantize.KERNEL, _RECIPES, 1),
+    Subject(quantize.AMAX_KERNEL, _RECIPES[:2], 2),
+    Subject(adamw.KERNEL, ["AdamW"], 4),
+    Subject(grad_sum.KERNEL, ["gradient sum"], 2),
+    Subject(cast_pack.KERNEL, ["cast and pack"], 2),
+    Subject(transpose.KERNEL, ["fp8 unflatten, transposed"], 1),
+    Subject(quantize_pack.KERNEL, ["fp8 amax and pack"], 1),
+    Subject(shard_amax.KERNEL, ["fp8 amax and pack"], 4),
+    Subject(grad_norm.KERNEL, ["gradient norm"], 4),
+    Subject(small_adamw.KERNEL, ["small AdamW"], 2),
+    Subject(unflatten.KERNEL, ["unflatten"], 1),
+    Subject(grad_pack.KERNEL, ["gradient pack"], 2),
 ]
 
+SIZE = ("llama-8b", 8) if ON_GPU and not SIMULATED else ("minute", 2)
 MARGIN = 0.98  # A winner must beat the default by more than noise.
 
+_COMPILE_SECONDS = 60
+_WORKER = ["-m", "perf.sweep"]
 
-def candidates(kernel: Kernel, itemsize: int) -> Iterator[Tiling]:
+
+def candidates(subject: Subject) -> Iterator[Tiling]:
     """A thread takes one to eight 16-byte accesses. A tile's side is fixed by its scales."""
-    if isinstance(kernel, TileKernel):
-        yield from (dataclasses.replace(kernel.tiling, warps=warps) for warps in (8, 16, 32))
+    if isinstance(subject.kernel, TileKernel):
+        yield from (dataclasses.replace(subject.kernel.tiling, warps=w) for w in (8, 16, 32))
         return
     for warps in (2, 4, 8, 16):
         for accesses in (1, 2, 4, 8):
-            block = 32 * warps * accesses * 16 // itemsize
+            block = 32 * warps * accesses * 16 // subject.itemsize
             yield Tiling(block, max(32 * warps, block // 8), warps)
 
 
-def sweep(kernel: Kernel, job: str, itemsize: int) -> list[Row]:
-    """The default comes first. Without a GPU, one other tiling keeps this code in use."""
-    others = [tiling for tiling in candidates(kernel, itemsize) if tiling != kernel.tiling]
-    rows: list[Row] = []
-    for tiling in [kernel.tiling, *(others if ON_GPU else others[-1:])]:
-        with mock.patch.object(kernel, "tiling", tiling):
-            call = checked(build(job, *(("llama-8b", 8) if ON_GPU else ("minute", 2))))
-            timing = {"us": measure(call).device * 1e6, "spills": kernel.spills()}
-        rows.append({"kernel": kernel.name, **dataclasses.asdict(tiling), **timing})
-    return rows
+def trials() -> dict[str, tuple[Subject, Tiling]]:
+    """Each kernel's default comes first. Without a GPU, one other keeps this code in use."""
+    found = {}
+    for subject in SUBJECTS:
+        if subject.jobs[0] not in bandwidth.jobs():
+            continue
+        default = subject.kernel.tiling
+        others = [tiling for tiling in candidates(subject) if tiling != default]
+        for tiling in [default, *(others if ON_GPU else others[-1:])]:
+            name = f"{subject.kernel.name}: block {tiling.block}, {tiling.warps} warps"
+            found[f"{name}, the default" if tiling == default else name] = (subject, tiling)
+    return found
 
 
-def winner(rows: list[Row]) -> Row:
-    best = min(
-        (row for row in rows if not row["spills"]), key=lambda row: row["us"], default=rows[0]
-    )
-    return best if best["us"] < MARGIN * rows[0]["us"] else rows[0]
+def do(name: str, compile_only: bool = False) -> dict[str, Any]:
+    (kernel, jobs, _), tiling = trials()[name]
+    row = {"kernel": kernel.name, **dataclasses.asdict(tiling), "default": tiling == kernel.tiling}
+    row["us"] = 0.0
+    with mock.patch.object(kernel, "tiling", tiling):
+        for job in (bandwidth.build(name, *SIZE) for name in jobs):
+            call = job.call(SUITES["triton"])
+            if compile_only:
+                call()
+            else:
+                row |= bandwidth.check(call, job)
+                row["us"] += measure(call).device * 1e6
+        row["spills"] = kernel.spills()
+    return row
 
 
-def with_winners(text: str, winners: list[Row]) -> str:
-    tilings = json.loads(text)
-    for row in winners:
+def planned(options: argparse.Namespace) -> Stage:
+    stage = Stage("sweep", options)
+    stage.plan(trials())
+    return stage
+
+
+def run(stage: Stage) -> None:
+    names = stage.to_do(trials())
+    if ON_GPU:
+        _compile_ahead(names, min(stage.deadline, time.monotonic() + patience(_COMPILE_SECONDS)))
+    stage.run([Batch(names, _WORKER, patience(45))])
+
+
+def _compile_ahead(names: list[str], deadline: float) -> None:
+    """Fills Triton's cache on all cores. What fails here fails again when it is timed."""
+    lanes = min(16, len(os.sched_getaffinity(0)))  # Each takes up to 4 GB of the GPU.
+    worker = [*_WORKER, "--compile-only"]
+    batches = [Batch(names[lane::lanes], worker, patience(45)) for lane in range(lanes)]
+    runner.run(batches, lambda row: None, deadline, lanes)
+
+
+def winners(rows: Sequence[Row]) -> list[Row]:
+    """For each kernel whose default was timed, the best sound tiling, if it is clearly faster."""
+    right = [row for row in rows if row["outcome"] == PASSED]
+    found: list[Row] = []
+    for default in (row for row in right if row["default"]):
+        rivals = [row for row in right if row["kernel"] == default["kernel"] and not row["spills"]]
+        best = min(rivals, key=lambda row: row["us"], default=default)
+        winner = best if best["us"] < MARGIN * default["us"] else default
+        columns = {key: winner[key] for key in ("kernel", "block", "edge", "warps", "us")}
+        found.append(columns | {"default us": default["us"]})
+    return found
+
+
+def apply(results: Path, tilings_file: Path = TILINGS) -> None:
+    """Makes the winners of a saved sweep the defaults."""
+    record = json.loads(results.read_text("utf-8"))
+    if "cuda" not in record["versions"] or SIMULATOR in record["hardware"]:
+        sys.exit(f"{results} is from {record['hardware']}. Only a real GPU's times choose tilings.")
+    tilings = json.loads(tilings_file.read_text("utf-8"))
+    for row in winners(record["rows"]):
         tilings[row["kernel"]] = {key: row[key] for key in ("block", "edge", "warps")}
     lines = (f" {json.dumps(name)}: {json.dumps(tiling)}" for name, tiling in tilings.items())
-    return "{\n" + ",\n".join(lines) + "\n}\n"
+    tilings_file.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
 
 
 def main() -> None:
-    parser = add_out(argparse.ArgumentParser(description=__doc__))
+    parser = parser_for(__doc__)
     parser.add_argument("--write", action="store_true", help=f"put the winners in {TILINGS.name}")
+    parser.add_argument("--saved", type=Path, metavar="FILE", help="read this sweep, and run none")
+    parser.add_argument("--compile-only", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.write and not ON_GPU:
-        parser.error("--write needs a GPU: the interpreter's times say nothing of speed")
-    results = [sweep(*entry) for entry in KERNELS if entry[1] in jobs()]
-    winners = [winner(rows) for rows in results]
-    print_table(
-        [{**best, "default us": rows[0]["us"]} for best, rows in zip(winners, results, strict=True)]
-    )
-    save("sweep", DEVICE, options.out, rows=[row for rows in results for row in rows])
+    if options.journal:
+        serve(Journal(options.journal), partial(do, compile_only=options.compile_only))
+        return
+    results, succeeded = options.saved, True
+    if results is None:
+        if options.write and (SIMULATED or not ON_GPU):
+            parser.error("--write needs a real GPU, or a sweep from one in --saved")
+        stage = planned(options)
+        run(stage)
+        succeeded = conclude(stage)
+        results = stage.path
+    elif not (results.is_file() and results.name.startswith("sweep-")):
+        parser.error(f"--saved takes a sweep-*.json of `make gpu-kernels`, not {results}")
+    print_table(winners(json.loads(results.read_text("utf-8"))["rows"]))
     if options.write:
-        TILINGS.write_text(with_winners(TILINGS.read_text("utf-8"), winners), "utf-8")
+        apply(results)
+    sys.exit(0 if succeeded else 1)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from perf import long_run, overlap, sweep
+from perf import bandwidth, long_run, overlap, profiling, sweep
 from perf.fake_ranks import filled_reductions
 from perf.fp8_jobs import FP8_JOBS
 from perf.jobs import JOBS
-from perf.report import RESULTS
+from perf.report import RESULTS, SIMULATOR
 from perf.traffic import counting
 from tests.fp8.support import needs_torchao
 from tests.kernels.test_compile import NOT_STREAMING, all_kernels
@@ -31,32 +31,66 @@ def rows_of(folder, name, *arguments):
 
 def test_the_kernel_benchmark_covers_every_job(tmp_path):
     rows = rows_of(tmp_path, "kernels", "-m", "perf", "kernels")
-    assert [row["kernel"] for row in rows] == [*JOBS, *FP8_JOBS]
-    assert all(row["compiled twin us"] > 0 for row in rows)
+    assert [row["kernel"] for row in rows if row.get("us", 0) > 0] == [*JOBS, *FP8_JOBS]
+    assert [row["kernel"] for row in rows if "compiled twin us" in row] == [*JOBS, *FP8_JOBS]
+
+
+def test_a_kernel_whose_result_is_not_atens_fails_and_is_still_timed():
+    job = bandwidth.build("gradient norm", "minute", 2)
+    row = bandwidth.beside_aten(job._replace(aten=lambda: 1.01 * job.aten()))
+    assert (row["outcome"], row["us"] > 0) == ("failed", True)
 
 
 def test_the_sweep_covers_every_streaming_kernel():
-    swept = {kernel.name: sweep.sweep(kernel, *rest) for kernel, *rest in sweep.KERNELS}
-    assert set(swept) == set(all_kernels(with_fp8=True)) - NOT_STREAMING
-    assert all(len(rows) == 2 for rows in swept.values())
+    rows = [sweep.do(name) for name in sweep.trials()]
+    assert {row["kernel"] for row in rows} == set(all_kernels(with_fp8=True)) - NOT_STREAMING
+    assert [row["default"] for row in rows] == [True, False] * len(sweep.SUBJECTS)
+    assert [row for row in rows if "cause" in row] == []
 
 
-def test_a_clear_winner_without_spills_becomes_the_default():
-    def row(block, us, spills=False):
-        return {
-            "kernel": "_adamw",
-            "block": block,
-            "edge": 1,
-            "warps": 4,
-            "us": us,
-            "spills": spills,
-        }
+def swept(block, us, **others):
+    row = {"kernel": "_adamw", "block": block, "edge": 1, "warps": 4, "us": us, "spills": False}
+    return row | {"outcome": "passed", "default": block == 1} | others
 
-    assert sweep.winner([row(1, 100), row(2, 99), row(3, 50, spills=True)])["block"] == 1
-    best, text = sweep.winner([row(1, 100), row(2, 90)]), TILINGS.read_text()
-    assert sweep.with_winners(text, []) == text
+
+def test_only_a_clear_winner_that_is_right_and_does_not_spill_beats_the_default():
+    unsound = [swept(3, 50, spills=True), swept(4, 40, outcome="failed")]
+    assert sweep.winners([swept(1, 100), swept(2, 99), *unsound])[0]["block"] == 1
+    assert sweep.winners([swept(1, 100), swept(2, 90), *unsound])[0]["block"] == 2
+    assert sweep.winners([swept(2, 90)]) == []
+
+
+def test_a_saved_sweep_sets_the_tilings_only_if_a_real_gpu_measured_it(tmp_path):
+    tilings, results = tmp_path / "tilings.json", tmp_path / "sweep.json"
+    tilings.write_text(text := TILINGS.read_text())
+
+    def apply(hardware, versions, rows):
+        results.write_text(json.dumps({"hardware": hardware, "versions": versions, "rows": rows}))
+        sweep.apply(results, tilings)
+
+    rows = [swept(1, 100), swept(2, 90)]
+    for hardware, versions in [("2 CPU cores", {}), (f"1 x {SIMULATOR}", {"cuda": "13.0"})]:
+        with pytest.raises(SystemExit, match="Only a real GPU"):
+            apply(hardware, versions, rows)
+    apply("1 x NVIDIA H100", {"cuda": "13.0"}, [])
+    assert tilings.read_text() == text
+    apply("1 x NVIDIA H100", {"cuda": "13.0"}, rows)
     changed = {"_adamw": {"block": 2, "edge": 1, "warps": 4}}
-    assert json.loads(sweep.with_winners(text, [best])) == json.loads(text) | changed
+    assert json.loads(tilings.read_text()) == json.loads(text) | changed
+
+
+def test_a_profile_counts_overlapping_kernels_once_as_busy_time():
+    spans = [("b", 8000, 2000), ("void at::native::a", 0, 4000), ("b", 1000, 1000)]
+    events = [{"name": name, "ts": 5e6 + start, "dur": length} for name, start, length in spans]
+    assert profiling.summarise(events, steps=2) == {
+        "profiled ms": 5,
+        "idle share": 0.4,
+        "launches": 1.5,
+        "kernels": [
+            {"kernel": "a", "ms": 2, "share": 0.4, "launches": 0.5},
+            {"kernel": "b", "ms": 1.5, "share": 0.3, "launches": 1},
+        ],
+    }
 
 
 def test_direct_moves_and_sends_the_least(tmp_path):
@@ -75,12 +109,10 @@ def test_the_host_benchmark_runs(tmp_path):
 
 @pytest.mark.parametrize("ranks", ["2", "fake"])
 def test_the_step_benchmark_runs_every_runtime(tmp_path, ranks):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
     sizes = ["--block", "minute", "--layers", 1, "--seq-len", 16, "--steps", 1, "--warm-up", 1]
-    command = [*(launcher if ranks == "2" else []), "-m", "perf.steps", *sizes]
-    rows = rows_of(tmp_path, f"steps-{ranks}", *command, *["--only", "tsharded"] * (ranks != "2"))
-    assert len(rows) >= 7
-    assert [row for row in rows if "failed" in row] == []
+    only = ["--only", "tsharded"] if ranks == "fake" else []
+    rows = rows_of(tmp_path, f"steps-{ranks}", "-m", "perf.steps", "--ranks", ranks, *sizes, *only)
+    assert len([row for row in rows if row.get("ms", 0) > 0]) >= 9
 
 
 def test_the_overlap_benchmark_delays_every_gather(one_rank_of_eight):
@@ -98,7 +130,7 @@ def test_the_long_run_keeps_no_more_tensors_at_its_end():
 def test_plots_are_drawn_from_the_results(tmp_path):
     plots = pytest.importorskip("perf.plots")
     kernel = {"kernel": "AdamW", "block": "llama-8b", "ranks": 8, "share of copy": 0.5}
-    step = {"runtime": "FSDP2 bf16", "share of FSDP2's time": 1}
+    step = {"runtime": "FSDP2 bf16", "ms": 1}
     for name, row in [("kernels-card", kernel), ("steps-fake-card", step)]:
         (tmp_path / f"{name}.json").write_text(json.dumps({"rows": [row]}))
     plots.without_a_gpu(RESULTS, tmp_path)

@@ -1,0 +1,62 @@
+"""Times one kernel's job beside ATen's operators, a plain copy and its compiled twin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from perf.fp8_jobs import FP8_JOBS
+from perf.jobs import JOBS, Call, Job, Shapes
+from perf.journal import failure
+from perf.shapes import BLOCKS
+from perf.timing import DEVICE, ON_GPU, measure
+from tsharded_kernels.suite import SUITES
+
+
+def jobs() -> dict[str, Callable[[Shapes, int], Job]]:
+    has_fp8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
+    return JOBS | (FP8_JOBS if has_fp8 else {})
+
+
+def build(name: str, block: str, world: int) -> Job:
+    """With new random values, so that no result of an earlier job is right if left in memory."""
+    with DEVICE:
+        return jobs()[name](BLOCKS[block].shapes(), world)
+
+
+def check(call: Call, job: Job) -> dict[str, Any]:
+    """A failure, unless the call's first result is ATen's. Its time is of use even then."""
+    try:
+        torch.testing.assert_close(call(), job.aten(), rtol=1e-4, atol=1e-4, check_dtype=False)
+    except AssertionError as error:
+        return failure(f"the result is not ATen's: {error}")
+    return {}
+
+
+def beside_aten(job: Job) -> dict[str, Any]:
+    call = job.call(SUITES["triton"])
+    verdict = check(call, job)
+    ours = measure(call)
+    aten = measure(job.aten)
+    # Zeros may move faster than real data.
+    source, target = torch.randint(256, (2, job.bytes // 32 * 16), dtype=torch.uint8, device=DEVICE)
+    copy = measure(lambda: target.copy_(source))
+    return verdict | {
+        "MB": job.bytes / 1e6,
+        "us": ours.device * 1e6,
+        "GB/s": job.bytes / ours.device / 1e9,
+        "share of copy": copy.device / ours.device,
+        "ATen us": aten.device * 1e6,
+        "speed-up": aten.device / ours.device,
+        "host us": ours.host * 1e6,
+        "ATen host us": aten.host * 1e6,
+        "waits for host": ours.waits_for_host,
+        "ATen waits for host": aten.waits_for_host,
+    }
+
+
+def compiled_twin(job: Job) -> dict[str, Any]:
+    torch.compiler.reset()
+    twin = job.traceable or job.call(SUITES["torch"])
+    timing = measure(torch.compile(twin, backend="inductor" if ON_GPU else "eager", fullgraph=True))
+    return {"compiled twin us": timing.device * 1e6, "twin waits for host": timing.waits_for_host}
