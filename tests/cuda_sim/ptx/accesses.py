@@ -66,8 +66,7 @@ def load(draft: Draft) -> str:
     type_name, count = _take_access(draft, _STORABLE)
     draft.result(count)
     draft.address()
-    element = TYPES[type_name]
-    return f"ld.{element.bits}.signed" if element.is_signed else f"ld.{element.bits}"
+    return f"ld.{count * TYPES[type_name].bits // 8}"
 
 
 def store(draft: Draft) -> str:
@@ -76,7 +75,7 @@ def store(draft: Draft) -> str:
         return _store_argument(draft)
     draft.address()
     draft.input(count)
-    return f"st.{TYPES[type_name].bits}"
+    return f"st.{count * TYPES[type_name].bits // 8}"
 
 
 def _store_argument(draft: Draft) -> str:

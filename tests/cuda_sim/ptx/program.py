@@ -14,7 +14,7 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_SHARED_BYTES = 227 << 10
 
 # The warp instructions that one block may execute. That takes a few seconds.
-MAX_STEPS = 200_000_000
+MAX_STEPS = 100_000_000
 
 
 @dataclass(frozen=True)

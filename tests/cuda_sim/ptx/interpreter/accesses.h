@@ -2,86 +2,58 @@
 #pragma once
 
 #include <cstring>
+#include <tuple>
 
+#include "addresses.h"
 #include "formats.h"
 #include "integers.h"
 
 namespace accesses {
 
-using Pointers = PerLane<uint8_t*>;
+// An integer of `size` bytes, or of 8 if that is more.
+template <int size>
+using Unsigned = std::tuple_element_t<std::countr_zero(unsigned(size)),
+                                      std::tuple<uint8_t, uint16_t, uint32_t, Word, Word>>;
 
-inline void check_alignment(Word address, int size) {
-  if (address & (size - 1)) fail("misaligned access of %d bytes at %#lx", size, address);
-}
-
-inline uint8_t* within(std::span<uint8_t> memory, Word address, int size, const char* name) {
-  if (address >= memory.size() || memory.size() - address < Word(size)) {
-    fail("access of %d bytes at %ld is outside the %zu bytes of %s memory", size, address,
-         memory.size(), name);
-  }
-  return memory.data() + address;
-}
-
-inline uint8_t* locate_global(Memories& memories, Word address, int size, Access access) {
-  Word offset = address - memories.variables_address;
-  if (offset < memories.variables.size() && access == READ) {
-    return within(memories.variables, offset, size, "the module's");
-  }
-  memories.global.touch(address, size, access);
-  memories.global.total_bytes[access] += size;
-  return reinterpret_cast<uint8_t*>(address);
-}
-
-// Checks the access of each of these lanes, and gives its place in the host's memory.
-[[gnu::noinline]] inline Pointers locate(Warp& warp, const Instruction& instruction, int operand,
-                                         Mask lanes, int size, Access access) {
-  const Register& base = warp.read(instruction, operand);
-  Memories& memories = *warp.memories;
-  Space space = instruction.space;
-  Word offset = instruction.offset;
-  size_t frame = warp.local.size() / LANES;
-  Pointers pointers;
-  for (; lanes; lanes &= lanes - 1) {
-    int lane = std::countr_zero(lanes);
-    Word address = base[lane] + offset;
-    if (space != GLOBAL) address = uint32_t(address);
-    check_alignment(address, size);
-    if (space == GLOBAL) {
-      pointers[lane] = locate_global(memories, address, size, access);
-    } else if (space == SHARED) {
-      pointers[lane] = within(memories.shared, address, size, "shared");
-    } else if (space == PARAMETER) {
-      pointers[lane] = within(memories.parameters, address, size, "parameter");
-    } else {
-      pointers[lane] = within({warp.local.data() + lane * frame, frame}, address, size, "local");
-    }
-  }
-  return pointers;
-}
-
-template <class Element>
+// Each lane moves its whole vector of `size` bytes at once, as one or two words.
+template <int size>
 void load(Warp& warp, const Instruction& instruction) {
-  int count = instruction.count;
-  Pointers pointers = locate(warp, instruction, count, warp.active, count * sizeof(Element), READ);
-  for (int index = 0; index < count; index++) {
-    Register& target = warp.registers[instruction.operands[index]];
-    for (Mask lanes = warp.active; lanes; lanes &= lanes - 1) {
-      int lane = std::countr_zero(lanes);
-      target[lane] = reinterpret_cast<Element*>(pointers[lane])[index];
+  using Piece = Unsigned<size>;
+  Places places = locate(warp, instruction, instruction.count, warp.active, size, READ);
+  Register words[2];
+  for (int word = 0; word * 8 < size; word++) {
+    if (places.is_uniform) {
+      broadcast(words[word], places.of<Piece>(0)[word]);
+    } else {
+#pragma GCC unroll 32
+      for (int lane = 0; lane < LANES; lane++) words[word][lane] = places.of<Piece>(lane)[word];
     }
+  }
+  Type type = instruction.type;
+  for (int index = 0; index < instruction.count; index++) {
+    const Register& word = words[index * type.bits / 64];
+    Word shift = index * type.bits % 64;
+    Register values;
+    for (int lane = 0; lane < LANES; lane++) values[lane] = type.extend(word[lane] >> shift);
+    warp.write(instruction, index, values);
   }
 }
 
-template <class Element>
+template <int size>
 void store(Warp& warp, const Instruction& instruction) {
-  int count = instruction.count;
-  Pointers pointers = locate(warp, instruction, 0, warp.active, count * sizeof(Element), WRITE);
-  for (int index = 0; index < count; index++) {
+  Type type = instruction.type;
+  Register words[(size + 7) / 8] = {};
+  for (int index = 0; index < instruction.count; index++) {
     const Register& values = warp.read(instruction, 1 + index);
-    for (Mask lanes = warp.active; lanes; lanes &= lanes - 1) {
-      int lane = std::countr_zero(lanes);
-      reinterpret_cast<Element*>(pointers[lane])[index] = values[lane];
-    }
+    Register& word = words[index * type.bits / 64];
+    Word shift = index * type.bits % 64;
+    for (int lane = 0; lane < LANES; lane++) word[lane] |= (values[lane] & type.mask()) << shift;
+  }
+  Places places = locate(warp, instruction, 0, warp.active, size, WRITE);
+  for (Mask lanes = warp.active; lanes; lanes &= lanes - 1) {
+    int lane = std::countr_zero(lanes);
+    auto* place = places.of<Unsigned<size>>(lane);
+    for (int word = 0; word * 8 < size; word++) place[word] = words[word][lane];
   }
 }
 
@@ -90,14 +62,14 @@ template <auto update>
 void atomic(Warp& warp, const Instruction& instruction) {
   int count = instruction.count;
   int size = instruction.type.bytes();
-  Pointers pointers = locate(warp, instruction, count, warp.active, count * size, WRITE);
+  Places places = locate(warp, instruction, count, warp.active, count * size, WRITE);
   for (int index = 0; index < count; index++) {
     const Register& b = warp.read(instruction, count + 1 + index);
     const Register& c = warp.read(instruction, count + 2);  // Only cas has it.
     Register found = {};
     for (Mask lanes = warp.active; lanes; lanes &= lanes - 1) {
       int lane = std::countr_zero(lanes);
-      uint8_t* place = pointers[lane] + index * size;
+      uint8_t* place = places.of<uint8_t>(lane) + index * size;
       memcpy(&found[lane], place, size);
       Word updated = update(integers::Inputs{instruction.type, found[lane], b[lane], c[lane]});
       memcpy(place, &updated, size);
@@ -127,16 +99,18 @@ Word add_floats(integers::Inputs x) {
 // the target's, and the source's is in the last operand.
 inline void start_copy(Warp& warp, const Instruction& instruction) {
   int size = instruction.count;
-  Pointers targets = locate(warp, instruction, 0, warp.active, size, WRITE);
+  Places targets = locate(warp, instruction, 0, warp.active, size, WRITE);
   for (Mask lanes = warp.active; lanes; lanes &= lanes - 1) {
     int lane = std::countr_zero(lanes);
     Word source = warp.read(instruction, 1)[lane] + warp.read(instruction, 3)[lane];
     uint32_t filled = warp.read(instruction, 2)[lane];
     if (filled > uint32_t(size)) fail("a copy of %d bytes cannot read %u", size, filled);
-    PendingCopy copy = {warp.committed_groups, targets[lane], size};
+    PendingCopy copy = {warp.committed_groups, targets.of<uint8_t>(lane), size};
     if (filled) {
       check_alignment(source, size);
-      memcpy(copy.bytes, locate_global(*warp.memories, source, filled, READ), filled);
+      warp.memories->global.touch(source, filled, READ);
+      warp.memories->global.total_bytes[READ] += filled;
+      memcpy(copy.bytes, reinterpret_cast<void*>(source), filled);
     }
     warp.copies.push_back(copy);
   }
@@ -154,21 +128,21 @@ inline void wait_for_copies(Warp& warp, const Instruction& instruction) {
 
 // ldmatrix and stmatrix move `count` matrices of 8 x 8 16-bit values. Lane 8 * m + r gives the
 // address of row r of matrix m. Each lane holds two neighbouring values of each matrix.
-inline Pointers locate_rows(Warp& warp, const Instruction& instruction, int operand, Access access) {
+inline Places locate_rows(Warp& warp, const Instruction& instruction, int operand, Access access) {
   return locate(warp, instruction, operand, integers::low_bits(8 * instruction.count), 16, access);
 }
 
 template <bool transposes>
-uint16_t& matrix_value(const Pointers& rows, int matrix, int lane, int half) {
+uint16_t& matrix_value(const Places& rows, int matrix, int lane, int half) {
   int row = lane / 4;
   int column = lane % 4 * 2 + half;
   if (transposes) std::swap(row, column);
-  return reinterpret_cast<uint16_t*>(rows[8 * matrix + row])[column];
+  return rows.of<uint16_t>(8 * matrix + row)[column];
 }
 
 template <bool transposes>
 void load_matrices(Warp& warp, const Instruction& instruction) {
-  Pointers rows = locate_rows(warp, instruction, instruction.count, READ);
+  Places rows = locate_rows(warp, instruction, instruction.count, READ);
   for (int matrix = 0; matrix < instruction.count; matrix++) {
     Register pairs;
     for (int lane = 0; lane < LANES; lane++) {
@@ -182,7 +156,7 @@ void load_matrices(Warp& warp, const Instruction& instruction) {
 
 template <bool transposes>
 void store_matrices(Warp& warp, const Instruction& instruction) {
-  Pointers rows = locate_rows(warp, instruction, 0, WRITE);
+  Places rows = locate_rows(warp, instruction, 0, WRITE);
   for (int matrix = 0; matrix < instruction.count; matrix++) {
     const Register& pairs = warp.read(instruction, 1 + matrix);
     for (int lane = 0; lane < LANES; lane++) {
@@ -193,18 +167,16 @@ void store_matrices(Warp& warp, const Instruction& instruction) {
 }
 
 constexpr NamedHandler HANDLERS[] = {
-    {"ld.8", load<uint8_t>},
-    {"ld.16", load<uint16_t>},
-    {"ld.32", load<uint32_t>},
-    {"ld.64", load<uint64_t>},
-    {"ld.8.signed", load<int8_t>},
-    {"ld.16.signed", load<int16_t>},
-    {"ld.32.signed", load<int32_t>},
-    {"ld.64.signed", load<uint64_t>},
-    {"st.8", store<uint8_t>},
-    {"st.16", store<uint16_t>},
-    {"st.32", store<uint32_t>},
-    {"st.64", store<uint64_t>},
+    {"ld.1", load<1>},
+    {"ld.2", load<2>},
+    {"ld.4", load<4>},
+    {"ld.8", load<8>},
+    {"ld.16", load<16>},
+    {"st.1", store<1>},
+    {"st.2", store<2>},
+    {"st.4", store<4>},
+    {"st.8", store<8>},
+    {"st.16", store<16>},
     {"atom.add", atomic<integers::add>},
     {"atom.min", atomic<integers::minimum>},
     {"atom.max", atomic<integers::maximum>},

@@ -12,7 +12,8 @@ inline int flags_for(Type type, const Instruction& instruction) {
 
 inline Reals read_source(Warp& warp, const Instruction& instruction, int operand, int part) {
   Type source = instruction.source;
-  return decode_lanes(warp.read(instruction, operand), source, part, flags_for(source, instruction));
+  int flags = flags_for(source, instruction);
+  return decode_lanes(warp.read(instruction, operand), source, part, flags);
 }
 
 inline void integer_to_integer(Warp& warp, const Instruction& instruction) {

@@ -16,8 +16,11 @@
 using Reals = PerLane<double>;
 
 inline Word bits_of(double value) { return std::bit_cast<Word>(value); }
-inline double power_of_two(int64_t exponent) { return std::bit_cast<double>((exponent + 1023) << 52); }
 inline float as_f32(Word word) { return std::bit_cast<float>(uint32_t(word)); }
+
+inline double power_of_two(int64_t exponent) {
+  return std::bit_cast<double>((exponent + 1023) << 52);
+}
 
 // Whatever NaN goes into f32 arithmetic, a GPU gives this one.
 inline Word f32_result(float value) {

@@ -25,6 +25,37 @@ class GlobalMemory {
     recent->touched[access][index] |= bits;
   }
 
+  // `touch` for each address, which is quicker where they are all in one page that is mapped.
+  template <size_t count>
+  void touch_each(const Word (&addresses)[count], int size, Access access) {
+    touch(addresses[0], size, access);
+    Word differences = 0;
+    for (Word address : addresses) differences |= address ^ addresses[0];
+    if (differences >= PAGE_BYTES || !recent->is_all_mapped) {
+      for (Word address : addresses) touch(address, size, access);
+      return;
+    }
+    Word* touched = recent->touched[access];
+    Word bits = (Word(1) << size) - 1;
+    for (Word address : addresses) touched[address % PAGE_BYTES / 64] |= bits << address % 64;
+  }
+
+  // Records a longer run if it is already known to be mapped, and returns whether it was.
+  bool touch_if_known(Word start, Word size, Access access) {
+    Word begin = start % PAGE_BYTES;
+    Word end = begin + size;
+    if (end > PAGE_BYTES) return false;
+    if (start / PAGE_BYTES != recent_number) turn_to(start / PAGE_BYTES);
+    for (Word index = begin / 64; index * 64 < end; index++) {
+      Word bits = ~Word(0);
+      if (index == begin / 64) bits <<= begin % 64;
+      if (index == end / 64) bits &= (Word(1) << end % 64) - 1;
+      if (bits & ~recent->mapped[index]) return false;
+      recent->touched[access][index] |= bits;
+    }
+    return true;
+  }
+
   // The start and the end of each run of touched bytes, in ascending order.
   std::vector<Word> bounds(Access access) const {
     std::vector<Word> found;
@@ -45,6 +76,7 @@ class GlobalMemory {
   struct Page {
     Word mapped[PAGE_BYTES / 64];  // What `is_mapped` has allowed so far.
     Word touched[2][PAGE_BYTES / 64];
+    bool is_all_mapped;
   };
 
   [[gnu::noinline]] void turn_to(Word number) {
@@ -59,6 +91,7 @@ class GlobalMemory {
       Word start = address - address % window;
       if (start + window > start && is_mapped(start, start + window)) {
         std::fill_n(&recent->mapped[start % PAGE_BYTES / 64], window / 64, ~Word(0));
+        recent->is_all_mapped = window == PAGE_BYTES;
         return;
       }
     }

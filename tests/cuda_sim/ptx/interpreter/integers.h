@@ -98,11 +98,13 @@ inline Word insert_field(Inputs x) {
 inline Word permute_bytes(Inputs x) {
   Word both = x.b << 32 | uint32_t(x.a);
   Word result = 0;
+#pragma GCC unroll 4
   for (int index = 0; index < 4; index++) {
     Word selector = x.c >> 4 * index;
     Word byte = both >> (selector & 7) * 8 & 0xFF;
     Word sign = -(byte >> 7) & 0xFF;
-    result |= (selector & 8 ? sign : byte) << 8 * index;
+    Word wants_sign = -(selector >> 3 & 1);
+    result |= ((sign & wants_sign) | (byte & ~wants_sign)) << 8 * index;
   }
   return result;
 }

@@ -54,8 +54,6 @@ struct Report {
 
 namespace {
 
-void broadcast(Register& target, Word value) { std::fill_n(target.values, LANES, value); }
-
 std::vector<uint8_t> copy_parameters(const Kernel& kernel, const Launch& launch) {
   std::vector<uint8_t> bytes;
   for (int index = 0; index < kernel.parameter_count; index++) {

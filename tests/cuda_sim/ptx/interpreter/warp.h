@@ -24,6 +24,8 @@ struct alignas(64) PerLane {
 
 using Register = PerLane<Word>;
 
+inline void broadcast(Register& target, Word value) { std::fill_n(target.values, LANES, value); }
+
 // Registers and memory start as this byte. It is a NaN in every floating-point format, so that
 // reading what was never written shows in the results.
 constexpr uint8_t POISON = 0xFF;
