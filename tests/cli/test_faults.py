@@ -11,23 +11,26 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from tests.cli import runs
 from tests.cli.launcher import launched, lines
 from tests.cli.reference import plain_run
-from tests.cli.runs import after_step, command, metric
+from tests.cli.runs import after_step, command, metric, saved
 from tests.pool import PATIENCE
+from tsharded.cli import checkpoints, train
+from tsharded.hooks import entry_of
 
 pytestmark = pytest.mark.cpu
 
 
 def assert_all_end(pids):
-    def runs(pid):
+    def is_running(pid):
         try:
             return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
         except OSError:
             return False
 
     deadline = time.monotonic() + PATIENCE
-    while (left := list(filter(runs, pids))) and time.monotonic() < deadline:
+    while (left := list(filter(is_running, pids))) and time.monotonic() < deadline:
         time.sleep(0.02)
     for pid in left:
         os.kill(pid, signal.SIGKILL)
@@ -91,6 +94,28 @@ def test_a_killed_launcher_takes_a_stopped_rank_and_a_blocked_one_along(
 ):
     arguments = command(llama, data, tmp_path / "out")
     assert warm(with_fault, arguments, tmp_path / "out", "stopped", True)[0] == -signal.SIGKILL
+
+
+@pytest.mark.ranks(2)
+def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_path):
+    from tests.agreement.test_slow_work import TIMEOUT, slowed
+    from tsharded.pretrained import export
+
+    finish = train._finish
+
+    def impatiently(job, learner, *others):
+        # Only from here on, so that a busy machine cannot make a step run out of time.
+        ledger = entry_of(learner.model).runtime.voice.ledger
+        stack.enter_context(mock.patch.object(ledger, "timeout", TIMEOUT))
+        finish(job, learner, *others)
+
+    with ExitStack() as stack, mock.patch.object(train, "_finish", impatiently):
+        if dist.get_rank() == 0:  # One call within the library, and one of the command's own.
+            stack.enter_context(slowed(export, "_flush", calls=1))
+            stack.enter_context(slowed(checkpoints, "sync_folder", calls=1))
+        runs.run(llama, data, tmp_path, "--steps", 1)
+    assert saved(tmp_path) == ["step-1"]
+    assert (tmp_path / "model/model.safetensors").exists()
 
 
 def two_nodes(arguments, folder):

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import tsharded
+from tsharded.agreement import report_progress
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.folder import sync as sync_folder
 from tsharded.cli.errors import UserError, say, writing
@@ -34,7 +35,7 @@ class Checkpoints:
         extra = learner.state() | {"settings": self._job.settings}
         team.first(self._report.sync)
         team.first(self._clear_partial)
-        with writing(path), team.watching("saving a checkpoint"):
+        with writing(path):
             tsharded.save(self._partial, learner.model, learner.optimizer, extra=extra)
         team.first(self._publish, path)
         self._saved = learner.step
@@ -66,8 +67,7 @@ class Checkpoints:
         for step in reversed(steps):
             path = folder.checkpoint(step)
             try:
-                with team.watching("loading a checkpoint"):
-                    extra = tsharded.load(path, learner.model, learner.optimizer)
+                extra = tsharded.load(path, learner.model, learner.optimizer)
             except DamagedCheckpoint as error:
                 team.first(say, str(error))
                 damaged.append(path)
@@ -109,6 +109,10 @@ class Checkpoints:
             if self._partial.is_symlink():
                 self._partial.unlink()
             elif self._partial.exists():
+                # On a network file system, freeing one rank's file can take a while.
+                for file in filter(Path.is_file, list(self._partial.iterdir())):
+                    file.unlink()
+                    report_progress()
                 shutil.rmtree(self._partial)
 
 

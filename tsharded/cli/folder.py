@@ -119,6 +119,9 @@ class Folder:
     def write_rollbacks(self, rollbacks: list[dict[str, Any]]) -> None:
         self._write(self._rollbacks, rollbacks)
 
+    def remove_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
     def _write(self, path: Path, record: Any) -> None:
         partial = self.scratch / path.name
         with writing(path):
@@ -196,7 +199,7 @@ class Folder:
     def _clear_if_unused(self, existed: bool) -> None:
         if self.has_work():
             return
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.remove_scratch()
         for file in (self.metrics, self._record, self._lock):
             file.unlink(missing_ok=True)
         if not existed:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from tsharded.agreement import report_progress
 from tsharded.cli.board import Board
 from tsharded.cli.errors import say, writing
 from tsharded.cli.job import Job
@@ -40,6 +41,7 @@ class Report:
                     self._remember(record, start)
                     end = start + len(line)
                 start += len(line)
+                report_progress()
             file.truncate(end)
         if self._job.options.tensorboard:
             with writing(self._job.folder.tensorboard):

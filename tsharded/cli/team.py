@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tsharded.agreement import watched
+from tsharded.agreement import slow_work, watched
 from tsharded.cli.errors import UserError
 from tsharded.meshes import find_ranks
 
 T = TypeVar("T")
 
 # The others wait while rank 0 tokenizes, which can take hours. If it dies, they hear at once.
-# From `shard` on, `watching` ends a wait after the model's timeout.
+# From `shard` on, `_watching` ends a wait for a rank that is stuck.
 _PATIENCE = timedelta(days=7)
 
 
@@ -38,14 +38,23 @@ class Team:
         shape, names = (self.world // size, size), ("replica", "shard")
         return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
-    def watching(self, doing: str) -> AbstractContextManager[None]:
-        """Around what waits for the other ranks, so that the error says who kept it waiting."""
+    def _watching(self, doing: str) -> AbstractContextManager[None]:
+        """Around what waits for the other ranks, so that the error says who kept it waiting.
+
+        Never put it around work: a rank in here counts as waiting, and its slow write as stuck.
+        """
         return watched(self._mesh, doing)
 
     def first(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run `work` on rank 0. All ranks get its result, or its `UserError`."""
-        outcome: list[Any] = [self._attempt(work, arguments) if self.rank == 0 else None]
-        with self.watching(f"waiting for rank 0's {work.__name__}()"):
+        """Run `work` on rank 0. All ranks get its result, or its `UserError`.
+
+        The others wait on the host, however long it takes. See Note [Slow is not stuck].
+        """
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            with slow_work():
+                outcome[0] = self._attempt(work, arguments)
+        with self._watching(f"waiting for rank 0's {work.__name__}()"):
             dist.broadcast_object_list(outcome, group=self.group, group_src=0)
         result, error = outcome[0]
         if error:
@@ -54,13 +63,14 @@ class Team:
 
     def each(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` on every rank. A `UserError` on one is raised on all."""
-        result, error = self._attempt(work, arguments)
+        with slow_work():
+            result, error = self._attempt(work, arguments)
         self._raise_on_all(error, f"waiting for every rank's {work.__name__}()")
         return result
 
     def _raise_on_all(self, own: UserError | None, doing: str) -> None:
         """Raise the error of the first rank that has one, if any has."""
-        with self.watching(doing):
+        with self._watching(doing):
             errors = self.gather(own)
         if error := next(filter(None, errors), None):
             raise error
@@ -93,7 +103,7 @@ class Team:
 
     def broadcast(self, tensor: torch.Tensor, name: str) -> None:
         """Fill a tensor in host memory with rank 0's."""
-        with self.watching(f"waiting for {name} from rank 0"):
+        with self._watching(f"waiting for {name} from rank 0"):
             dist.broadcast(tensor, group=self.group, group_src=0)
 
     def sum(self, value: float, name: str) -> float:
@@ -103,7 +113,7 @@ class Team:
         """On the hosts, so that no GPU is waited for."""
         totals = torch.tensor(values, dtype=torch.float64)
         if self.world > 1:
-            with self.watching(f"adding up {name}"):
+            with self._watching(f"adding up {name}"):
                 dist.all_reduce(totals, group=self.group)
         return totals.tolist()
 

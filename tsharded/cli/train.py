@@ -1,6 +1,5 @@
 """One rank's run, from building the model to exporting it."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -80,8 +79,8 @@ def _finish(
         checkpoints.save()
     except UserError as error:
         team.first(say, f"The last step has no checkpoint, which only more --steps need: {error}")
+    team.first(folder.remove_scratch)
     if team.rank == 0:
-        shutil.rmtree(folder.scratch, ignore_errors=True)
         adapter = f", and the adapter in {folder.adapter}" if options.lora else ""
         print(f"{report.summary()} The model is in {folder.model}{adapter}", flush=True)
 
@@ -89,10 +88,10 @@ def _finish(
 def _export(job: Job, learner: Learner, team: Team) -> None:
     folder, lora = job.folder, bool(job.options.lora)
     team.first(folder.write_record, job.settings, 0)  # If this is cut short, --resume repeats it.
-    with writing(folder.model), team.watching("exporting the model"):
+    with writing(folder.model):
         tsharded.export(folder.model, learner.model, tokenizer=job.tokenizer, merge=lora)
     if lora:
-        with writing(folder.adapter), team.watching("exporting the adapter"):
+        with writing(folder.adapter):
             tsharded.export(folder.adapter, learner.model, tokenizer=job.tokenizer)
     team.first(folder.write_record, job.settings, learner.step)
 
