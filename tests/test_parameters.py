@@ -75,7 +75,6 @@ def test_any_shape_strides_and_dtype(kernels):
     pair.check_weights()
 
 
-@pytest.mark.cuda
 def test_every_rank_gets_the_same_bits_for_a_scalars_gradient():
     def ring(output, whole, group, async_op):
         """As NCCL's adds up: each rank's slot from the next rank onwards."""

@@ -43,9 +43,15 @@ class CudaStreams:
     def launch(self, stream: Stream, collective: Collective) -> Any:
         # A synchronous NCCL collective runs on the current stream and does not block the host.
         # It protects no tensor: the schedule's waits do that.
-        with torch.cuda.stream(self._side[stream]):
-            collective(False)
-        return self._side[stream].record_event()
+        side = self._side[stream]
+        try:
+            with torch.cuda.stream(side):
+                collective(False)
+        except BaseException:
+            # What was issued before the error still runs, and its memory is about to be let go.
+            self.wait(Stream.COMPUTE, side.record_event())
+            raise
+        return side.record_event()
 
     def wait(self, stream: Stream, event: Any) -> None:
         if stream is Stream.COMPUTE:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.models import Block, Stack, loss_of, rows
-from tests.parity import sharded
+from tests.parity import Pair, sharded
 from tests.programs import output_of
 from tsharded import _torch
 
@@ -57,6 +57,13 @@ def test_each_gather_and_each_reduction_is_one_launch(block, way):
     assert (counts["sync"], counts["h2d"], counts["d2h"]) == (0, 0, 0)
 
 
+@pytest.mark.ranks(3)
+def test_a_group_of_three_kinds_of_collective_gives_the_unsharded_gradients():
+    pair = Pair(Stack(Mixed(), width=WIDTH), transport="direct")
+    pair.backward(lambda model, batch: loss_of(model(rows(0, batch.rank, WIDTH))).backward())
+    pair.check_gradients()
+
+
 @pytest.mark.ranks(2)
 def test_replicas_of_one_rank_each_launch_only_their_averages():
     counts = steady_counts(Mixed, mesh=dist.init_device_mesh("cuda", (2, 1)))
@@ -71,16 +78,17 @@ def test_one_rank_launches_one_kernel_in_place_of_each_collective():
 
 
 @pytest.mark.ranks(2)
-def test_an_error_leaves_no_group_open():
+def test_an_error_leaves_no_group_open_and_no_memory_in_use():
     model = sharded(Stack(Mixed(), width=WIDTH), transport="direct")
     with (
         mock.patch.object(_torch, "reduce_scatter", side_effect=torch.OutOfMemoryError),
         pytest.raises(torch.OutOfMemoryError),
     ):
         loss_of(model(rows(width=WIDTH))).backward()
-    total = torch.ones(1, device="cuda")
-    dist.all_reduce(total)
-    assert total.item() == 2
+    # Every free block is written to, so the race check sees any that is still being sent.
+    reused = [torch.ones(128, device="cuda") for _ in range(400)]
+    dist.all_reduce(reused[0])
+    assert reused[0][0].item() == 2
 
 
 ONE_GPU = """

@@ -54,7 +54,7 @@ def _download(name: str) -> Path:
     class Bar(tqdm):
         """Keeps the ranks that have the files already from timing out."""
 
-        def update(self, n: float | None = 1) -> Any:
+        def update(self, n: float = 1) -> Any:
             report_progress()
             return super().update(n)
 
