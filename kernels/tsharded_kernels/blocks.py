@@ -46,7 +46,11 @@ def pick(column: tl.tuple, index: tl.tensor) -> tl.tensor:
     Triton can index a tuple only by a constant. So this halves it with a branch for each bit of
     the index, which all threads of a program take alike.
     """
-    return _pick_from(column, index, 0)
+    if INTERPRETED:  # It runs in Python, and would pay for every branch.
+        value = column[index.handle.data.item()].to(tl.int64)
+    else:
+        value = _pick_from(column, index, 0)
+    return value
 
 
 @triton.jit
@@ -54,11 +58,10 @@ def _pick_from(part: tl.tuple, index: tl.tensor, FIRST: tl.constexpr) -> tl.tens
     HALF: tl.constexpr = len(part) // 2
     if HALF == 1:
         value = tl.where((index & 1) == 0, part[0].to(tl.int64), part[1].to(tl.int64))
-        if not INTERPRETED:
-            # LLVM merges branches that have the same code, and every program would then read
-            # every element. It cannot merge moves whose comments differ.
-            MOVE: tl.constexpr = f"mov.b64 $0, $1; // {FIRST}"
-            value = tl.inline_asm_elementwise(MOVE, "=l,l", [value], tl.int64, False, 1)
+        # LLVM merges branches that have the same code, and every program would then read every
+        # element. It cannot merge moves whose comments differ.
+        MOVE: tl.constexpr = f"mov.b64 $0, $1; // {FIRST}"
+        value = tl.inline_asm_elementwise(MOVE, "=l,l", [value], tl.int64, False, 1)
     elif (index & HALF) == 0:
         value = _pick_from(part[:HALF], index, FIRST)
     else:

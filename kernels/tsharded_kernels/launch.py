@@ -277,12 +277,12 @@ def _interpretable(function: Any) -> Callable[..., Any]:
     defined. Copies with globals of their own let the device choose, and change nothing in Triton.
     """
     scope = dict(function.__globals__, INTERPRETED=tl.constexpr(True), triton=triton, tl=tl)
-    copy = types.FunctionType(function.__code__, scope, function.__name__)
-    copy.__annotations__ = function.__annotations__
     for name in function.__code__.co_names:
         helper = scope.get(name)
-        if isinstance(helper, KernelInterface) and helper is not ADD and helper is not MAX:
-            is_recursive = helper.fn is function
-            callee = copy if is_recursive else _interpretable(helper.fn)
-            scope[name] = InterpretedFunction(callee).rewrite()
+        if not isinstance(helper, KernelInterface) or helper is ADD or helper is MAX:
+            continue
+        if helper.fn is not function:  # Only compiled code calls itself.
+            scope[name] = InterpretedFunction(_interpretable(helper.fn)).rewrite()
+    copy = types.FunctionType(function.__code__, scope, function.__name__)
+    copy.__annotations__ = function.__annotations__
     return copy
