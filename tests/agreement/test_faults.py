@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import tsharded
 from tests.agreement.groups import Job, kill_self, outcomes, shorten_timeout, stop_self
 from tests.models import rows
-from tests.pool import DEVICE
+from tests.pool import DEVICE, SIMULATED
 from tsharded.agreement import _c10d
 from tsharded.hooks import entry_of
 
@@ -118,6 +118,8 @@ def run_out_of_batches(rank, ending, folder):
     ],
 )
 def test_uneven_batches(tmp_path, ending, words):
+    if ending == "barrier" and SIMULATED:
+        pytest.skip("The simulator itself fails a barrier that is paired with an all-gather.")
     errors = outcomes(tmp_path, run_out_of_batches, ending, tmp_path)
     assert_all(errors[:1], f"rank 0 was calling the root; rank 1 was {words}.*number of batches")
     if ending in ("save", "step"):
