@@ -55,6 +55,7 @@ def test_gathered_weights_are_freed(reshard, blocks):
     assert [weight.untyped_storage().nbytes() for weight in seen] == [0] * DEPTH
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("one_rank_of_eight")
 def test_the_peak_is_the_gradient_shards_and_a_few_blocks():
     model = sharded(deep(), precision="bf16")
@@ -66,6 +67,24 @@ def test_the_peak_is_the_gradient_shards_and_a_few_blocks():
     # In bytes a parameter: weights, two gather buffers, gradients and the fp32 reduce buffer.
     in_flight = (2 + 2 * 2 + 2 + 4) * BLOCK
     assert masters + 4 * BLOCK < live.peak < 2 * masters + in_flight
+
+
+@pytest.mark.usefixtures("one_rank_of_eight")
+def test_all_reductions_of_a_backward_arrive_in_one_buffer(transport):
+    model = sharded(Stack(Block(WIDTH, 64), Block(WIDTH, HIDDEN), width=WIDTH), units=[Block])
+    sizes, storages = [], set()
+
+    def exchange(received, *rest, original=_torch.all_to_all_each):
+        for storage in (tensor.untyped_storage() for tensor in received[:1]):
+            storages.add(storage)
+            sizes.append(storage.nbytes())
+        return original(received, *rest)
+
+    with mock.patch.object(_torch, "all_to_all_each", exchange):
+        loss_of(model(rows(width=WIDTH))).backward()
+    assert (len(sizes) > 1) == (transport == "direct")
+    assert sizes == sorted(sizes)  # The smaller block comes after the larger.
+    assert [storage.nbytes() for storage in storages] == [0] * (transport == "direct")
 
 
 @pytest.mark.usefixtures("one_rank_of_eight")

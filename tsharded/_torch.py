@@ -203,7 +203,8 @@ class Freeable:
     """A tensor's storage. While it is freed, reading it raises `message` where torch can."""
 
     def __init__(self, tensor: torch.Tensor, message: str) -> None:
-        self._storage, self._size, self._message = tensor.untyped_storage(), tensor.nbytes, message
+        self._storage, self._message = tensor.untyped_storage(), message
+        self.size = tensor.nbytes  # That which `restore` gives it.
         self._id, self._freed = storage_id(tensor), False
 
     def free(self) -> None:
@@ -218,7 +219,20 @@ class Freeable:
         self._freed = False
         if _clear_error is not None:
             _clear_error(self._id)
-        self._storage.resize_(self._size)
+        self._storage.resize_(self.size)
+
+
+def allocator_settings() -> str | None:
+    """The last that CUDA's caching allocator was given, or None if another allocator is in use."""
+    torch.cuda.init()
+    try:
+        return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+    except RuntimeError:  # Only torch's own takes snapshots.
+        return None
+
+
+def configure_allocator(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 # fp8

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
+from tsharded.inbox import Inbox
 from tsharded.layout import pack
 from tsharded.param import Param, as_real
 from tsharded.ranks import Ranks
@@ -28,19 +29,6 @@ Grads = dict[Param, torch.Tensor | None]
 _LOCAL_SUMS = 16  # Kernels that a plan keeps. With experts, every step may use other parameters.
 
 
-class _Inbox:
-    """Where direct gradients arrive. It has memory only during a reduction."""
-
-    def __init__(self, sent: Sequence[torch.Tensor]) -> None:
-        layout = pack(tuple(((tensor.nbytes,), 1) for tensor in sent), 1)
-        flat = torch.empty(layout.size, dtype=torch.uint8, device=sent[0].device)
-        self.tensors = [
-            flat[span.offset :][: span.total].view(tensor.dtype).view_as(tensor)
-            for tensor, span in zip(sent, layout.spans, strict=True)
-        ]
-        self.memory = _torch.Freeable(flat, "a reduction's buffer was read after it was freed.")
-
-
 class Plan:
     """What all reductions of the same parameters have in common.
 
@@ -49,8 +37,9 @@ class Plan:
     """
 
     def __init__(
-        self, params: list[Param], allow_direct: bool, ranks: Ranks, kernels: Suite
+        self, params: list[Param], allow_direct: bool, ranks: Ranks, kernels: Suite, inbox: Inbox
     ) -> None:
+        self.inbox = inbox
         self.ranks, self.kernels = ranks, kernels
         self.local = params if ranks.world == 1 else []
         sent = [] if ranks.world == 1 else params
@@ -68,7 +57,6 @@ class Plan:
         ]
         self.sum = kernels.grad_sum(ranks.world, 1 / ranks.world)
         self.narrow = kernels.grad_sum(1, 1)  # For packed gradients of bf16 masters.
-        self.inbox: _Inbox | None = None
         self._local_sums: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def local_sum(self, grads: dict[Param, torch.Tensor]) -> Callable[..., None]:
@@ -109,13 +97,7 @@ class Reduction:
                 self._scalars = torch.cat([self._input[0, cells] for cells in plan.scalars])
         else:
             self._sent.append(flags_of(self._used, world, device))
-        self._received: list[torch.Tensor] = []
-        if self._sent:
-            if plan.inbox is None:
-                plan.inbox = _Inbox(self._sent)
-            else:
-                plan.inbox.memory.restore()
-            self._received = plan.inbox.tensors
+        self._received = plan.inbox.room_for(self._sent, plan) if self._sent else []
 
     def reduce(self, async_op: bool) -> list[Any]:
         ranks = self._plan.ranks
@@ -152,12 +134,6 @@ class Reduction:
             self._deliver_packed(unwanted)
         if plan.direct:
             self._deliver_sums(plan.direct, self._received[: len(plan.direct)], plan.sum, unwanted)
-        self.release()
-
-    def release(self) -> None:
-        """The collectives have finished, or never started."""
-        if self._plan.inbox is not None:
-            self._plan.inbox.memory.free()
 
     def _deliver_local(self) -> None:
         grads, self._grads = self._grads, {}

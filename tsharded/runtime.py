@@ -13,6 +13,7 @@ from tsharded.backlog import Backlog
 from tsharded.cargo import Cargo
 from tsharded.config import Options
 from tsharded.gather import Gather
+from tsharded.inbox import Inbox
 from tsharded.monitor.memory import note_runtime
 from tsharded.monitor.meter import Meter
 from tsharded.monitor.out_of_memory import explain
@@ -64,6 +65,7 @@ class Runtime:
         self._routes: dict[int, tuple[Unit, Cargo]] = {}
         self._gathers: dict[int, Gather] = {}
         self._reduction: Reduction | None = None
+        self._inbox = Inbox()
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._recent: dict[Unit, Weights] = {}
         self.meter = Meter(ranks)
@@ -193,7 +195,8 @@ class Runtime:
         # Those sums are fp32, which only the packed path carries.
         key = (totals is grads, *totals)
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = Plan(list(totals), totals is grads, self.ranks, self._kernels)
+            plan = Plan(list(totals), totals is grads, self.ranks, self._kernels, self._inbox)
+            self._plans[key] = plan
         reduction = self._reduction_type(totals, plan, accumulate)
         self.meter.reductions[plan] += 1
         self._run(self._schedule.gradients_ready(unit.index), reduction, (unit, plan))
@@ -265,10 +268,12 @@ class Runtime:
     def _reduce(self, action: Action, reduction: Reduction) -> None:
         self._events[action[:2]] = self._streams.launch(action.stream, reduction.reduce)
 
-    def _deliver(self, action: Action, _: Any) -> None:
+    def _deliver(self, action: Action, following: Reduction | None) -> None:
         assert self._reduction is not None
         self._reduction.deliver()
         self._reduction = None
+        if following is None:
+            self._inbox.free()
 
     def _wait(self, action: Action, _: Any) -> None:
         start = self.meter.clock.now() if action.stream is Stream.COMPUTE else None
@@ -284,8 +289,7 @@ class Runtime:
             self._streams.wait(Stream.COMPUTE, event)
         for gather in self._gathers.values():
             gather.release()
-        if self._reduction is not None:
-            self._reduction.release()
+        self._inbox.free()
         self._gathers, self._reduction = {}, None
 
 

@@ -78,6 +78,7 @@ def test_the_error_says_what_is_held_and_training_goes_on(place):
     assert optimizer.grad_norm.isfinite()
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(1)
 def test_options_that_are_on_are_not_advised():
     options = {"recompute": True, "offload": True, "reshard": False}

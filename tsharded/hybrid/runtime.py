@@ -45,10 +45,10 @@ class HybridRuntime(Runtime):
         self._schedule.averages_next = self.averaging or not accumulate
         return super()._start_reduction(unit, grads, backlog, accumulate)
 
-    def _deliver(self, action: Action, _: Any) -> None:
+    def _deliver(self, action: Action, following: Reduction | None) -> None:
         reduction = self._reduction
         assert reduction is not None
-        super()._deliver(action, None)
+        super()._deliver(action, following)
         self._taken = None if reduction.accumulate else reduction
         if reduction.accumulate:
             self._apart[action.unit].update(dict.fromkeys(reduction.params))

@@ -9,6 +9,7 @@ from tsharded.cargo import Cargo
 from tsharded.offload.copies import Copies, OffloadReduction
 from tsharded.offload.host import guard_grad
 from tsharded.offload.schedule import OffloadSchedule
+from tsharded.reduce import Reduction
 from tsharded.runtime import Runtime
 from tsharded.schedule import Action, Stream, Verb
 
@@ -48,10 +49,10 @@ class OffloadRuntime(Runtime):
     def _unstage(self, action: Action, _: Any) -> None:
         self._staged = None
 
-    def _deliver(self, action: Action, _: Any) -> None:
+    def _deliver(self, action: Action, following: Reduction | None) -> None:
         reduction = self._reduction
         assert isinstance(reduction, OffloadReduction)
-        super()._deliver(action, None)
+        super()._deliver(action, following)
         self._leaving = reduction
         self._events[action[:2]] = self._streams.mark()
 
