@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded import _torch, guard, on_demand, te, tensor_check
+from tsharded import _torch, allocator, guard, on_demand, te, tensor_check
 from tsharded import recompute as recomputing
 from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
@@ -105,6 +105,7 @@ def shard(
     one_node = ranks.on_one_node()
 
     # No values have been changed so far, so a refused model is still whole.
+    allocator.expand_segments(ranks.device)
     on_demand.prepare(plan.ends)
     with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
         built = {
@@ -130,6 +131,9 @@ def shard(
     if pretrained is not None:
         with while_sharding(model, options):
             pretrained.fill()
+    if ranks.device.type == "cuda":
+        # Whole weights that were on the GPU leave segments of their own sizes, which cannot merge.
+        torch.cuda.empty_cache()
     return model
 
 
