@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded import _torch, tensor_parallel
+from tsharded import _torch, nccl, tensor_parallel
 from tsharded.agreement import prepare_exit
 from tsharded.ranks import Ranks, along
 from tsharded.restarts import fresh_part
@@ -115,6 +115,8 @@ def _local_gpu() -> int:
 
 
 def _start_group(backend: str) -> None:
+    if backend == "nccl":
+        nccl.limit_peer_channels()
     # Unless it is told, torch 2.16 binds NCCL to the GPU of the local rank, or else of the rank.
     told = backend == "nccl" and "LOCAL_RANK" not in os.environ
     gpu = torch.device("cuda", torch.cuda.current_device()) if told else None
