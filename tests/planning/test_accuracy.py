@@ -10,6 +10,7 @@ import transformers
 import tsharded
 from perf import dry_run, plan_memory
 from perf.fake_ranks import fake_group
+from perf.llamas import llama
 from perf.traffic import Traffic
 from tsharded.planning import rehearsal
 from tsharded.planning.tape import Tape
@@ -54,6 +55,17 @@ def test_skipping_blocks_changes_no_figure(build, label):
     for name in ("step_seconds", "exposed_share", "sent_bytes"):
         assert short.pop(name) == pytest.approx(whole.pop(name), rel=1e-3)
     assert short == whole
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True, "transport": "packed"}])
+def test_skipping_blocks_changes_no_reserve(options):
+    """At this size, it matters which block's tensor a repeated entry frees."""
+    config = llama("8B")
+    config.num_hidden_layers = 10
+    short = tsharded.plan(config, world_size=8, seq_len=4096, **options)
+    with mock.patch.object(rehearsal, "find_runs", lambda *_: []):  # noqa: PT008
+        whole = tsharded.plan(config, world_size=8, seq_len=4096, **options)
+    assert short.reserve == whole.reserve
 
 
 def test_the_bytes_sent_are_those_of_a_real_step():

@@ -35,7 +35,9 @@ def test_70b_fits_on_one_node_with_the_small_optimizer():
     assert plan.parameters == sum(u.count * u.parameters for u in plan.units) == 70_553_706_496
     assert plan.memory["shards"] == 2 * plan.parameters / 8
     assert plan.memory["optimizer"] == pytest.approx(3.0625 * plan.parameters / 8, rel=1e-3)
-    assert sum(plan.memory.values()) == plan.peak_bytes < 76 * GIB
+    assert sum(plan.memory.values()) == plan.peak_bytes
+    assert sum(plan.reserve.values()) == plan.reserve_bytes
+    assert plan.peak_bytes + plan.reserve_bytes <= 74 * GIB
     # With recomputation, a token takes under 8 FLOPs a parameter, at a part of 989 TFLOPS.
     assert 0.45 < 8 * plan.parameters * 4096 / plan.step_seconds / 989e12 < 0.7
 
@@ -53,6 +55,29 @@ def test_every_alternative_fits_when_it_is_planned():
         other = tsharded.plan(config, seq_len=2048, precision=precision, **given | changes)
         assert other.fits
         assert (other.peak_bytes, other.step_seconds) == (each.peak_bytes, each.step_seconds)
+        assert other.reserve_bytes == each.reserve_bytes
+
+
+def test_nccl_is_counted_by_what_a_run_connects():
+    def outside(world, **options):
+        inputs = torch.zeros(4, 96)
+        reserve = tsharded.plan(stack(1), world_size=world, inputs=inputs, **options).reserve
+        return reserve["NCCL"], reserve["CUDA context"]
+
+    direct, context = outside(8, transport="direct")
+    packed, _ = outside(8, transport="packed")
+    assert direct - packed == 7 * 32 * (12 << 20)  # Peers, channels, and a connection's buffers.
+    assert direct + context >= 4.34 * GIB  # As reported from eight H100s.
+    assert outside(1, transport="direct") == (0, context)
+    assert outside(16, replicas=2, transport="packed")[0] > 2 * packed
+
+
+def test_a_run_does_not_fit_if_only_its_tensors_do():
+    model, given = stack(1), {"world_size": 8, "inputs": torch.zeros(4, 96), "transport": "direct"}
+    plan = tsharded.plan(model, **given)
+    needed = (plan.peak_bytes + plan.reserve_bytes) / GIB
+    assert tsharded.plan(model, gpu=f"h100,memory={needed}", **given).fits
+    assert not tsharded.plan(model, gpu=f"h100,memory={needed - 0.001}", **given).fits
 
 
 def test_with_inputs_only_the_options_and_the_gpus_change():

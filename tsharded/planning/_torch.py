@@ -56,6 +56,10 @@ def inferring_shapes() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def named_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
 

@@ -14,7 +14,7 @@ from tsharded.planning.parts import end_stages, tensor_part
 from tsharded.planning.pipeline import Pipeline
 from tsharded.planning.rehearsal import Rehearsal, Setup, leaving_no_trace
 from tsharded.planning.result import Plan
-from tsharded.planning.search import Search, fits, reserve_for
+from tsharded.planning.search import Search
 
 
 def plan(
@@ -107,8 +107,10 @@ def plan(
         ends = [Rehearsal(part, units, precision, card, seq_len, inputs) for part in parts]
         rehearse = Pipeline(*ends) if stages > 1 else ends[0]
         outcome = rehearse(setup)
-        peak, alternatives, notes = sum(outcome.memory.values()), [], outcome.notes
-        if not fits(peak, card):
+        fits = card.holds(outcome.needed_bytes)
+        alternatives = []
+        notes = outcome.notes
+        if not fits:
             alternatives = Search(rehearse, setup, outcome, inputs is None).alternatives()
             if not alternatives:
                 notes = ["No option or number of GPUs helps. Try shorter rows or smaller units."]
@@ -124,10 +126,11 @@ def plan(
         seq_len=seq_len,
         units=outcome.units,
         memory={str(kind): size for kind, size in outcome.memory.items()},
-        peak_bytes=peak,
-        reserve_bytes=reserve_for(peak),
+        peak_bytes=outcome.peak_bytes,
+        reserve=outcome.reserve,
+        reserve_bytes=outcome.reserve_bytes,
         capacity_bytes=int(card.memory * GIB),
-        fits=fits(peak, card),
+        fits=fits,
         host_bytes=outcome.host_bytes,
         sent_bytes=round(sent),
         step_seconds=seconds,

@@ -29,6 +29,9 @@ class Card:
         """The one that a run on it would use."""
         return "bf16" if self.capability >= 8 else "fp16"
 
+    def holds(self, size: float) -> bool:
+        return size <= self.memory * GIB
+
     def flops(self, itemsize: int) -> float:
         """Each second, in a matmul of such elements."""
         if itemsize > 2:

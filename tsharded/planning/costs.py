@@ -19,8 +19,8 @@ NODE = 8  # GPUs.
 HOST_BANDWIDTH, HOST_SMALL_ADAMW = 30e9, 4e-9
 
 # Where the two matrices are among the arguments.
-_MATMULS = dict.fromkeys(("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), 0)
-_MATMULS |= {"addmm": 1, "baddbmm": 1}
+MATMULS = dict.fromkeys(("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), 0)
+MATMULS |= {"addmm": 1, "baddbmm": 1}
 # These read no more than they write.
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_backward"}
 # These read little or nothing of their first argument.
@@ -58,8 +58,8 @@ def operator_seconds(
     seconds = moving(card, bytes_of(inputs) + bytes_of(outputs))
 
     flops, itemsize, share = 0.0, outputs[0].itemsize if outputs else 4, MATMUL
-    if name in _MATMULS:
-        left, right = list(arguments.values())[_MATMULS[name] :][:2]
+    if name in MATMULS:
+        left, right = list(arguments.values())[MATMULS[name] :][:2]
         flops, itemsize = 2 * left.numel() * right.shape[-1], left.itemsize
         if name == "_grouped_mm" and left.ndim > right.ndim:
             flops /= len(left)

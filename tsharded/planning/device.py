@@ -7,11 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tsharded._torch import is_plain
+from tsharded._torch import is_plain, running_backward
 from tsharded.nested import map_tensors
 from tsharded.planning import _torch
 from tsharded.planning.cards import Card
-from tsharded.planning.costs import HOST_BANDWIDTH, bytes_of, copy_seconds, moving, operator_seconds
+from tsharded.planning.costs import (
+    HOST_BANDWIDTH,
+    MATMULS,
+    bytes_of,
+    copy_seconds,
+    moving,
+    operator_seconds,
+)
+from tsharded.planning.reserve import workspace_bytes
 from tsharded.planning.tape import Allocation, Kind, Send, Tape, Work
 from tsharded.planning.templates import describe, make, signature
 from tsharded.planning.values import Values, tensors_in
@@ -55,6 +63,7 @@ class Device(_torch.DispatchMode):
         super().__init__()
         self.card, self.tape, self.values, self._results = card, Tape(), Values(), results
         self.stream = Stream.COMPUTE
+        self._workspace = Allocation(kind=Kind.SCRATCH)  # cuBLAS's, from the first matmul on.
 
     def allocation(self, tensor: torch.Tensor) -> Allocation:
         storage = tensor.untyped_storage()
@@ -131,6 +140,10 @@ class Device(_torch.DispatchMode):
             result = (_grouped_mm if func is _torch.GROUPED_MM else func)(*args, **kwargs)
         outputs = tensors_in(result)
         self._account(inputs, outputs)
+        if func.overloadpacket.__name__ in MATMULS:
+            self.tape.resize(self._workspace, workspace_bytes(self.card))
+        elif func is _aten.add.Tensor and _sums_gradients(inputs):
+            self.allocation(result).adds_to = self.allocation(inputs[0])
         if written := _torch.written_arguments(func):
             arguments = _torch.named_arguments(func, args, kwargs)
             outputs = tensors_in([arguments.get(name) for name in written])
@@ -166,6 +179,12 @@ class Device(_torch.DispatchMode):
                 allocation = self.allocation(output)
                 if logits and 0.8 < output.numel() / max(1, logits[0].numel()) < 1.25:
                     allocation.kind = Kind.LOGITS
+
+
+def _sums_gradients(terms: Sequence[torch.Tensor]) -> bool:
+    """Whether autograd could have added them in place, which it never does to meta tensors."""
+    in_backward = running_backward() is not None and not torch.is_grad_enabled()
+    return in_backward and len(terms) == 2 and terms[0].is_meta and not _torch.is_view(terms[0])
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

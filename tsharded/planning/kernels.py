@@ -9,6 +9,7 @@ import torch
 from tsharded.planning.costs import HOST_BANDWIDTH, HOST_SMALL_ADAMW
 from tsharded.planning.device import Device
 from tsharded.planning.tape import Kind, Work
+from tsharded_kernels import grad_norm
 from tsharded_kernels.fp8.matrix import MULTIPLE, Grain, Quantized
 from tsharded_kernels.fp8.pieces import Piece
 from tsharded_kernels.fp8.quantize import empty_quantized
@@ -88,6 +89,12 @@ class StandIns:
 
     def sum_squares(self, grads: Tensors, device: torch.device, trail: Any) -> torch.Tensor:
         self._move_all(grads)
+        if trail is not None and not self._device.is_on_host(grads[0]):
+            # The optimizer keeps a copy of these for good, which splits one of the heap's holes.
+            block = grad_norm.KERNEL.tiling_on(device).block
+            terms = sum(-(-t.numel() // block) * self._device.allocation(t).copies for t in grads)
+            sums = torch.empty(terms, dtype=torch.float32, device=device)
+            trail.append(grad_norm.Squares(grads, sums, block))
         return torch.empty((), dtype=torch.float64, device=device)
 
     def adamw(self, operands: Any, *_: Any) -> None:

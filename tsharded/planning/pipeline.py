@@ -16,7 +16,7 @@ class Pipeline(NamedTuple):
 
     def __call__(self, setup: Setup) -> Outcome:
         outcomes = self.first(setup, in_flight=setup.stages), self.last(setup)
-        fullest = max(outcomes, key=lambda outcome: sum(outcome.memory.values()))
+        fullest = max(outcomes, key=lambda outcome: outcome.needed_bytes)
         slowest = max(outcome.totals for outcome in outcomes)
         # Each stage idles for as many microbatches as there are other stages.
         seconds = slowest.seconds * (setup.parts + setup.stages - 1) / setup.parts

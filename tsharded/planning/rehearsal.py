@@ -1,4 +1,7 @@
-"""Runs two training steps through `shard` and `AdamW` as one rank, and measures the second."""
+"""Runs two training steps through `shard` and `AdamW` as one rank, and measures the second.
+
+Only the allocator's reserve takes both: the first leaves the optimizer's state in its holes.
+"""
 
 import random
 import warnings
@@ -29,6 +32,8 @@ from tsharded.planning.double import Double
 from tsharded.planning.kernels import StandIns
 from tsharded.planning.models import batch_for, head_of
 from tsharded.planning.peers import Peers
+from tsharded.planning.placement import reserved_bytes
+from tsharded.planning.reserve import CONTEXT, nccl_bytes
 from tsharded.planning.result import Units, list_units
 from tsharded.planning.runs import Run, find_runs
 from tsharded.planning.tape import Allocation, Kind, Tape, Totals
@@ -67,10 +72,23 @@ class Setup:
 
 class Outcome(NamedTuple):
     memory: dict[Kind, int]  # At the peak.
+    reserve: dict[str, int]  # What the GPU spends beside that.
     host_bytes: int
     totals: Totals
     units: list[Units]
     notes: list[str]
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.memory.values())
+
+    @property
+    def reserve_bytes(self) -> int:
+        return sum(self.reserve.values())
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.peak_bytes + self.reserve_bytes
 
 
 class Rehearsal:
@@ -132,11 +150,12 @@ class Rehearsal:
             with device, AsOnCuda(self.card):
                 # The first step makes the optimizer's state, and teaches the schedule its order.
                 _train(model, batch, setup, tape, 1, 1)
+                for marks in double.marks:
+                    marks.extend()
+                _label(device, double, optimizer, setup.options["offload"])
                 optimizer.step()
                 optimizer.zero_grad()
-                for marks in double.marks:
-                    marks.forget()
-                tape.restart()
+                tape.start_measuring()
                 count = min(setup.parts, in_flight + 1)  # The rest are like the one between laps.
                 laps = _train(model, batch, setup, tape, min(in_flight, count), count)
                 for marks in double.marks:
@@ -151,7 +170,17 @@ class Rehearsal:
         (runtime,) = runtimes_in(model, "plan")
         copies = {path: double.copies.get(module, 1) for path, module in model.named_modules()}
         on_host, listed = memory.pop(Kind.HOST), list_units(runtime.units, copies)
-        return Outcome(memory, on_host, totals, listed, _notes(device, double))
+        reserve = {
+            "allocator": max(0, reserved_bytes(tape) - sum(memory.values())),
+            "NCCL": nccl_bytes(
+                self.card,
+                shards=peers.world,
+                others=(setup.replicas, setup.tensor, setup.stages),
+                all_to_all=any(units.transport != "packed" for units in listed),
+            ),
+            "CUDA context": CONTEXT,
+        }
+        return Outcome(memory, reserve, on_host, totals, listed, _notes(device, double))
 
     def _batch(self, setup: Setup, device: Device) -> Any:
         if self._inputs is None:

@@ -26,6 +26,7 @@ class Alternative:
     changes: dict[str, Any]  # Keywords of `plan`, but "master" is a field of `Precision`.
     peak_bytes: int
     step_seconds: float
+    reserve_bytes: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Plan:
     units: list[Units]
     memory: dict[str, int]  # Bytes by kind, at the moment of the peak.
     peak_bytes: int
+    reserve: dict[str, int]  # Bytes beside the peak, by who holds them.
     reserve_bytes: int
     capacity_bytes: int
     fits: bool
@@ -76,7 +78,9 @@ def describe(plan: Plan, spell: Callable[[Mapping[str, Any]], str]) -> str:
             for u in plan.units
         ),
     )
-    sizes = plan.memory | {"peak": plan.peak_bytes, "reserve": plan.reserve_bytes}
+    sizes = plan.memory | {"peak": plan.peak_bytes}
+    sizes |= {f"reserve: {holder}": size for holder, size in plan.reserve.items()}
+    sizes["the run needs"] = plan.peak_bytes + plan.reserve_bytes
     lines += _table(
         ("Memory of one GPU", "Counted"),
         *((name, _size(size)) for name, size in sizes.items()),
@@ -98,9 +102,13 @@ def describe(plan: Plan, spell: Callable[[Mapping[str, Any]], str]) -> str:
         lines += ["", f"It does not fit, by {_size(-spare)}."]
     if plan.alternatives:
         lines += _table(
-            ("These fit, the cheapest first", "Peak", "Step"),
+            ("These fit, the cheapest first", "Needs", "Step"),
             *(
-                (spell(each.changes), _size(each.peak_bytes), _time(each.step_seconds))
+                (
+                    spell(each.changes),
+                    _size(each.peak_bytes + each.reserve_bytes),
+                    _time(each.step_seconds),
+                )
                 for each in plan.alternatives
             ),
         )

@@ -160,14 +160,11 @@ class Marks:
                     raise Irregular
                 if _effect(entries[ends[0] : ends[1]]) != _effect(entries[ends[1] : ends[2]]):
                     raise Irregular
-                self._tape.repeat(ends[1], ends[2], self._run.times)
-        self.forget()
-
-    def forget(self) -> None:
+                self._tape.repeat(ends[0], ends[1], ends[2], self._run.times)
         self._places = {False: [], True: []}
         self._gaps.clear()
 
 
-def _effect(entries: Sequence[Any]) -> tuple[int, list[Any]]:
-    growth = sum(entry.by for entry in entries if type(entry) is Grow)
+def _effect(entries: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    growth = sorted(entry.by for entry in entries if type(entry) is Grow)
     return growth, [entry for entry in entries if type(entry) in (Work, Send)]

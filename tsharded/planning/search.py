@@ -5,27 +5,16 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from tsharded.planning.cards import GIB, Card
 from tsharded.planning.costs import NODE
 from tsharded.planning.pipeline import Pipeline
 from tsharded.planning.rehearsal import Outcome, Rehearsal, Setup
 from tsharded.planning.result import Alternative
 from tsharded.planning.tape import Kind
 
-# For the CUDA context and NCCL, and for fragmentation and the libraries' workspaces.
-RESERVE, RESERVE_SHARE = 2 * GIB, 0.02
 MOST_GPUS = 1 << 14
 SHOWN = 4  # On the same GPUs.
 
 Changes = dict[str, Any]
-
-
-def reserve_for(peak: int) -> int:
-    return RESERVE + int(RESERVE_SHARE * peak)
-
-
-def fits(peak: int, card: Card) -> bool:
-    return peak + reserve_for(peak) <= card.memory * GIB
 
 
 class Search:
@@ -59,10 +48,13 @@ class Search:
         lean = [] if any("offload" not in each for each in found) else [_merged(on_gpus) | smallest]
         for changes in ({}, *lean):
             found += [more for more in self._more_gpus(changes) if more not in found]
-        return [
-            Alternative(changes, self._peak(changes), self._outcome(changes).totals.seconds)
-            for changes in sorted(found, key=self._cost)
-        ]
+        return [self._alternative(changes) for changes in sorted(found, key=self._cost)]
+
+    def _alternative(self, changes: Changes) -> Alternative:
+        outcome = self._outcome(changes)
+        return Alternative(
+            changes, outcome.peak_bytes, outcome.totals.seconds, outcome.reserve_bytes
+        )
 
     def _savers(self) -> list[Changes]:
         setup = self._setup
@@ -83,9 +75,9 @@ class Search:
     def _largest_parts(self, changes: Changes) -> Changes:
         """Parts of one row fit. Memory grows about in line with the rows, which gives a guess."""
         rows, card = self._setup.rows, self._rehearse.card
-        now, low = -(-rows // self._setup.parts), self._peak(changes | {"accumulate": rows})
-        slope = (self._peak(changes) - low) / (now - 1)
-        size = next(n for n in range(now - 1, 0, -1) if fits(int(low + slope * (n - 1)), card))
+        now, low = -(-rows // self._setup.parts), self._needs(changes | {"accumulate": rows})
+        slope = (self._needs(changes) - low) / (now - 1)
+        size = next(n for n in range(now - 1, 0, -1) if card.holds(low + slope * (n - 1)))
         while not self._fits(split := changes | {"accumulate": -(-rows // size)}):
             size //= 2
         return split
@@ -97,7 +89,7 @@ class Search:
         while (world := layout << (world // layout).bit_length()) <= MOST_GPUS:
             memory, then = self._outcome(last).memory, self._changed(last)
             state = (memory[Kind.SHARDS] + memory[Kind.OPTIMIZER]) * then.world_size // world
-            if not fits(state, card):  # It has no chance, so it is not worth a rehearsal.
+            if not card.holds(state):  # It has no chance, so it is not worth a rehearsal.
                 continue
             before, last = self._peak(last), self._spread(changes, world)
             if self._fits(last):
@@ -106,7 +98,7 @@ class Search:
             # Once the rows and the transport stay the same, only the shards shrink any further.
             settled = then.world_size > NODE and (then.rows == 1 or not self._splits)
             shards = (before - self._peak(last)) * then.world_size // (world - then.world_size)
-            if settled and not fits(self._peak(last) - shards, card):
+            if settled and not card.holds(self._needs(last) - shards):
                 return
 
     def _spread(self, changes: Changes, world: int) -> Changes:
@@ -123,10 +115,13 @@ class Search:
         return self._changed(changes).world_size, self._outcome(changes).totals.seconds
 
     def _fits(self, changes: Changes) -> bool:
-        return fits(self._peak(changes), self._rehearse.card)
+        return self._rehearse.card.holds(self._needs(changes))
+
+    def _needs(self, changes: Changes) -> int:
+        return self._outcome(changes).needed_bytes
 
     def _peak(self, changes: Changes) -> int:
-        return sum(self._outcome(changes).memory.values())
+        return self._outcome(changes).peak_bytes
 
     def _outcome(self, changes: Changes) -> Outcome:
         if (key := frozenset(changes.items())) not in self._outcomes:

@@ -20,6 +20,7 @@ class Kind(StrEnum):
     ACTIVATIONS = "activations"
     LOGITS = "logits"
     HOST = "host"  # Whatever is offloaded.
+    SCRATCH = "scratch"  # What a library keeps for itself. It counts as the allocator's reserve.
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +30,8 @@ class Allocation:
     size: int = 0
     kind: Kind = Kind.ACTIVATIONS
     copies: int = 1  # With those of the skipped blocks that its own block stands for.
+    # For a sum of gradients: the first term, whose memory it takes if nothing else uses that.
+    adds_to: "Allocation | None" = None
 
 
 class Grow(NamedTuple):
@@ -62,6 +65,15 @@ class Wait(NamedTuple):
 Entry = Grow | Work | Send | Mark | Wait
 
 
+class Repeat(NamedTuple):
+    """The entries from `start` to `end` are gone through `times` more."""
+
+    model: int  # From here to `start`, the blocks before did the same.
+    start: int
+    end: int
+    times: int
+
+
 class Totals(NamedTuple):
     seconds: float
     waiting: float  # For what is being sent, with nothing to compute.
@@ -71,21 +83,26 @@ class Totals(NamedTuple):
 
 class Tape:
     def __init__(self) -> None:
-        self.live: set[Allocation] = set()
-        self._marks: defaultdict[Hashable, int] = defaultdict(int)
-        self.restart()
-
-    def restart(self) -> None:
-        """Forget all but the memory that is held now."""
         self.entries: list[Entry] = []
-        self._held = [(allocation, allocation.size) for allocation in self.live]
-        self._repeats: list[tuple[int, int, int]] = []
+        self.repeats: list[Repeat] = []
+        self._live: set[Allocation] = set()
+        self._marks: defaultdict[Hashable, int] = defaultdict(int)
+        self.start_measuring()
+
+    def start_measuring(self) -> None:
+        """`replay` begins here, with the memory that is held now."""
+        self._start = len(self.entries)
+        self._held = [(allocation, allocation.size) for allocation in self._live]
 
     def resize(self, allocation: Allocation, size: int) -> None:
-        if size != allocation.size:
-            self.entries.append(Grow(allocation, size - allocation.size))
-            allocation.size = size
-            (self.live.add if size else self.live.discard)(allocation)
+        """As torch does, it allocates the new size before it frees the old."""
+        if size == allocation.size:
+            return
+        for change in (size, -allocation.size):
+            if change:
+                self.entries.append(Grow(allocation, change))
+        allocation.size = size
+        (self._live.add if size else self._live.discard)(allocation)
 
     def mark(self, stream: Hashable) -> tuple[Hashable, int]:
         self.entries.append(Mark(stream))
@@ -96,9 +113,8 @@ class Tape:
         source, number = event
         self.entries.append(Wait(stream, source, self._marks[source] - number))
 
-    def repeat(self, start: int, end: int, times: int) -> None:
-        """Have a replay go through those entries so many more times."""
-        self._repeats.append((end, start, times))
+    def repeat(self, model: int, start: int, end: int, times: int) -> None:
+        self.repeats.append(Repeat(model, start, end, times))
 
     def replay(self, laps: list[int]) -> tuple[dict[Kind, int], list[Totals]]:
         """The memory at the GPU's peak, and the totals up to each of the positions in `laps`.
@@ -110,29 +126,31 @@ class Tape:
             memory[allocation.kind] += size * allocation.copies
         clocks, totals = _Clocks(), []
         on_host = most_on_host = memory.pop(Kind.HOST)
+        del memory[Kind.SCRATCH]
         held = peak = sum(memory.values())
         at_peak = dict(memory)
-        for start, end in zip([0, *laps], laps, strict=False):
-            for entry in self._between(start, end):
+        for start, end in zip([self._start, *laps], laps, strict=False):
+            for entry in map(self.entries.__getitem__, self.positions(start, end)):
                 if not isinstance(entry, Grow):
                     clocks.advance(entry)
                 elif entry.allocation.kind is Kind.HOST:
                     most_on_host = max(most_on_host, on_host := on_host + entry.by)
-                else:
+                elif entry.allocation.kind is not Kind.SCRATCH:
                     memory[entry.allocation.kind] += entry.by
                     if (held := held + entry.by) > peak:
                         peak, at_peak = held, dict(memory)
             totals.append(clocks.totals())
         return at_peak | {Kind.HOST: most_on_host}, totals
 
-    def _between(self, start: int, end: int) -> Iterator[Entry]:
-        for last, first, times in sorted(self._repeats):
-            if start < last <= end:
-                yield from self.entries[start:last]
-                for _ in range(times):
-                    yield from self.entries[first:last]
-                start = last
-        yield from self.entries[start:end]
+    def positions(self, start: int, end: int) -> Iterator[int]:
+        """Those of the entries between the two, with all repetitions."""
+        for repeat in sorted(self.repeats):
+            if start < repeat.end <= end:
+                yield from range(start, repeat.end)
+                for _ in range(repeat.times):
+                    yield from range(repeat.start, repeat.end)
+                start = repeat.end
+        yield from range(start, end)
 
 
 class _Clocks:

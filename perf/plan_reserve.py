@@ -1,0 +1,121 @@
+"""Puts `tsharded.plan`'s reserved memory beside that of torch's real allocator, on the simulator.
+
+    FAKE_DRY=1 tests/cuda_sim/run python -m perf.plan_reserve
+
+Each run is the first of eight ranks, at full size and with every layer. No values are computed.
+"""
+
+import argparse
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+
+import tsharded
+from perf.llamas import llama
+from perf.report import Row, add_out, print_table, save
+from tsharded import Precision
+from tsharded.ranks import Ranks
+
+WORLD = 8
+TOKENS = 4096
+GIB = 1 << 30
+
+SMALL: dict[str, Any] = {"precision": Precision(master="bf16"), "state": "8bit", "recompute": True}
+# The keywords of `plan`, by the run's name. That starts with the model's size.
+RUNS: dict[str, dict[str, Any]] = {
+    "70B": SMALL,
+    "70B, fp8": SMALL | {"precision": Precision(master="bf16", fp8="tensorwise")},
+    "70B, packed": SMALL | {"transport": "packed"},
+    "70B, 2,048 tokens": SMALL | {"seq_len": 2048},
+    "8B": {},
+    "8B, fp8": {"precision": "fp8"},
+    "8B, rowwise fp8": {"precision": "fp8-rowwise"},
+    "8B, packed": {"transport": "packed"},
+    "8B, no reshard": {"reshard": False},
+    "8B, recompute": {"recompute": True},
+    "8B, recompute, 8,192 tokens": {"recompute": True, "seq_len": 8192},
+    "8B, recompute, two parts": {"recompute": True, "accumulate": 2},
+    "8B, recompute, small optimizer": SMALL,
+}
+
+
+@contextmanager
+def first_of_eight() -> Iterator[None]:
+    """A real `ProcessGroupNCCL`, whose other ranks do not exist."""
+    with ExitStack() as stack:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=WORLD)
+        stack.callback(dist.destroy_process_group)
+        stack.enter_context(mock.patch.object(Ranks, "alone", True))
+        # transformers reads from the GPU whether rows are packed, and a dry run has no answer.
+        packing = "transformers.masking_utils.find_packed_sequence_indices"
+        stack.enter_context(mock.patch(packing, return_value=None))
+        yield
+
+
+def simulated(
+    config: Any,
+    steps: int,
+    seq_len: int,
+    state: str = "fp32",
+    accumulate: int = 1,
+    **options: Any,
+) -> tuple[int, int]:
+    """The most bytes that a run allocates, and the most that the allocator reserves for it."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).train()
+    tsharded.shard(model, **options).to_empty(device="cuda")
+    optimizer = tsharded.AdamW(model.parameters(), state=state, max_grad_norm=1.0)
+    batch = torch.zeros((1, seq_len), dtype=torch.int64, device="cuda")
+    for _ in range(steps):
+        for _ in range(accumulate):
+            model(input_ids=batch, labels=batch, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+def compare(name: str, steps: int) -> Row:
+    config = llama(name.partition(",")[0])
+    options = {"seq_len": TOKENS} | RUNS[name]
+    allocated, reserved = simulated(config, steps, **options)
+    rows = WORLD * options.get("accumulate", 1)
+    plan = tsharded.plan(config, world_size=WORLD, batch_size=rows, **options)
+    planned = plan.peak_bytes + plan.reserve["allocator"]
+    outside = plan.reserve_bytes - plan.reserve["allocator"]
+    return {
+        "run": name,
+        "simulated allocated GiB": allocated / GIB,
+        "simulated reserved GiB": reserved / GIB,
+        "planned reserved GiB": planned / GIB,
+        "% error": round(100 * (planned / reserved - 1), 1),
+        "with NCCL and the context, GiB": (reserved + outside) / GIB,
+    }
+
+
+def main() -> None:
+    parser = add_out(argparse.ArgumentParser(description=__doc__))
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), metavar="NAME")
+    parser.add_argument("--steps", type=int, default=4)
+    options = parser.parse_args()
+    if not (os.environ.get("FAKE_GPU") and os.environ.get("FAKE_DRY")):
+        parser.error("start it with `FAKE_DRY=1 tests/cuda_sim/run python -m perf.plan_reserve`.")
+    with first_of_eight():
+        rows = [compare(name, options.steps) for name in options.runs]
+    print_table(rows)
+    about = {"method": "simulated", "ranks": WORLD, "steps": options.steps}
+    save("plan-reserve", torch.device("cuda"), options.out, **about, rows=rows)
+
+
+if __name__ == "__main__":
+    main()

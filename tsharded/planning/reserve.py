@@ -1,0 +1,51 @@
+"""What a GPU spends beside its tensors. docs/plan.md gives the sources."""
+
+from typing import NamedTuple
+
+from tsharded.planning.cards import GIB, Card
+from tsharded.planning.costs import NODE
+from tsharded.planning.heap import MIB
+
+CONTEXT = GIB  # With the code of the kernels that a run loads.
+
+# NCCL's buffers for one channel to one peer: 10 MiB to receive, and 2 MiB to send.
+CONNECTION = 12 * MIB
+COLLECTIVE_CONNECTIONS = 4  # On each channel: one in the ring, and up to three in the tree.
+SWITCH_BUFFERS = 256 * MIB  # For sums in an NVSwitch, from compute capability 9 on.
+FASTEST_PCIE = 64  # GB/s. A faster link is NVLink.
+
+
+class Channels(NamedTuple):
+    collective: int
+    to_each_peer: int
+
+
+OVER_NVLINK = Channels(collective=24, to_each_peer=32)
+OVER_PCIE = Channels(collective=4, to_each_peer=2)
+
+
+def workspace_bytes(card: Card) -> int:
+    """What torch sets aside for cuBLAS, through the caching allocator."""
+    return 32 * MIB if card.capability >= 9 else 8 * MIB
+
+
+def nccl_bytes(card: Card, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
+    """If NCCL connects every channel that it may, as it does with its own defaults.
+
+    Args:
+        shards: The number of ranks that a weight is sharded over.
+        others: The sizes of the mesh's other dimensions.
+        all_to_all: Whether any gradient goes direct.
+    """
+    has_nvlink = card.link > FASTEST_PCIE
+    channels = OVER_NVLINK if has_nvlink else OVER_PCIE
+    communicators = sum(size > 1 for size in (shards, *others))
+    if communicators > 1:
+        communicators += 1  # That of all ranks.
+    # Within a node the tree is a chain, so a rank has one neighbour less.
+    on_one_node = shards <= NODE and communicators == 1
+    each = channels.collective * (COLLECTIVE_CONNECTIONS - on_one_node) * CONNECTION
+    if has_nvlink and card.capability >= 9:
+        each += SWITCH_BUFFERS
+    peers = min(shards, NODE) - 1 if all_to_all else 0
+    return communicators * each + peers * channels.to_each_peer * CONNECTION
