@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> bool:
         Batch(list(group), ["-m", "perf.kernels"], patience(90))
         for group in (cases(SIZES[:1]), cases(SIZES[1:]), twins)
     )
-    stage = Stage("kernels", options)
+    stage = Stage("kernels", options, sweep.settings())
     stage.plan(name for batch in (first, *others) for name in batch.names)
     swept = sweep.planned(options) if options.sweep else None
     stage.run([first])

@@ -64,7 +64,7 @@ class Stage:
         self._header = describe(DEVICE) | {"settings": settings or {}}
         if options.resume:
             self._resume(path_of(name, DEVICE, options.resume))
-        self._failed_before = {row["job"] for row in self.failures()}
+        self._tried_before = set(self.rows)
 
     def _resume(self, path: Path) -> None:
         if not path.exists():
@@ -98,13 +98,13 @@ class Stage:
         self._planned = [name for name in self._planned if not is_stale(name)]
 
     def run(self, batches: list[Batch], lanes: int = 1) -> None:
-        """What failed in the resumed run goes last, or one hang could use up every run's time."""
+        """What the resumed run tried goes last, or one hang could use up every run's time."""
         self.plan(name for batch in batches for name in batch.names)
         missing, again = [], []
         for batch in batches:
             names = self.to_do(batch.names)
-            missing.append(replace(batch, names=[n for n in names if n not in self._failed_before]))
-            again.append(replace(batch, names=[n for n in names if n in self._failed_before]))
+            missing.append(replace(batch, names=[n for n in names if n not in self._tried_before]))
+            again.append(replace(batch, names=[n for n in names if n in self._tried_before]))
         runner.run(missing + again, self.add, self.deadline, lanes)
 
     def add(self, row: dict[str, Any]) -> None:

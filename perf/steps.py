@@ -95,6 +95,8 @@ def process_group(ranks: str, first_job: str) -> Iterator[None]:
 
 def do(job: str, options: argparse.Namespace) -> dict[str, Any]:
     torch.compiler.reset()
+    # Otherwise a model that recompiles for each block would run eagerly, under the wrong name.
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
     gc.collect()
     runtime = job.removesuffix(PROFILE)
     entry = ENTRIES[runtime]

@@ -97,8 +97,13 @@ def do(name: str, compile_only: bool = False) -> dict[str, Any]:
     return row
 
 
+def settings() -> dict[str, Any]:
+    """Times of other defaults must not be mixed in by a resumed run."""
+    return {"tilings": json.loads(TILINGS.read_text("utf-8"))}
+
+
 def planned(options: argparse.Namespace) -> Stage:
-    stage = Stage("sweep", options)
+    stage = Stage("sweep", options, settings())
     stage.plan(trials())
     return stage
 
