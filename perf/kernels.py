@@ -56,7 +56,8 @@ def table(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def run(options: argparse.Namespace) -> bool:
     """The main size, the sweep, the other sizes, and last the twins, which compile slowly."""
-    twins = {} if options.no_compile else cases(SIZES[:1], twin=True)
+    # The twins of the copies take longest to compile, so the order is reversed.
+    twins = [] if options.no_compile else list(reversed(cases(SIZES[:1], twin=True)))
     first, *others = (
         Batch(list(group), ["-m", "perf.kernels"], patience(90))
         for group in (cases(SIZES[:1]), cases(SIZES[1:]), twins)

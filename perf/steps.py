@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib.metadata
+import io
 import math
 import os
 import statistics
@@ -212,8 +213,9 @@ def show(stage: Stage) -> None:
 
 
 def run(options: argparse.Namespace, scratch: Path) -> bool:
-    if int(os.environ.get("RANK", 0)) > 0:
+    if int(os.environ.get("RANK", 0)) > 0:  # Under the user's own torchrun, rank 0 reports.
         options.out = scratch
+        sys.stdout = io.StringIO()
     settings = {name: getattr(options, name) for name in ("ranks", *SIZES)}
     stage = Stage(f"steps-{options.ranks}", options, settings, always=[BASELINE])
     stage.run(batches(stage, options, scratch))
@@ -244,6 +246,8 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if options.ranks != "fake" and not (options.ranks.isdigit() and int(options.ranks) > 0):
         parser.error(f'--ranks takes a number above 0 or "fake", not {options.ranks!r}')
+    if options.ranks != "fake" and "RANK" not in os.environ and 0 < gpus < int(options.ranks):
+        parser.error(f'--ranks {options.ranks} needs as many GPUs, not {gpus}. Try "fake".')
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     return options

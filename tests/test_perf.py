@@ -32,7 +32,7 @@ def rows_of(folder, name, *arguments):
 def test_the_kernel_benchmark_covers_every_job(tmp_path):
     rows = rows_of(tmp_path, "kernels", "-m", "perf", "kernels")
     assert [row["kernel"] for row in rows if row.get("us", 0) > 0] == [*JOBS, *FP8_JOBS]
-    assert [row["kernel"] for row in rows if "compiled twin us" in row] == [*JOBS, *FP8_JOBS]
+    assert {row["kernel"] for row in rows if "compiled twin us" in row} == {*JOBS, *FP8_JOBS}
 
 
 def test_a_kernel_whose_result_is_not_atens_fails_and_is_still_timed():
