@@ -4,8 +4,9 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 
-from tsharded import meshes
+from tsharded import _nccl_group, meshes
 from tsharded.nccl import VARIABLE
 
 pytestmark = pytest.mark.cpu
@@ -39,3 +40,9 @@ def test_channels_are_bounded_unless_the_user_has_chosen(variables, line, expect
     ):
         meshes._start_group("nccl")
     assert started.value.args == (expected,)
+
+
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="torch has no NCCL")
+def test_the_calls_that_open_and_close_a_group_are_found_in_torchs_nccl():
+    start, end = _nccl_group._group_calls()
+    assert (start(), end()) == (0, 0)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch._C._distributed_c10d import (
     AllgatherOptions,
     AllToAllOptions,
     ReduceScatterOptions,
-    _ProcessGroupWrapper,
 )
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor
@@ -25,6 +24,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from tsharded import _nccl_group
 
 # Collectives: torch 2.13 renamed them. The group's own methods skip the wrappers' checks.
 
@@ -43,14 +44,16 @@ def reduce_scatter(
 def all_gather_each(
     wholes: list[torch.Tensor], parts: list[torch.Tensor], group: Any, async_op: bool
 ) -> list[Any]:
-    """Several all-gathers and their handles. One NCCL kernel, but in torch 2.16 one each."""
+    """Several all-gathers, as one NCCL kernel, and their handles."""
+    backend = group._get_backend(wholes[0].device)
     # gloo's grouped gather would copy everything into one buffer and out again.
-    if len(wholes) == 1 or not _takes_several(group._get_backend(wholes[0].device)):
+    if len(wholes) == 1 or not _nccl_group.takes_several(backend):
         pairs = zip(wholes, parts, strict=True)
         return [all_gather(whole, part, group=group, async_op=async_op) for whole, part in pairs]
     options = _options(AllgatherOptions, async_op)
     grouped = getattr(group, "all_gather_single_coalesced", None)
-    work = (grouped or group.allgather_into_tensor_coalesced)(wholes, parts, options)
+    with nullcontext() if async_op else _nccl_group.one_launch_on_new_backend(backend):
+        work = (grouped or group.allgather_into_tensor_coalesced)(wholes, parts, options)
     return _finished([work], async_op)
 
 
@@ -62,27 +65,6 @@ def all_to_all_each(
     exchange = getattr(group, "all_to_all_single", None) or group.alltoall_base
     pairs = zip(outputs, inputs, strict=True)
     return _finished([exchange(out, tensor, [], [], options) for out, tensor in pairs], async_op)
-
-
-@contextmanager
-def one_launch(group: Any, device: torch.device) -> Iterator[None]:
-    """Make the collectives inside one NCCL group. They must have `async_op=False`.
-
-    NCCL puts a group's collectives and the sends and receives of its all-to-alls in one kernel.
-    It starts as the block ends, on the current stream, and torch holds none of its tensors. The
-    backend of torch 2.16 accepts the block, but still launches each collective on its own.
-    """
-    backend = group._get_backend(device)
-    if not (_takes_several(backend) and getattr(backend, "supports_coalescing", False)):
-        yield
-        return
-    group._start_coalescing(device)
-    try:
-        yield
-    finally:
-        # A group that an error left open would swallow every later collective of this thread.
-        handle = group._end_coalescing(device)
-    _finished([handle], async_op=False)
 
 
 @cache
@@ -99,15 +81,6 @@ def _finished(handles: list[Any], async_op: bool) -> list[Any]:
             if handle is not None:
                 handle.wait()
     return handles
-
-
-def _takes_several(backend: Any) -> bool:
-    """Whether a backend should be given several collectives at once.
-
-    TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it in one that compares each collective across the ranks.
-    That refuses a group in torch 2.11, and hides gloo in any version.
-    """
-    return not isinstance(backend, dist.ProcessGroupGloo | _ProcessGroupWrapper)
 
 
 # DTensor, without the cost of its dispatch. `DTensor.from_local` may also move the tensor.

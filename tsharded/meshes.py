@@ -120,9 +120,15 @@ def _start_group(backend: str) -> None:
     # Unless it is told, torch 2.16 binds NCCL to the GPU of the local rank, or else of the rank.
     told = backend == "nccl" and "LOCAL_RANK" not in os.environ
     gpu = torch.device("cuda", torch.cuda.current_device()) if told else None
-    if gpu is not None and gpu.index == 0 and os.environ.get("WORLD_SIZE", "1") == "1":
-        gpu = None  # Naming it creates a communicator at once, which one rank never uses.
-    start = partial(dist.init_process_group, backend, device_id=gpu)
+    options = None
+    if backend == "nccl" and os.environ.get("WORLD_SIZE", "1") == "1":
+        # One rank never uses a communicator. torch creates one at once if it is told the GPU, and
+        # from 2.16 on unless it is told not to.
+        gpu = gpu if gpu is not None and gpu.index else None
+        options = dist.ProcessGroupNCCL.Options()
+        if hasattr(options, "lazy_init"):
+            options.lazy_init = True
+    start = partial(dist.init_process_group, backend, device_id=gpu, pg_options=options)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store, rank, world = next(dist.rendezvous("env://"))
         store = fresh_part(store, rank, world)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
+from tsharded import _nccl_group, _torch
 from tsharded.inbox import Inbox
 from tsharded.layout import pack
 from tsharded.param import Param, as_real
@@ -102,7 +102,7 @@ class Reduction:
     def reduce(self, async_op: bool) -> list[Any]:
         ranks = self._plan.ranks
         # Only gloo's collectives are asynchronous here, and it has no groups.
-        with nullcontext() if async_op else _torch.one_launch(ranks.group, ranks.device):
+        with nullcontext() if async_op else _nccl_group.one_launch(ranks.group, ranks.device):
             return self._start_collectives(async_op)
 
     def _start_collectives(self, async_op: bool) -> list[Any]:
