@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: train test sim fuzz lint gpu bench
+.PHONY: train test test-all sim fuzz lint gpu bench
 
 # On a CPU a step takes seconds, so the run is shorter there.
 train: $(INSTALLED)
@@ -14,6 +14,9 @@ train: $(INSTALLED)
 		--lr 1e-4 --steps $$((gpus ? 100 : 32)) --batch-size $$((gpus ? 8 * gpus : 2)) $(ARGS)
 
 test: $(INSTALLED)
+	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+
+test-all: $(INSTALLED)
 	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Two devices, so that larger groups share them as they do on a machine with one GPU.
