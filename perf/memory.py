@@ -1,7 +1,7 @@
 """Counts the bytes of live tensors, on any device."""
 
 import weakref
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import torch
@@ -21,7 +21,7 @@ class Live(Watcher):
         self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.peak = 0
 
-    def __enter__(self) -> "Live":
+    def __enter__(self) -> Self:
         resize = torch.UntypedStorage.resize_
 
         def followed(storage: torch.UntypedStorage, size: int) -> Any:

@@ -87,7 +87,7 @@ def simulated(
 
 def compare(name: str, steps: int) -> Row:
     config = llama(name.partition(",")[0])
-    options = {"seq_len": TOKENS} | RUNS[name]
+    options: dict[str, Any] = {"seq_len": TOKENS, **RUNS[name]}
     allocated, reserved = simulated(config, steps, **options)
     rows = WORLD * options.get("accumulate", 1)
     plan = tsharded.plan(config, world_size=WORLD, batch_size=rows, **options)

@@ -47,7 +47,7 @@ def test_the_model_of_the_heap_reserves_what_the_allocator_does():
         (mock.patch.dict(os.environ, PYTORCH_ALLOC_CONF="expandable_segments:False"), "", False),
         (mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:512"), "", False),
         (mock.patch("ctypes.CDLL", side_effect=OSError), "", False),
-        (mock.patch("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2"), "", False),
+        (mock.patch("platform.release", return_value="6.6-microsoft-standard-WSL2"), "", False),
     ],
     ids=["default", "set in Python", "variable", "older variable", "no NVML", "WSL"],
 )
