@@ -166,6 +166,9 @@ CUresult cuDeviceGetCount(int *count) { return answer<CUresult>(count, device_co
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return answer<CUresult>(device, ordinal); }
 CUresult cuCtxGetDevice(CUdevice *device) { return answer<CUresult>(device, current_device); }
 
+// NVIDIA's libraries ask for the driver's private interfaces. NVRTC does without, and the rest fail.
+CUresult cuGetExportTable(const void **, const CUuuid *) { return CUDA_ERROR_NOT_FOUND; }
+
 CUresult cuCtxGetCurrent(CUcontext *context) {
   return answer<CUresult>(context, CUcontext(Address(current_device + 1)));
 }

@@ -15,6 +15,11 @@ namespace sim {
 // this many behind it has finished, whatever else is known.
 constexpr uint64_t QUEUE_DEPTH = 1024;
 
+// A host that asks this often with nothing issued in between is taken to be waiting in a loop.
+// torch's own bookkeeping asks once for each tensor of a group, or each pinned allocation.
+constexpr int POLLS_OF_A_LOOP = 100;
+constexpr double PATIENCE_MS = 200;  // So is one that goes on asking for this long.
+
 constexpr size_t UNUSED = SIZE_MAX;
 
 struct Stream {
@@ -29,6 +34,8 @@ struct Event {
   double milliseconds = 0;
   uint64_t recorded_at = 0;        // The value of `issued` then.
   uint64_t polled_at = UINT64_MAX;  // The same, when the host last asked and was told "not yet".
+  int polls = 0;                    // How often it has asked since `issued` last moved.
+  double first_poll = 0;            // When it first did, in milliseconds.
 };
 
 static Stream default_streams[MAX_DEVICES];
@@ -36,6 +43,11 @@ static std::vector<Stream *> used_streams;
 static Clock host_clock;
 static uint64_t issued = 0;  // Operations on all streams.
 static thread_local bool thread_has_issued = false;
+
+static double milliseconds_now() {
+  auto now = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double, std::milli>(now).count();
+}
 
 static uint64_t reading(const Clock &clock, size_t stream) {
   return stream < clock.size() ? clock[stream] : 0;
@@ -122,16 +134,20 @@ static bool on_watchdog_thread() {
 }
 
 // The device is as slow as it can be, since "finished" orders all later work and would hide races.
-// It catches up only when the host asks twice with nothing issued in between, as a loop does.
+// It catches up only for a host that keeps asking and issues nothing, or does so for a while.
 static cudaError_t poll(Event &event) {
   // torch's watchdog asks ten times a second, and the program never hears the answer.
   if (on_watchdog_thread() || host_knows(event.clock)) return cudaSuccess;
-  if (event.polled_at == issued || issued - event.recorded_at >= QUEUE_DEPTH) {
-    host_learns(event.clock);
-    return cudaSuccess;
+  if (event.polled_at != issued) {
+    event.polled_at = issued;
+    event.polls = 0;
+    event.first_poll = milliseconds_now();
   }
-  event.polled_at = issued;
-  return cudaErrorNotReady;
+  bool is_waiting =
+      ++event.polls >= POLLS_OF_A_LOOP || milliseconds_now() - event.first_poll > PATIENCE_MS;
+  if (!is_waiting && issued - event.recorded_at < QUEUE_DEPTH) return cudaErrorNotReady;
+  host_learns(event.clock);
+  return cudaSuccess;
 }
 
 }  // namespace sim
@@ -207,9 +223,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   Locked locked;
   counts[EVENT]++;
-  std::chrono::duration<double, std::milli> now =
-      std::chrono::steady_clock::now().time_since_epoch();
-  *reinterpret_cast<Event *>(event) = Event{stream_of(handle).clock, now.count(), issued};
+  *reinterpret_cast<Event *>(event) = Event{stream_of(handle).clock, milliseconds_now(), issued};
   return cudaSuccess;
 }
 
