@@ -35,6 +35,16 @@ def inside_wrapper(module: Any) -> Any:
     return module
 
 
+def compile_like(module: nn.Module, wrapper: Any) -> None:
+    """`module.compile()`, with the options of a `wrapper` that torch.compile has made.
+
+    Nothing happens if that is no such wrapper, or if `module` is compiled already.
+    """
+    is_compiled = isinstance(module, OptimizedModule) or compiled_call(module)
+    if isinstance(wrapper, OptimizedModule) and not is_compiled:
+        setattr(module, COMPILED_CALL, wrapper.dynamo_ctx(module._call_impl))
+
+
 def skip(function: F) -> F:
     """Dynamo compiles what `function` calls, but no frame of its own. It may still trace it."""
     return _skip(function, _frames._FrameAction.DEFAULT)

@@ -235,6 +235,11 @@ _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS
 _own_hooks = operator.attrgetter(*_HOOKS)
 
 
+def share_children(copy: nn.Module, original: nn.Module) -> None:
+    """From now on, a child that either is given is the other's too."""
+    vars(copy)["_modules"] = original._modules
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

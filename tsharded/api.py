@@ -31,6 +31,7 @@ from tsharded.param import Dtypes, Param
 from tsharded.partition import Claim, Partition, partition
 from tsharded.pretrained.load import Pretrained
 from tsharded.ranks import Ranks
+from tsharded.regions import watch_copies
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
 
@@ -128,6 +129,7 @@ def shard(
     guard.guard_optimizers()
     tensor_check.expect_step(runtime)
     watch_other_optimizers()
+    watch_copies()
     if pretrained is not None:
         with while_sharding(model, options):
             pretrained.fill()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tsharded import _dynamo, _torch
+from tsharded.accelerated import expect_prepare
 from tsharded.caches import has_cache
 from tsharded.call import Call
 
@@ -37,6 +38,7 @@ class Compiles:
                 "compiled autograd cannot run the hooks that gather a sharded model's weights in "
                 "backward. Turn it off: torch.compile compiles each block's backward without it."
             )
+        expect_prepare(self._model)  # A later `Accelerator` may ask to compile it.
         wrappers = []
         if changed or not self._modules:
             self._modules = list(self._model.modules())

@@ -77,6 +77,10 @@ class Entry:
         self._only_unit = needs[0] if simple and self._forward and not own_call else None
         mark(module, not path, runtime.ranks)
 
+    def repeat_on(self, copy: nn.Module) -> None:
+        """Stand in front of a shallow copy of the module too."""
+        Entry(copy, self.path, self.needs, self.runtime, self._structure, self.compiles)
+
     def run(
         self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, watcher: Any = None
     ) -> Any:

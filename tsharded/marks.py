@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tsharded.accelerated import expect_prepare
 from tsharded.meeting import meet
 from tsharded.ranks import Ranks
 
@@ -13,7 +14,7 @@ from tsharded.ranks import Ranks
 def mark(module: nn.Module, is_root: bool, ranks: Ranks) -> None:
     own = vars(module)
     if is_root:
-        own["_is_accelerate_prepared"] = True  # Or `Accelerator.prepare` wraps it in DDP.
+        expect_prepare(module)
     has_layers = "config" in own and any(isinstance(m, nn.ModuleList) for m in module.children())
     if "generate" in own or has_layers:
         # With these, transformers goes on generating until every rank has finished, and its
