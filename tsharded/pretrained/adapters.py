@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tsharded.pretrained import _transformers
 from tsharded.pretrained.slots import Slot, holding
 
 
@@ -20,6 +21,12 @@ def _is_peft(module: nn.Module, name: str) -> bool:
 
 def has_adapters(model: nn.Module) -> bool:
     return _is_peft(model, "PeftModel") or any(map(is_adapted, model.modules()))
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    """Whether `save_pretrained` leaves the base out. That of diffusers, for one, does not."""
+    knows_peft = type(model).__module__.startswith("peft.") or _is_peft(model, "PeftModel")
+    return (knows_peft or _transformers.is_model(model)) and has_adapters(model)
 
 
 def is_adapted(layer: nn.Module) -> bool:
@@ -99,8 +106,6 @@ def merged(layer: Any, wholes: Mapping[Slot, torch.Tensor]) -> None:
 
 def frozen_layer_weights(model: nn.Module) -> set[str]:
     """Keys of the state dict that PEFT will not save with an adapter."""
-    if not has_adapters(model):
-        return set()
     base = base_of(model)
     state = base.state_dict(keep_vars=True)
     frozen = {

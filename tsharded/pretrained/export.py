@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,12 @@ import torch
 from torch import nn
 
 from tsharded.agreement import report_progress
-from tsharded.api import gathered
 from tsharded.checkpoint.full import Contents, convene
 from tsharded.checkpoint.parts import Parts, as_module
 from tsharded.checkpoint.team import Team, team_of
 from tsharded.compiled import sees_through_wrappers
-from tsharded.pretrained import _transformers, adapters
-from tsharded.pretrained.files import ALL, WEIGHT_FILES, Writer
+from tsharded.pretrained import _transformers, adapters, own_way
+from tsharded.pretrained.files import ALL, Writer, weights_stem
 from tsharded.pretrained.source import TOKENIZER_FILES, tokenizer_files
 from tsharded.pretrained.wholes import Whole, merged_wholes, of_all_stages, wholes_of
 
@@ -70,17 +68,13 @@ def export(
     if team.run(lambda: contents.pipeline) is not None:
         wholes = of_all_stages(wholes, crowd)
     base = adapters.base_of(module)
-    streams = merge or not hasattr(module, "save_pretrained")
-    streams |= _transformers.saves_as_usual(module) and not adapters.has_adapters(module)
-    streams = team.exchange(streams)[0]  # The stages of a pipeline may be of different classes.
+    # The stages of a pipeline may be of different classes, so rank 0 chooses.
+    write = team.exchange(_choose_writer(base if merge else module, merge))[0]
 
     stage = None
     try:
         stage = team.first(partial(_make_stage, folder, merge or not adapters.has_adapters(module)))
-        if streams:
-            _stream(base if merge else module, wholes, stage, team)
-        else:
-            _save_its_own_way(module, wholes, stage, team)
+        write(base if merge else module, wholes, stage, team)
         team.first(partial(_add_tokenizer, base, tokenizer, stage, folder))
         if merge:
             team.first((stage / _MERGED).touch)
@@ -91,6 +85,16 @@ def export(
     finally:
         if stage is not None and team.rank == 0:
             shutil.rmtree(stage, ignore_errors=True)
+
+
+def _choose_writer(model: nn.Module, merged: bool) -> Callable[..., None]:
+    if not hasattr(model, "save_pretrained"):
+        return _stream
+    if not merged and adapters.saves_only_adapters(model):
+        return own_way.save_adapter
+    if _transformers.saves_as_usual(model) or (merged and _transformers.is_model(model)):
+        return _stream
+    return own_way.save_model
 
 
 def _make_stage(folder: Path, whole: bool) -> Path:
@@ -186,33 +190,6 @@ def _save_settings(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> N
     )
 
 
-def _save_its_own_way(model: Any, wholes: dict[str, Whole], stage: Path, team: Team) -> None:
-    """`save_pretrained` takes all at once, but for an adapter that leaves out most of the model."""
-    unneeded = team.first(partial(adapters.frozen_layer_weights, model))
-    values = {}
-
-    def keep(whole: Whole, value: torch.Tensor) -> None:
-        values[whole] = value.to("cpu", copy=True).contiguous()
-
-    for key, whole in wholes.items():
-        if whole not in values:
-            values[whole] = whole.like
-            if key not in unneeded:
-                # The others wait here. Gathers that they queued far ahead would time out in NCCL.
-                team.first(partial(keep, whole, whole.gather()))
-    state = {key: values[whole] for key, whole in wholes.items()}
-
-    def save() -> None:
-        model.save_pretrained(stage, state_dict=state)
-        if not any(stage.rglob("*.safetensors")):
-            raise OSError("save_pretrained wrote no weights. Use a mesh that starts at rank 0.")
-
-    # PEFT runs a learned prompt's encoder to save it, and only rank 0 is there to do so.
-    prompts = dict(model.named_children()).get("prompt_encoder")
-    with nullcontext() if prompts is None else gathered(prompts):
-        team.first(save)
-
-
 def _add_tokenizer(base: nn.Module, tokenizer: Any, stage: Path, folder: Path) -> None:
     if tokenizer is not None:
         tokenizer.save_pretrained(stage)
@@ -232,11 +209,11 @@ def _flush(stage: Path) -> None:
 def _publish(stage: Path, folder: Path) -> None:
     new = sorted(path for path in stage.rglob("*") if path.is_file())
     # Old weights go first and the index comes last, so that no reader can get a mix of two models.
-    if any(WEIGHT_FILES.fullmatch(path.name) for path in new):
+    if stems := {weights_stem(path.name) for path in new if path.parent == stage} - {None}:
         for old in sorted(folder.iterdir(), reverse=True):
-            if WEIGHT_FILES.fullmatch(old.name) or old.name == _MERGED:
+            if weights_stem(old.name) in stems or old.name == _MERGED:
                 old.unlink()
-    for path in sorted(new, key=lambda path: bool(WEIGHT_FILES.fullmatch(path.name))):
+    for path in sorted(new, key=lambda path: weights_stem(path.name) is not None):
         target = folder / path.relative_to(stage)
         target.parent.mkdir(exist_ok=True)
         if not (path.name == "README.md" and target.exists()):  # PEFT's blank model card.

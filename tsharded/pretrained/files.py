@@ -14,7 +14,7 @@ from tsharded.agreement import report_progress
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_WEIGHT_FILE = re.compile(r"(?!adapter_)(.+?)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 _DTYPES = {
     "F64": torch.float64,
@@ -49,6 +49,15 @@ class Stored:
         report_progress()
         with safe_open(self.file, framework="pt") as file:
             return file.get_slice(self.name)[rows] if part.ndim else file.get_tensor(self.name)
+
+
+def weights_stem(name: str) -> str | None:
+    """What the files of one model's weights and their index are named after, such as "model".
+
+    An adapter is always one file, so it has none.
+    """
+    match = _WEIGHT_FILE.fullmatch(name)
+    return match[1] if match else None
 
 
 def files_in(folder: Path) -> list[str]:
