@@ -103,3 +103,33 @@ def test_an_initialiser_may_call_a_module_and_a_tied_weight_is_its_first_holders
     state = tsharded.full_state_dict(model)
     assert state["1.weight"].any(1).tolist() == [False] + [True] * 8
     assert state["2.bias"].tolist() == pytest.approx([1 / 3] * 9)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.mul_, torch.Tensor.copy_, torch.Tensor.__iadd__])
+def test_an_initialiser_that_reads_another_unit_is_refused(write):
+    def init(module):
+        if isinstance(module, Stack):
+            write(module.blocks[1].up.weight, module.blocks[0].up.weight)
+
+    model = on_meta(Stack, units=[Block])
+    with pytest.raises(ValueError, match=r"computes 'blocks\.1\.up\.weight' from a tensor"):
+        tsharded.initialize(model, init)
+
+
+def test_a_buffer_that_no_state_dict_holds_and_nothing_computes_is_named(tmp_path):
+    def build():
+        model = Stack()
+        model.register_buffer("angles", torch.arange(4.0), persistent=False)
+        return model
+
+    source = tsharded.shard(build())
+    tsharded.save(tmp_path / "run", source)
+    tsharded.export(tmp_path / "export", source)
+    for fill in (
+        lambda: tsharded.load(tmp_path / "run", on_meta(build)),
+        lambda: tsharded.load_full_state_dict(on_meta(build), build().state_dict()),
+        lambda: tsharded.initialize(on_meta(build)),
+        lambda: on_meta(build, weights=tmp_path / "export"),
+    ):
+        with pytest.raises(ValueError, match="'angles' is on the meta device"):
+            fill()

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from tsharded import _torch
 from tsharded.hooks import entry_of
+from tsharded.nested import find_tensors
 from tsharded.pretrained import _transformers, adapters
 from tsharded.pretrained.slots import Slot, holding, meta_like, slots_of
 
@@ -54,7 +56,9 @@ class Initializer:
                     return not tensor.isnan().any()
                 return tensor is not given[slot][0] or _torch.version(tensor) != given[slot][1]
 
-            self._visit(self._model, None, {slot.module for slot in slots}, slots, is_set)
+            wanted = {path: slot for path, slot in self._slots.items() if slot in slots}
+            with _NoReadOfBlanks(wanted):
+                self._visit(self._model, None, {slot.module for slot in slots}, slots, is_set)
             values = {id(self._tensors[s]): s.get().detach() for s in slots if is_set(s)}
         for path, slot in self._slots.items():
             if slot in slots and id(self._tensors[slot]) not in values:
@@ -93,6 +97,35 @@ class Initializer:
         inexact = like.is_floating_point() or like.is_complex()
         value = torch.nan if inexact else 0
         return torch.full(like.shape, value, dtype=like.dtype, device=self._device)
+
+
+class _NoReadOfBlanks(TorchFunctionMode):
+    """Refuses `weight.mul_(other)` where `other` is on the meta device, which torch would skip."""
+
+    def __init__(self, wanted: dict[str, Slot]) -> None:
+        super().__init__()
+        self._wanted = wanted
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        in_place = name.endswith("_") and not name.endswith("__")
+        writes = in_place or name == "__setitem__" or name.startswith("__i")
+        target = next(iter((*args, *kwargs.values())), None)
+        if writes and isinstance(target, torch.Tensor) and not target.is_meta:  # noqa: SIM102
+            if any(tensor.is_meta for tensor in find_tensors((args, kwargs))):
+                raise ValueError(
+                    f"an initialiser computes {self._name_of(target)} from a tensor that has "
+                    "no values meanwhile, since tsharded fills one unit at a time, and buffers "
+                    "apart. Build that module on a real device."
+                )
+        return func(*args, **kwargs)
+
+    def _name_of(self, target: torch.Tensor) -> str:
+        for path, slot in self._wanted.items():
+            if _torch.storage_id(slot.get()) == _torch.storage_id(target):
+                return f"'{path}'"
+        return f"a tensor of shape {list(target.shape)}"
 
 
 def buffer_values(
