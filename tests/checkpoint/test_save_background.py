@@ -82,7 +82,7 @@ def test_a_failure_is_raised_once_on_every_rank(asking, tmp_path):
 
 # Forks, so that torch is imported once. Each child then exits as a script does.
 EXITING = """
-import os, resource, sys, threading
+import multiprocessing, os, resource, sys, threading
 import torch, torch.distributed as dist, tsharded
 import torch.fx.experimental.symbolic_shapes  # Or each child would, when it shards.
 from tsharded.checkpoint.snapshot import Piece
@@ -92,8 +92,9 @@ def rank_of(name, rank):
     dist.init_process_group("gloo", f"file://{sys.argv[1]}/{name}.store", world_size=2, rank=rank)
     model = tsharded.shard(torch.nn.Linear(64, 64))
     serialized = Piece.serialized
-    Piece.serialized = lambda piece: threading.main_thread().join() or serialized(piece)
-    if name == "full" and rank == 1:
+    if name != "child":
+        Piece.serialized = lambda piece: threading.main_thread().join() or serialized(piece)
+    if name != "fine" and rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
     tsharded.save(f"{sys.argv[1]}/{name}", model, extra=name, background=True)
     dist.destroy_process_group()
@@ -103,6 +104,12 @@ for name in ("fine", "full"):
     children = [os.fork() or rank_of(name, rank) for rank in range(2)]
     codes = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
     print(name, codes, flush=True)
+
+fork = multiprocessing.get_context("fork")
+children = [fork.Process(target=rank_of, args=("child", rank)) for rank in range(2)]
+for child in children:
+    child.start()
+print("child", [child.join() or child.exitcode for child in children], flush=True)
 """
 
 
@@ -112,5 +119,6 @@ def test_the_process_waits_at_exit_and_fails_if_the_save_does(tmp_path):
     assert "fine [0, 0]" in output
     assert read_extra(tmp_path / "fine") == "fine"
     assert "full [1, 1]" in output
+    assert "child [1, 1]" in output
     assert "failure of an earlier background save" in output
     assert not (tmp_path / "full").exists()

@@ -3,11 +3,13 @@
 import atexit
 import concurrent.futures
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 
@@ -40,7 +42,7 @@ def start(folder: Path, work: Callable[[], None]) -> concurrent.futures.Future[N
         try:
             work()
         except BaseException as error:
-            # The next save may be hours away, and a multiprocessing child runs no exit handlers.
+            # The next save may be hours away.
             logging.getLogger("tsharded").error("A background save failed: %s", error)
             future.set_exception(error)
         else:
@@ -49,6 +51,8 @@ def start(folder: Path, work: Callable[[], None]) -> concurrent.futures.Future[N
     # Python waits for a thread that is no daemon, and does so before it runs exit handlers.
     threading.Thread(target=run, name="tsharded-save", daemon=False).start()
     _pending.append(future)
+    if multiprocessing.parent_process() is not None:
+        _watch_childs_exit(os.getpid())
     return future
 
 
@@ -62,6 +66,13 @@ def settle() -> None:
 
 def wait_for(folder: Path) -> None:
     concurrent.futures.wait([future for future in _pending if future.folder == folder])
+
+
+@cache
+def _watch_childs_exit(pid: int) -> None:
+    """A forked child of multiprocessing runs no exit handlers, but it runs finalizers."""
+    # The lowest priority goes last, so the child's queues have been flushed by then.
+    multiprocessing.util.Finalize(None, _fail_at_exit, exitpriority=-100)
 
 
 @atexit.register
