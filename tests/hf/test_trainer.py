@@ -221,6 +221,41 @@ def test_combining_with_a_subclass_that_adds_adapters_and_a_loss(tmp_path, order
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "given",
+    [
+        "sharded",
+        pytest.param("whole", marks=pytest.mark.slow),
+        pytest.param("model_init", marks=pytest.mark.slow),
+    ],
+)
+def test_a_compiled_model_trains_evaluates_and_saves_as_the_one_inside(given, tmp_path):
+    import transformers
+
+    graphs = []
+
+    def make():
+        model = sharded_llama() if given == "sharded" else build("llama")
+        return torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    torch._dynamo.reset()
+    with launched():
+        args = arguments(tmp_path)
+        if given == "model_init":
+            trainer = trainer_for(None, args, model_init=make)
+        else:
+            trainer = trainer_for(make(), args)
+        trainer.train()
+        assert graphs
+        with torch.compiler.set_stance("force_eager"):
+            assert trainer.evaluate()["eval_loss"] > 0
+        trainer.save_model()
+    assert_same_logs(trainer, reference())
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(opened, tsharded.full_state_dict(trainer.model), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
 def test_transformers_still_has_each_method_that_is_overridden():
     import transformers
 

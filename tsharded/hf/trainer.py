@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 
+from tsharded._dynamo import inside_wrapper
 from tsharded.api import shard
 from tsharded.hf import refusals
 from tsharded.hf.autocast import set_autocast
@@ -25,6 +26,17 @@ class Trainer(Overrides):
 
     model: nn.Module
 
+    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        # torch.compile's wrapper hides the class and the signature, in which Trainer looks for
+        # labels and columns. So Trainer gets the model inside, and the wrapper is only called.
+        self._as_given = model
+        super().__init__(inside_wrapper(model), *args, **kwargs)
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        if inside_wrapper(self._as_given) is model and self._as_given is not model:
+            return self._as_given
+        return super()._wrap_model(model, *args, **kwargs)
+
     def create_accelerator_and_postprocess(self) -> None:
         # This runs after a subclass's own `__init__` has built its model and added adapters.
         refusals.check_arguments(self.args)
@@ -38,7 +50,8 @@ class Trainer(Overrides):
             self._adopt(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        return self._adopt(super().call_model_init(trial))
+        self._as_given = super().call_model_init(trial)
+        return self._adopt(inside_wrapper(self._as_given))
 
     def _adopt(self, model: nn.Module) -> nn.Module:
         mixed = self.accelerator.mixed_precision
