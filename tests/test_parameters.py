@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 from unittest import mock
 
 import pytest
@@ -190,16 +189,6 @@ def test_moving_to_the_device_it_is_on_changes_nothing():
     pair = Pair(Stack())
     pair.model.to(DEVICE).float()
     pair.train()
-
-
-def test_a_state_dict_of_shards_saves_and_loads_with_torch():
-    source, target = sharded(Stack()), sharded(Stack())
-    file = io.BytesIO()
-    torch.save(source.state_dict(), file)
-    assert b"tsharded" not in file.getvalue()
-    file.seek(0)
-    target.load_state_dict(torch.load(file, weights_only=True))
-    assert torch.equal(target(rows()), source(rows()))
 
 
 @pytest.mark.parametrize("units", [[], [Block], [nn.Linear]], ids=["none", "class", "layers"])

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from tsharded import _dynamo
+from tsharded.accelerate_checks import check_prepare
 
 _MARK = "_is_accelerate_prepared"
 
@@ -37,6 +38,10 @@ class _Prepared:
 
 def _prepare(model: nn.Module, settings: Any) -> None:
     """`settings` is the `AcceleratorState`. This may run several times for one model."""
+    from tsharded.hooks import runtimes_in  # That module imports this one.
+
+    for runtime in runtimes_in(model, "shard"):
+        check_prepare(runtime.options.precision.compute, settings.mixed_precision)
     _compile(model, settings.dynamo_plugin)
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tsharded.accelerated import expect_prepare
+from tsharded.checkpoint.lone_shards import guard_module
 from tsharded.meeting import meet
 from tsharded.ranks import Ranks
 
@@ -20,6 +21,7 @@ def mark(module: nn.Module, is_root: bool, ranks: Ranks) -> None:
         # With these, transformers goes on generating until every rank has finished, and its
         # speech encoders run a layer that LayerDrop would skip on some ranks only.
         own.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    guard_module(module, is_root)
     if hasattr(type(module), "save_pretrained"):
         own.setdefault("save_pretrained", _SavePretrained(module, ranks))
 

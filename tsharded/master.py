@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
+from tsharded.checkpoint import lone_shards
 
 _ORIGIN = "_tsharded_origin"
 _COPY = "_tsharded_copy"  # Set on what passes for a view of a master, but has its own memory.
@@ -94,7 +95,16 @@ class Master(DTensor):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return as_master(twin, vars(self)[_ORIGIN])
 
+    def storage(self) -> Any:
+        # safetensors asks for this before it writes, and would fail with a riddle about pointers.
+        raise RuntimeError(
+            f"'{vars(self)[_ORIGIN].path}' is sharded, so it has no storage that safetensors could "
+            f"write. {lone_shards.INSTEAD}"
+        )
+
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if lone_shards.is_split(self):
+            lone_shards.refuse_pickling(f"'{vars(self)[_ORIGIN].path}'")
         if isinstance(self, torch.nn.Parameter):
             with _torch.no_torch_function():
                 return super().__reduce_ex__(protocol)
@@ -103,6 +113,9 @@ class Master(DTensor):
 
 
 _torch.allow_foreach(Master)
+# `dcp.async_save` copies what `__slots__` names. With our own empty one, it would skip the shard
+# and write uninitialised memory. Set after the class is made, this changes no layout.
+Master.__slots__ = DTensor.__slots__  # type: ignore[assignment]
 
 
 def as_master(tensor: DTensor, source: Origin) -> Master:
@@ -115,6 +128,8 @@ def _follow(result: DTensor, source: Master, func: Any, args: Sequence[Any]) -> 
     """Let `result` name its parameter too, if it can still be misused."""
     is_view = _torch.view_base(result) is not None
     if not (is_view or result.grad_fn is not None or func in _STILL_THE_WEIGHT):
+        # Such as a clone of the best weights so far, which is saved later.
+        lone_shards.guard_tensor(result, f"a tensor made from '{vars(source)[_ORIGIN].path}'")
         return
     # DTensor takes a plain scalar here, and only fails in backward.
     if result.grad_fn is not None and func is not torch.autograd.grad:  # noqa: SIM102

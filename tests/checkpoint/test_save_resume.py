@@ -127,6 +127,15 @@ def test_the_model_alone_gets_the_first_ranks_buffers(tmp_path):
     )
 
 
+def test_the_model_alone_leaves_the_random_state_as_it_is(tmp_path):
+    (run := Run()).save(tmp_path)
+    seed_all(7)
+    expected = draws()
+    seed_all(7)
+    tsharded.load(tmp_path, run.model)
+    assert draws() == expected
+
+
 def test_a_tied_weight_is_written_once(tmp_path):
     Run().save(tmp_path)
     items = Reader(tmp_path).items

@@ -91,15 +91,58 @@ def test_peft_saves_when_all_ranks_ask_and_does_not_hang_when_one_does(tmp_path)
     assert torch.equal(saved[key], expected.cpu())
 
 
-def test_the_stock_trainer_is_told_to_use_ours_when_it_saves(tmp_path):
+@pytest.mark.parametrize("used_before", [False, True])
+def test_the_stock_trainer_evaluates_but_stops_before_its_first_step(used_before, tmp_path):
     import transformers
 
+    model = sharded_llama()
     with launched():
-        trainer = trainer_for(sharded_llama(), arguments(tmp_path), transformers.Trainer)
+        if used_before:
+            trainer_for(model, arguments(tmp_path, max_steps=1)).train()
+        before = tsharded.full_state_dict(model)
+        trainer = trainer_for(model, arguments(tmp_path), transformers.Trainer)
+        assert trainer.evaluate()["eval_loss"] > 0
+        with pytest.raises(RuntimeError, match=r"Import Trainer from tsharded\.hf"):
+            trainer.train()
         if dist.get_rank() == 0:
             with pytest.raises(RuntimeError, match=r"import Trainer from tsharded\.hf"):
                 trainer.save_model()
             assert not list(tmp_path.iterdir())
+    torch.testing.assert_close(tsharded.full_state_dict(model), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("safetensors", [False, True])
+def test_accelerates_own_saves_are_refused_on_every_rank(safetensors, tmp_path):
+    from accelerate import Accelerator
+
+    with launched():
+        accelerator = Accelerator(cpu=DEVICE == "cpu")
+        model = accelerator.prepare(sharded_llama("bf16"))
+        with pytest.raises(RuntimeError, match=r"save_state would write.*tsharded\.save"):
+            accelerator.save_state(tmp_path, safe_serialization=safetensors)
+        with pytest.raises(RuntimeError, match=r"save_model would write.*tsharded\.export"):
+            accelerator.save_model(model, tmp_path, safe_serialization=safetensors)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("precision", "mixed", "fix"),
+    [
+        ("fp16", "no", "mixed_precision='fp16'"),
+        ("fp16", "bf16", "precision='bf16' to tsharded"),
+        ("bf16", "fp16", "mixed_precision='bf16'"),
+        ("fp32", "bf16", "mixed_precision='no'"),
+    ],
+)
+def test_accelerates_precision_must_not_contradict_shards(precision, mixed, fix):
+    from accelerate import Accelerator
+
+    with launched():
+        accelerator = Accelerator(cpu=DEVICE == "cpu", mixed_precision=mixed)
+        model = tsharded.shard(torch.nn.Linear(4, 4), precision=precision)
+        model(torch.ones(4, device=DEVICE))  # One that is never prepared may have any precision.
+        with pytest.raises(ValueError, match=fix):
+            accelerator.prepare(model)
 
 
 def test_layerdrop_keeps_the_ranks_in_step():

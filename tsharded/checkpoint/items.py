@@ -55,6 +55,11 @@ class Item:
     chunks: tuple[Chunk, ...]
     kind: str | None = None  # "split", "replicated" or "plain". Only tsharded records it.
 
+    @classmethod
+    def of_one_rank(cls, key: str) -> "Item":
+        """A value that only one rank has, such as "random.3". It has no chunk yet."""
+        return cls(tuple(key.split(".", 1)), None, (), ())
+
     @property
     def key(self) -> str:
         return ".".join(map(str, self.path))

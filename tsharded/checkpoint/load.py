@@ -26,8 +26,8 @@ def load(
     """Load a checkpoint in place, and return its `extra`. Every rank must call this.
 
     It may come from any number of ranks, and from `save` or `torch.distributed.checkpoint.save`.
-    The random state is restored too, and a model on the meta device is given memory. If the
-    checkpoint is damaged or does not fit, nothing is changed.
+    With an optimizer the run is resumed, so the random state is restored too. A model on the meta
+    device is given memory. If the checkpoint is damaged or does not fit, nothing is changed.
     """
     module = as_module(model)
     team = team_of(ranks := convene(module, "load"), "load")
@@ -74,9 +74,11 @@ class _Plan:
                 weights = dict(reader.section("model"))
                 state = reader.section("optimizer") if "optimizer" in reader.state else None
                 self.extra = reader.read_all(reader.section("extra"))
-                same = reader.state["world_size"] == ranks.world
-                saved = reader.read(reader.items[f"random.{ranks.rank if same else 0}"])
-                self._random = random_state.prepare(saved, ranks.rank, same, self._device)
+                # Weights alone start a new run, which must follow its own seed.
+                if optimizer is not None:
+                    same = reader.state["world_size"] == ranks.world
+                    saved = reader.read(reader.items[f"random.{ranks.rank if same else 0}"])
+                    self._random = random_state.prepare(saved, ranks.rank, same, self._device)
         weights = {key: value for key, value in weights.items() if key not in elsewhere}
         self._parts: list[ModelLoad | OptimizerLoad] = [ModelLoad(model, contents, reader, weights)]
         if optimizer is not None:

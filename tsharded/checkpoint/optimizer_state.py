@@ -8,10 +8,11 @@ import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tsharded import _torch
-from tsharded.checkpoint import _dcp
+from tsharded.checkpoint import _dcp, _torchao
 from tsharded.checkpoint.errors import check_fit, parsing
 from tsharded.checkpoint.full import Contents
 from tsharded.checkpoint.items import Item
+from tsharded.checkpoint.lone_shards import guard_optimizer
 from tsharded.checkpoint.model_state import stored_name
 from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.values import replace
@@ -26,10 +27,14 @@ _COUNTERS = {"step", "mu_product", "eta", "mu"}
 _ADVICE = "Build the optimizer as it was when the checkpoint was saved, or load the model alone."
 
 
-def class_names(optimizer: torch.optim.Optimizer) -> list[str]:
+def _unwrapped(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner  # Accelerate wraps it.
-    mro = type(optimizer).__mro__
+    return optimizer
+
+
+def class_names(optimizer: torch.optim.Optimizer) -> list[str]:
+    mro = type(_unwrapped(optimizer)).__mro__
     return [kind.__name__ for kind in mro if kind not in torch.optim.Optimizer.__mro__]
 
 
@@ -136,13 +141,19 @@ class OptimizerLoad:
         box = _dcp.own_box(item.shape, master.device_mesh, placements)
         shard = torch.empty(box.sizes, dtype=item.dtype, device=_torch.local(master).device)
         self._reader.read_into(shard, item, box)
-        return _torch.distribute(shard, master.device_mesh, placements, item.shape)
+        moment = _torchao.new_moment(_unwrapped(self._optimizer), master, item.path[-1])
+        if moment is None:
+            return _torch.distribute(shard, master.device_mesh, placements, item.shape)
+        codes = self._reader.items.get(_torchao.codes_key(item.key, box))
+        _torchao.fill(moment, shard, {} if codes is None else self._reader.read(codes))
+        return moment
 
     def apply(self) -> None:
         """The model must have its memory by now."""
         self._optimizer.state.clear()  # There may be no room for the old state beside the new.
         state = replace(self._state, _Later, lambda later: later.read())
         self._optimizer.load_state_dict(self._rest | {"state": state})
+        guard_optimizer(_unwrapped(self._optimizer))
 
 
 class _Later:

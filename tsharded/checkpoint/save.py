@@ -160,10 +160,11 @@ def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Wr
             for key, offsets, sizes, start, length in json.load(stream):
                 chunks[key].append(Chunk(Box(tuple(offsets), tuple(sizes)), name, start, length))
         agreement.report_progress()
-    randoms = [Item(("random", str(rank)), None, (), ()) for rank in range(1, len(written))]
+    # Rank 0 knows nothing of the items that belong to one other rank, such as its random state.
+    others = [key for key in chunks if key not in snapshot.sources]
     items = [
         dataclasses.replace(item, chunks=tuple(chunks[snapshot.sources.get(item.key, item.key)]))
-        for item in snapshot.items + randoms
+        for item in snapshot.items + [Item.of_one_rank(key) for key in others]
     ]
     digests = {file.name: file.digest for file in files}
     transaction.commit(digests, snapshot.state, _dcp.dump_metadata(items))

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
 from tsharded.agreement import report_progress
-from tsharded.checkpoint import _dcp, random_state
+from tsharded.checkpoint import _dcp, _torchao, random_state
 from tsharded.checkpoint.full import Contents
 from tsharded.checkpoint.items import Box, Item
 from tsharded.checkpoint.model_state import stored_name
@@ -27,12 +27,16 @@ class Piece:
 
     key: str
     box: Box
-    data: torch.Tensor | bytes
+    data: torch.Tensor | dict[str, torch.Tensor] | bytes
 
     def serialized(self) -> bytes | memoryview:
         if isinstance(self.data, bytes):
             return self.data
         data = self.data
+        if isinstance(data, dict):
+            return _serialize({name: _host_copy(tensor) for name, tensor in data.items()})
+        if _torchao.is_quantized(data):
+            return _serialize(_host_copy(data))  # The copy is of floats.
         # `torch.save` writes all of a view's storage.
         tight = data.is_contiguous() and data.untyped_storage().nbytes() == data.nbytes
         return _serialize(data if data.is_cpu and tight else _host_copy(data))
@@ -50,7 +54,7 @@ class Snapshot:
     """Whatever is not split over the ranks is the first rank's, except for the random state.
 
     Attributes:
-        items: All items but the other ranks' random states. They have no chunks yet.
+        items: All items but those that only another rank has. They have no chunks yet.
         sources: For each item, the key of the pieces that hold it. Tied tensors have the same.
         pieces: What this rank writes.
         extra_pieces: The tensors in `extra`. They get a file of their own, to be read alone.
@@ -103,7 +107,9 @@ class Snapshot:
         for piece in (*self.pieces, *self.extra_pieces):
             if isinstance(piece.data, torch.Tensor):
                 piece.data = _host_copy(piece.data)
-                report_progress()
+            else:
+                piece.data = bytes(piece.serialized())
+            report_progress()
 
     def release(self) -> None:
         self.pieces.clear()
@@ -132,7 +138,9 @@ class Snapshot:
     ) -> None:
         key, shard = ".".join(map(str, path)), _torch.local(tensor)
         of_other_stage = kind_of(tensor) is not None and not isinstance(tensor, DTensor)
-        if not of_other_stage:
+        in_optimizer = path[:2] == ("optimizer", "state")
+        quantized = in_optimizer and isinstance(tensor, DTensor) and _torchao.is_quantized(shard)
+        if not (of_other_stage or quantized):
             _check_storable(where or f"'{key}'", tensor, shard)
         self.items.append(item := Item(path, tensor.dtype, tuple(tensor.shape), ()))
         self.sources[key] = self._keys.setdefault(id(tensor), (key, tensor))[0]
@@ -144,12 +152,15 @@ class Snapshot:
             writes = not any(placement.is_replicate() and index for placement, index in places)
         if kind_of(tensor):
             self.shared[f"'{key}'"] = (item.shape, str(item.dtype), self.sources[key])
-        elif path[:2] == ("optimizer", "state") and item.shape:
+        elif in_optimizer and item.shape:
             # It could be an optimizer's own kind of shard, of which one rank's is not enough.
             data = _host_copy(shard).view(-1).view(torch.uint8).numpy()
             self.shared[f"'{key}', which is not a DTensor"] = hashlib.sha256(data.data).digest()
         if writes and box.numel and self.sources[key] == key:
             self.pieces.append(Piece(key, box, shard))
+            if quantized:
+                codes = _torchao.codes_of(shard)
+                self.pieces.append(Piece(_torchao.codes_key(key, box), Box.whole(()), codes))
 
 
 def _is_dense(value: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tsharded import _torch
+from tsharded.checkpoint.lone_shards import guard_optimizer
 from tsharded.master import Master
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.state import holds_codes, name_of
@@ -21,6 +22,7 @@ def watch_other_optimizers() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    guard_optimizer(optimizer)
     if isinstance(optimizer, AdamW):
         return
     states = optimizer.state.values()
