@@ -16,10 +16,9 @@ def mark(module: nn.Module, is_root: bool, ranks: Ranks) -> None:
     own = vars(module)
     if is_root:
         expect_prepare(module)
-    has_layers = "config" in own and any(isinstance(m, nn.ModuleList) for m in module.children())
-    if "generate" in own or has_layers:
-        # With these, transformers goes on generating until every rank has finished, and its
-        # speech encoders run a layer that LayerDrop would skip on some ranks only.
+    if "generate" in own:
+        # With these, transformers goes on generating until every rank has finished. No other
+        # module may have them: a speech encoder would run the layers that LayerDrop drops.
         own.update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
     guard_module(module, is_root)
     if hasattr(type(module), "save_pretrained"):

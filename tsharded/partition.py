@@ -9,6 +9,7 @@ from torch import nn
 from tsharded import _torch
 from tsharded.blocks import all_blocks, find_blocks, find_ends, find_parts, outermost
 from tsharded.param import Place
+from tsharded.skipped import find_skipped, too_large_for_root
 
 
 @dataclass
@@ -38,7 +39,11 @@ def partition(model: nn.Module, units: Any) -> Partition:
     paths = {module: path for path, module in model.named_modules()}
     if isinstance(units, str) and units == "auto":
         blocks, large = all_blocks(model), find_blocks(model)
-        ends = find_ends(model, large)
+        skipped = find_skipped(model)  # See Note [Skipped modules].
+        if too_large_for_root(skipped):
+            skipped = set()
+        ends = [end for end in find_ends(model, large) if end not in skipped]
+        large = [block for block in large if block not in skipped]
         chosen = {model, *large, *ends, *(part for block in large for part in find_parts(block))}
     else:
         chosen = {model, *_listed(model, units, paths)}

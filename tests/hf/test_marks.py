@@ -145,22 +145,6 @@ def test_accelerates_precision_must_not_contradict_shards(precision, mixed, fix)
             accelerator.prepare(model)
 
 
-def test_layerdrop_keeps_the_ranks_in_step():
-    import transformers
-
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    front = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "mask_time_prob": 0.0}
-    config = transformers.Wav2Vec2Config(**sizes, **front, num_hidden_layers=4, layerdrop=0.5)
-    model = transformers.Wav2Vec2Model(config).to(DEVICE).train()
-    tsharded.shard(model, precision="fp32", units=list(model.encoder.layers))
-    calls = []
-    for layer in model.encoder.layers:
-        layer.register_forward_hook(lambda *_: calls.append(1))
-    torch.manual_seed(dist.get_rank())
-    model(torch.randn(1, 32, device=DEVICE)).last_hidden_state.square().sum().backward()
-    assert len(calls) == 4
-
-
 @pytest.mark.parametrize(("name", "lora"), [("llama", False), ("llama", True), ("t5", True)])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_ranks_finish_generating_at_different_times(name, lora, beams):

@@ -38,6 +38,7 @@ from tsharded.planning.result import Units, list_units
 from tsharded.planning.runs import Run, find_runs
 from tsharded.planning.tape import Allocation, Kind, Tape, Totals
 from tsharded.recipes import te_class_names
+from tsharded.skipped import find_skipped, too_large_for_root
 from tsharded_kernels.suite import standing_in
 
 
@@ -109,7 +110,9 @@ class Rehearsal:
             raise ValueError("Transformer Engine's modules need a GPU, so they cannot be planned.")
         guard.check_shardable(model)
         self.card, self._model, self._seq_len, self._inputs = card, model, seq_len, inputs
-        self._auto, self._partition = isinstance(units, str), partition(model, units)
+        self._partition = partition(model, units)
+        # The double has fewer blocks, so a tower that is too large for the root might fit there.
+        self._auto = isinstance(units, str) and not too_large_for_root(find_skipped(model))
         self._fp8 = choose(model, self._partition, precision, META)
         self._runs: dict[int, list[Run]] = {}
         self._results: dict[Any, Any] = {}
