@@ -94,6 +94,21 @@ def test_ranks_that_call_different_models(tmp_path):
     assert_all(errors, r"0 was calling the root \(sharded model 1\); .*\(copied model 1\)")
 
 
+def call_copies_in_opposite_orders(rank, spare):
+    model = Job().model
+    if spare and rank:
+        copy.deepcopy(model)  # The ranks' counts of copies then prove nothing.
+    copies = copy.deepcopy(model), copy.deepcopy(model)
+    for each in (copies[rank], copies[1 - rank]) if spare else (copies[rank],):
+        each(rows())
+
+
+@pytest.mark.parametrize("spare", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ranks_that_begin_with_different_copies(tmp_path, spare):
+    errors = outcomes(tmp_path, call_copies_in_opposite_orders, spare)
+    assert_all(errors, "calling different copies of a sharded model")
+
+
 def run_out_of_batches(rank, ending, folder):
     job = Job(steps=4 - rank)
     if ending == "save":

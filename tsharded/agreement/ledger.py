@@ -42,7 +42,8 @@ class Ledger:
         self.rank = dist.get_rank()
         self.world: Any = weakref.ref(dist.group.WORLD)  # Destroying it must free its store.
         self.thread = threading.get_ident()
-        self.models = self.copies = 0
+        self.models = 0
+        self.copies: list[int] = []  # In the order of first use, when each was made.
         self._follows: dict[Tag, Tag] = {}
         # All ranks change these two at the same position, or only some would come to a meeting.
         self.meets_next = False  # Whether the next tag is a meeting even if it is expected.

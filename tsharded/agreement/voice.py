@@ -23,6 +23,7 @@ from tsharded.unit import Unit
 
 _YEAR = 365 * 24 * 3600
 _STEP = Tag("stepping an optimizer")
+_FIRST_USE = Tag("calling a model for the first time", "a copy")
 
 T = TypeVar("T")
 
@@ -30,10 +31,15 @@ T = TypeVar("T")
 class Voice:
     """One model's part in the ledger of its ranks."""
 
+    _made = 0  # In this process, for models that share their ranks.
+
     def __init__(self, ranks: Ranks, units: Sequence[Unit]) -> None:
         self._ranks, self._units, self._name = ranks, units, ""
         self._tags: dict[Hashable, Tag] = {}
         self.alone = ranks.crowd.alone
+        if not self.alone:
+            Voice._made += 1
+        self._serial = Voice._made
         self.ledger: Ledger | None = None
         self.waiting: AbstractContextManager[None] = nullcontext()  # Around all that may block.
 
@@ -55,10 +61,7 @@ class Voice:
         if self.alone:
             return
         if self.ledger is None:
-            # Copies are numbered as they are first used, since one rank may make one on its own.
-            self.ledger = self._join()
-            self.ledger.copies += 1
-            self._name = f"copied model {self.ledger.copies}"
+            self.ledger = self._introduce_copy()
         gathered = [action.unit for action in actions if action.verb is Verb.GATHER]
         forward = _torch.running_backward() is None
         key = plan or (unit, forward, *gathered)
@@ -73,6 +76,27 @@ class Voice:
                 doing = f"averaging the gradients of {_name(unit)} over the replicas"
                 self._tags[params] = Tag(doing, self._name, _summary(params))
             self.ledger.announce(self._tags[params])
+
+    def _introduce_copy(self) -> Ledger:
+        """Copies are numbered as they are first used, since one rank may make one on its own.
+
+        If one rank began with its teacher and another with its reference, the two would share a
+        number, and each gather would mix their weights. So ranks compare the order of making.
+        """
+        ledger = self._join()
+        ledger.meet(_FIRST_USE)
+        made_later = [serial > self._serial for serial in ledger.copies]
+        with ledger:
+            reports = self._ranks.crowd.exchange((Voice._made, self._serial, made_later))
+        totals, serials, orders = zip(*reports, strict=True)
+        if orders.count(made_later) < len(orders) or len(set(totals)) == 1 < len(set(serials)):
+            raise RuntimeError(
+                "the ranks are calling different copies of a sharded model. Make the copies in the "
+                "same order on every rank, and call them in the same order."
+            )
+        ledger.copies.append(self._serial)
+        self._name = f"copied model {len(ledger.copies)}"
+        return ledger
 
     def _tag(self, unit: Unit, plan: Plan | None, forward: bool, gathered: list[int]) -> Tag:
         if plan is not None:
