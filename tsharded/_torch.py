@@ -252,6 +252,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def saved_buffer_names(module: nn.Module) -> list[str]:
+    """Of the module's own buffers, those that a state dict holds once they have a value."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -16,6 +16,7 @@ from tsharded.buffers import share_buffers
 from tsharded.casts import DTYPES, has_statistics
 from tsharded.compiled import Compiles, sees_through_wrappers
 from tsharded.config import Options, Precision, as_precision, as_seconds
+from tsharded.evaluation import MovedBuffers
 from tsharded.fp8 import convert
 from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
@@ -29,10 +30,12 @@ from tsharded.offload.runtime import OffloadRuntime
 from tsharded.optim.stock import watch_other_optimizers
 from tsharded.param import Dtypes, Param
 from tsharded.partition import Claim, Partition, partition
+from tsharded.pretrained._transformers import declared_ties
 from tsharded.pretrained.load import Pretrained
 from tsharded.ranks import Ranks
 from tsharded.regions import watch_copies
 from tsharded.runtime import Runtime
+from tsharded.tensor_parallel import check_ties
 from tsharded.unit import Unit
 
 M = TypeVar("M", bound=nn.Module)
@@ -102,6 +105,8 @@ def shard(
     if pretrained is not None:
         pretrained.adapt_model()
         plan, fp8 = _plan_together(model, units, options, ranks)  # Its ties may have changed.
+    if ranks.tensor is not None:
+        check_ties(model, declared_ties(model))
 
     one_node = ranks.on_one_node()
 
@@ -116,6 +121,8 @@ def shard(
         share_buffers(model, ranks)
     te.adopt(model)
     listeners = convert.apply(fp8, list(built.values()), options.kernels, ranks)
+    if (moved_buffers := MovedBuffers(model, ranks)).needed:
+        listeners = [*listeners, moved_buffers]
     runtime = _runtime_type(options, ranks)(list(built.values()), options, ranks, listeners)
     runtime.voice.introduce(seconds)
     for module in plan.ends:
@@ -223,6 +230,9 @@ def gathered(module: nn.Module) -> Iterator[None]:
     entries = entries_in(module, "gathered")
     with ExitStack() as stack:
         for runtime in runtimes_in(module, "gathered"):
+            for listener in runtime.before_forward:
+                if isinstance(listener, MovedBuffers) and not runtime.depth:
+                    listener.before_gathered(module)
             units = {unit for entry in entries if entry.runtime is runtime for unit in entry.needs}
             stack.enter_context(lend(runtime, sorted(units, key=lambda unit: unit.index)))
         yield

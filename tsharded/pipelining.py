@@ -1,8 +1,9 @@
 """A sharded stage for the schedules of `torch.distributed.pipelining`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 from torch import nn
@@ -11,10 +12,36 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded.api import no_sync
 from tsharded.hooks import runtimes_in
-from tsharded.ranks import along
+from tsharded.ranks import Ranks, along
+from tsharded.stage_ties import Ties, as_name_groups
 from tsharded.stages import Stage
 
 __all__ = ["PipelineStage"]
+
+
+# By the name of the pipeline's process group.
+_latest: "WeakValueDictionary[str, _OwnStages]" = WeakValueDictionary()
+
+
+class _OwnStages:
+    """This rank's stages of one pipeline. An interleaved schedule has several, made one by one."""
+
+    def __init__(self, ranks: Ranks, count: int) -> None:
+        self.ranks = ranks
+        self.count = count
+        self.modules: dict[int, nn.Module] = {}
+        self.tied: list[tuple[str, ...]] | None = None
+        self.ties: Ties | None = None  # From the first step on, when weights have been loaded.
+        self.reduced: set[int] = set()  # The stages whose gradients are complete in this step.
+
+    @classmethod
+    def join(cls, stage: Stage, module: nn.Module) -> "_OwnStages":
+        name = stage.ranks.group.group_name
+        own = _latest.get(name)
+        if own is None or own.ties or own.count != stage.count or stage.index in own.modules:
+            own = _latest[name] = cls(stage.ranks, stage.count)
+        own.modules[stage.index] = module
+        return own
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -22,9 +49,21 @@ class PipelineStage(pipelining.PipelineStage):
 
     Weights are gathered once and gradients reduced once in each step of the schedule. From now
     on, gradient norms, `save`, `load` and `export` span all stages.
+
+    Args:
+        tied: Groups of parameter names, the same on every stage. Each group trains as one weight,
+            from the values of its first stage. By default, a transformers model's embedding and
+            head if its config ties them.
     """
 
-    def __init__(self, submodule: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        submodule: nn.Module,
+        *args: Any,
+        tied: Iterable[Iterable[str]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        name_groups = as_name_groups(tied)
         self._runtimes = runtimes_in(submodule, "pipelining.PipelineStage")
         super().__init__(submodule, *args, **kwargs)
         group: Any = self.group or dist.group.WORLD
@@ -38,7 +77,11 @@ class PipelineStage(pipelining.PipelineStage):
                 )
         device = self._runtimes[0].ranks.device
         ranks = along(DeviceMesh.from_group(group, device.type), device)
-        Stage(self.stage_index, self.num_stages, ranks).mark(submodule.parameters())
+        stage = Stage(self.stage_index, self.num_stages, ranks)
+        stage.mark(submodule.parameters())
+        self._own_stages = _OwnStages.join(stage, submodule)
+        if name_groups is not None:
+            self._own_stages.tied = name_groups
 
     def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
         with self._keeping_weights():
@@ -58,6 +101,8 @@ class PipelineStage(pipelining.PipelineStage):
                 "this schedule splits backward into a part for inputs and one for weights, which "
                 "sharded stages cannot do. Use the GPipe, 1F1B or interleaved 1F1B schedule."
             )
+        if self._own_stages.ties is not None:
+            self._own_stages.ties.before_backward()
         with ExitStack() as stack:
             stack.enter_context(self._keeping_weights())
             if not last_backward:  # The last one's reductions overlap its compute.
@@ -77,9 +122,19 @@ class PipelineStage(pipelining.PipelineStage):
                 )
             runtime.finish_gradients(succeeded=True)
         super().perform_reduce_grad(grad_scale_factor)
+        own = self._own_stages
+        # Under `no_sync`, the step that completes the gradients also sums them.
+        if self.has_backward and all(each.syncing and each.averaging for each in self._runtimes):
+            own.reduced.add(self.stage_index)
+            if own.ties is not None and len(own.reduced) == len(own.modules):
+                own.ties.sum_gradients()
 
     def clear_runtime_states(self) -> None:
         self._free_weights()  # The last step may have ended in an error.
+        own = self._own_stages
+        own.reduced.clear()
+        if own.ties is None:
+            own.ties = Ties(own.modules, own.ranks, own.tied)
         super().clear_runtime_states()
 
     @contextmanager

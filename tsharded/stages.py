@@ -9,6 +9,7 @@ import torch
 from tsharded.ranks import Ranks
 
 _STAGE = "_tsharded_stage"
+_FOLLOWER = "_tsharded_follower"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Stage:
     def mark(self, masters: Iterable[torch.Tensor]) -> None:
         for master in masters:
             vars(master)[_STAGE] = self
+            vars(master).pop(_FOLLOWER, None)  # In an earlier pipeline.
+
+
+def mark_follower(master: torch.Tensor) -> None:
+    vars(master)[_FOLLOWER] = True
+
+
+def is_follower(param: torch.Tensor) -> bool:
+    """Whether it is a copy of a tied weight, whose gradient an earlier stage has too."""
+    return _FOLLOWER in vars(param)
 
 
 def stage_of(param: torch.Tensor) -> Stage | None:

@@ -4,6 +4,7 @@ The runtime shards and gathers this rank's part as it would any plain parameter.
 sees a DTensor, wrapped around the gathered part.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,21 @@ def mesh_of(model: nn.Module) -> DeviceMesh | None:
                 "tensor parallelism."
             )
     return first and first[1]
+
+
+def check_ties(model: nn.Module, declared: Mapping[str, str]) -> None:
+    """`parallelize_module` gives each layer that it splits a new parameter, which parts a tie."""
+    params = dict(model.named_parameters(remove_duplicate=False)) if declared else {}
+    for follower, leader in declared.items():
+        pair = [params[name] for name in (leader, follower) if name in params]
+        parted = len(pair) == 2 and pair[0] is not pair[1] and any(map(Split.of, pair))
+        if parted and any(param.requires_grad for param in pair):
+            raise ValueError(
+                f"'{leader}' and '{follower}' are tied in the model's config, but "
+                "parallelize_module has parted them, and they would train apart. Leave both out "
+                "of the plan, or split both by the vocabulary and then call model.tie_weights(). "
+                "To train them apart, build the model with tie_word_embeddings=False."
+            )
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,9 @@ class Comparison:
                 param.requires_grad_(name not in step.frozen)
         self._reset_references()
         if step.evaluation:
+            for player in players[1:]:  # Every rank evaluates with the first rank's statistics.
+                for buffer in player.model.buffers():
+                    dist.broadcast(buffer, 0)
             for player in players:
                 player.model.eval()
             ours = self.player.forward(step.evaluation)[1]
@@ -170,7 +173,9 @@ class Comparison:
                     check("an input's gradient", actual, expected, bound * size(expected))
             self._check_gradients(grads, sums.means(), zeroed, bound)
         # The user's checkpoints update running statistics again, unless they stop early.
-        if not any(f.way.checkpoint for each in step.microbatches for f in each.forwards):
+        # And `gathered` gives the other ranks the first rank's, partway through the step.
+        forwards = [forward for each in step.microbatches for forward in each.forwards]
+        if not any(f.way.checkpoint or (f.lent and dist.get_rank()) for f in forwards):
             self._check_buffers(self.references[0].outputs)
         return grads
 

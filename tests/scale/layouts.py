@@ -117,7 +117,7 @@ def split(stage, mesh, sequence):
 class Run:
     """This rank's part of training under `layout`."""
 
-    def __init__(self, layout, model, optimizer=None, **options):
+    def __init__(self, layout, model, optimizer=None, tied=None, **options):
         self.layout, self.steps, self.schedule = layout, 0, None
         mesh = mesh_for(*layout[:4])
         count = layout.stages * (2 if "Interleaved" in layout.schedule else 1)
@@ -133,7 +133,7 @@ class Run:
         if count > 1:
             group, device = mesh.get_group("pp"), torch.empty(0, device=DEVICE).device
             stages = [
-                PipelineStage(part, index, count, device, group=group)
+                PipelineStage(part, index, count, device, group=group, tied=tied)
                 for part, index in zip(self.parts, indices, strict=True)
             ]
             kind = getattr(pipelining, layout.schedule)

@@ -120,7 +120,7 @@ def test_a_mesh_that_overlaps_the_split_is_refused():
 def test_a_norm_over_a_share_of_the_heads_must_be_in_the_plan(planned, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = hf.Qwen3Config(vocab_size=101, tie_word_embeddings=True, **sizes, **heads)
+    config = hf.Qwen3Config(vocab_size=101, tie_word_embeddings=False, **sizes, **heads)
     saved(reference := hf.Qwen3ForCausalLM(config).to(DEVICE), tmp_path)
     model, mesh = blank(hf.Qwen3ForCausalLM, tmp_path), mesh_for(1, 1, 2, 2)
     plan = {f"{name}_proj": ColwiseParallel() for name in "qkv"} | {"o_proj": RowwiseParallel()}

@@ -15,7 +15,7 @@ from tsharded.guard import check_gradients_complete
 from tsharded.master import origin
 from tsharded.ranks import Ranks
 from tsharded.reduce import dense, placed_grad
-from tsharded.stages import pipeline_of
+from tsharded.stages import is_follower, pipeline_of
 from tsharded.weight import Gathered
 from tsharded_kernels.grad_norm import Squares
 from tsharded_kernels.suite import Suite, suite
@@ -62,6 +62,12 @@ def total_norm(
         for split, members in runs.items():
             kernels = kernels_for(params[0])
             by_split[split].append(kernels.sum_squares(members, members[0].device, trail))
+        if stages is not None:
+            # A weight that is tied across stages counts once. `trail` still has all its copies.
+            for param, grad in zip(params, grads, strict=True):
+                if is_follower(param):
+                    again = kernels_for(param).sum_squares([grad], grad.device, None)
+                    by_split[_torch.split_of(param)].append(-again)
     sums = []
     for (mesh, placements), parts in by_split.items():
         sums.append(_sum(parts))
