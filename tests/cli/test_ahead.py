@@ -108,9 +108,9 @@ def test_a_rank_reads_its_own_sequences_if_it_sees_the_tokens(llama, data, tmp_p
     ):
         run(llama, data, tmp_path, "--steps", 2, "--batch-size", 5)
     if shared:
-        assert counts == ([3, 3] if first else [2, 2])
+        assert counts == [3 if first else 2] * 4  # Both batches are replayed at the end.
     else:
-        assert counts == ([5, 5] if first else [])
+        assert counts == ([5] * 4 if first else [])
     expected = plain_run(llama, data, [1, 1], batch=5)[1]["loss"]
     assert metric(tmp_path, "loss") == pytest.approx(expected, abs=1e-5)
 

@@ -71,7 +71,7 @@ def test_nans_go_back_to_the_start_a_bounded_number_of_times(llama, data, tmp_pa
         message = refusal(llama, data, tmp_path, *options, "--rollback", 1)
         assert "not finite in steps 2 to 9, and --rollback 1 is used up" in message
         output = run(llama, data, tmp_path, *options, "--rollback", 2)
-    assert "Resuming from step 5" in output  # In the middle of the trouble.
+    assert "Resuming from step 0" in output  # Step 5 was in the middle of the trouble.
     assert "Step 6 was skipped: the gradient was not finite in '" in output
     rollbacks = json.loads((tmp_path / "rollbacks.json").read_text())
     assert [(each["to"], each["skipped"]) for each in rollbacks] == [(0, [1, 9]), (0, [1, 18])]

@@ -133,7 +133,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_metrics(tokenizer, data, tmp_pa
     message = refusal(tmp_path / "broken", data, tmp_path / "out", "--save-every", 3)
     assert "not finite for 4 steps" in message
     assert metric(tmp_path / "out", "loss") == [None] * 4
-    assert saved(tmp_path / "out") == ["step-3"]
+    assert saved(tmp_path / "out") == ["diverged"]
 
 
 @pytest.mark.ranks(2)

@@ -2,9 +2,13 @@
 
 A folder has a step's name only while it is whole: it is written and removed under another. So a
 kill never leaves anything that looks like damage, and damage is never taken for a kill.
+
+A step that is not good is saved too, since the run may recover, and a stop must not cost it its
+work. But that checkpoint displaces no good one, and the next save or a failure removes it.
 """
 
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -32,13 +36,24 @@ class Checkpoints:
         if learner.step == self._saved:
             return
         path = self._job.folder.checkpoint(learner.step)
-        extra = learner.state() | {"settings": self._job.settings}
-        team.first(self._report.sync)
-        team.first(self._clear_partial)
-        with writing(path):
-            tsharded.save(self._partial, learner.model, learner.optimizer, extra=extra)
-        team.first(self._publish, path)
+        good_before = learner.health.last_good
+        if learner.is_good():
+            learner.health.last_good = learner.step
+        self._write(path)
+        team.first(self._remove_old, good_before)
         self._saved = learner.step
+
+    def leave_last_good(self) -> int:
+        """Make the last good checkpoint the newest. Returns its step, or 0 if there is none."""
+        steps = self._team.first(self._job.folder.saved_steps)
+        last_good = self._learner.health.last_good
+        self._team.first(self._remove, [step for step in steps if step > last_good])
+        return max((step for step in steps if step <= last_good), default=0)
+
+    def save_diverged(self) -> None:
+        """Without it, a run that failed in its last steps could lose all of its work."""
+        self._team.first(self._discard, self._job.folder.diverged)
+        self._write(self._job.folder.diverged)
 
     def resume(self) -> None:
         folder, team = self._job.folder, self._team
@@ -83,25 +98,42 @@ class Checkpoints:
             return path
         return None
 
+    def _write(self, path: Path) -> None:
+        learner = self._learner
+        extra = learner.state() | {"settings": self._job.settings}
+        self._team.first(self._report.sync)
+        self._team.first(self._clear_partial)
+        with writing(path):
+            tsharded.save(self._partial, learner.model, learner.optimizer, extra=extra)
+        self._team.first(self._publish, path)
+
     def _publish(self, path: Path) -> None:
-        folder = self._job.folder
         with writing(path):
             self._partial.rename(path)
-            sync_folder(folder.checkpoints)  # A power cut must not keep only the removals below.
-        options, learner, steps = self._job.options, self._learner, folder.saved_steps()
-        old = steps[: -options.keep]
-        if options.rollback:  # It needs the newest that is known to be good.
-            last_good = learner.spikes.last_good(learner.step)
-            needed = max((step for step in steps if step <= last_good), default=0)
-            old = [step for step in old if step < needed]
-        self._remove(old)
+            sync_folder(path.parent)  # A power cut must not keep only the removals that follow.
+
+    def _remove_old(self, good_before: int) -> None:
+        """`good_before` is the last good step before the one that has just been saved."""
+        options = self._job.options
+        learner = self._learner
+        steps = self._job.folder.saved_steps()
+        good = [step for step in steps if step <= good_before or step == learner.health.last_good]
+        kept = {*good[-options.keep :], learner.step}
+        if options.rollback:  # It needs the newest that is clear of any spike.
+            clear = learner.spikes.last_good(learner.step)
+            needed = max((step for step in steps if step <= clear), default=0)
+            kept.update(step for step in steps if step >= needed)
+        self._remove([step for step in steps if step not in kept])
 
     def _remove(self, steps: list[int]) -> None:
-        folder = self._job.folder
-        self._clear_partial()
         for step in steps:
-            with writing(folder.checkpoint(step)):
-                folder.checkpoint(step).rename(self._partial)
+            self._discard(self._job.folder.checkpoint(step))
+
+    def _discard(self, path: Path) -> None:
+        self._clear_partial()
+        if os.path.lexists(path):
+            with writing(path):
+                path.rename(self._partial)
             self._clear_partial()
 
     def _clear_partial(self) -> None:

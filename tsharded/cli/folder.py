@@ -40,6 +40,11 @@ class Folder:
         return self.path / "checkpoints"
 
     @property
+    def diverged(self) -> Path:
+        """The checkpoint of the step at which the run last failed. `--resume` never takes it."""
+        return self.checkpoints / "diverged"
+
+    @property
     def picture(self) -> Path:
         return self.path / "run.png"
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import tsharded
-from tsharded.cli.errors import UserError
 from tsharded.cli.feed import Feed, Microbatch
+from tsharded.cli.health import PATIENCE, BlownUp, Health, Replay, mean_loss
 from tsharded.cli.job import Job
 from tsharded.cli.model import build
 from tsharded.cli.no_padding import NoPadding
@@ -23,6 +24,7 @@ from tsharded.hooks import runtimes_in
 from tsharded.monitor.out_of_memory import explain
 
 MAX_SKIPS = 25  # In a row. fp16's loss scale can halve 16 times before it reaches 1.
+_MAX_LAST_SKIPS = 3  # In a row at the end of a run. Fewer may be the fault of their batches.
 _CLOCK_RESOLUTION = 1e-6  # Seconds, of CUDA's events.
 
 
@@ -56,7 +58,7 @@ class Learner:
 
     Attributes:
         step: The latest step that has been queued.
-        skips, spikes: As of the latest step that has been read.
+        skips, spikes, health: As of the latest step that has been read.
     """
 
     def __init__(self, job: Job, team: Team) -> None:
@@ -76,6 +78,9 @@ class Learner:
         self.step = 0
         self.skips = 0  # In a row.
         self.spikes = Spikes()
+        self.health = Health()
+        self._is_finding_its_scale = False
+        self._replayed: Replay | None = None  # Of the present weights.
         self.rollbacks = list(job.rollbacks)
 
     @property
@@ -86,14 +91,21 @@ class Learner:
     def state(self) -> dict[str, Any]:
         """All but the model, the optimizer and the random state. The step fixes data and rate."""
         assert not self.unread, "see Note [Running ahead]"
-        counts = {"step": self.step, "skips": self.skips}
-        return counts | {"scaler": self._scaler.state_dict(), "spikes": asdict(self.spikes)}
+        return {
+            "step": self.step,
+            "skips": self.skips,
+            "scaler": self._scaler.state_dict(),
+            "spikes": asdict(self.spikes),
+            "health": asdict(self.health),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         assert not self.unread, "see Note [Running ahead]"
         self.step = state["step"]
         self.skips = state["skips"]
         self.spikes = Spikes(**state.get("spikes", {}))
+        self.health = Health(**state.get("health", {"last_good": self.step}))
+        self._replayed = None
         if state["scaler"]:  # It is empty unless the run was in fp16.
             self._scaler.load_state_dict(state["scaler"])
 
@@ -117,6 +129,7 @@ class Learner:
         # Behind another step, the time between the two counts too.
         start = self._queued[-1].readout.arrival if self._queued else Moment(device)
         self.step += 1
+        self._replayed = None
         lr = options.lr * rate_factor(self.step, options.steps, options.warmup, options.decay)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -149,37 +162,81 @@ class Learner:
         )
         self.skips = self.skips + 1 if outcome.skipped else 0
         self.spikes.see(outcome.loss, finite=not outcome.skipped or outcome.is_finding_its_scale)
+        self.health.see(self.batch_number(outcome.step), outcome.loss)
+        self._is_finding_its_scale = outcome.is_finding_its_scale
         return outcome
 
     def check_progress(self) -> None:
-        if self.skips >= min(MAX_SKIPS, self._options.steps):
-            raise UserError(
+        """Raise `BlownUp` if more steps would be wasted, or the last has left no model to keep."""
+        is_last = self.step == self._options.steps
+        ends_stuck = is_last and self.skips >= _MAX_LAST_SKIPS and not self._is_finding_its_scale
+        if ends_stuck or self.skips >= min(MAX_SKIPS, self._options.steps):
+            raise BlownUp(
                 f"the gradients were not finite for {self.skips} steps in a row, so none was "
-                "applied. Lower --lr, or use --precision bf16 or fp32."
+                "applied."
             )
+        if not is_last and self.health.high < PATIENCE:
+            return
+        replay = self._replay()
+        if replay and (replay.has_diverged if is_last else self.health.is_hopeless(replay)):
+            raise replay.error(self.step)
+
+    def is_good(self) -> bool:
+        """Whether a checkpoint of this step may take the place of an earlier one."""
+        if self.step == self._options.steps:
+            return True  # It has passed `check_progress`, and more --steps go on from it.
+        if self.skips:
+            return False
+        replay = self._replay()
+        return replay is None or replay.is_good
+
+    def _replay(self) -> Replay | None:
+        """See Note [Replay]. There is none until a step has had a finite loss."""
+        assert not self.unread, "see Note [Running ahead]"
+        best = self.health.best
+        if self._replayed is not None or not best:
+            return self._replayed
+        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        with self._evaluating():
+            for number, _ in best:
+                microbatches = self._feed.training(number)
+                self._team.told_to_stop()  # Only for a read's error: a SIGTERM's save needs this.
+                for microbatch in microbatches:
+                    total += self._summed_loss(microbatch)
+        tokens = len(best) * self._tokens_in_a_step
+        loss = self._team.sum(total.item(), "the replayed loss") / tokens
+        self._replayed = Replay(before=mean_loss(best), now=loss, tokens=tokens)
+        self.health.see_replay(self._replayed)
+        return self._replayed
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Without dropout, so the random state stays as it is."""
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
 
     def evaluation_is_due(self) -> bool:
         options = self._options
         due = self.step == options.steps or self.step % (options.eval_every or options.steps) == 0
         return due and self._job.held_out is not None
 
-    @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
         """The held-out loss, if one is due at this step. A SIGTERM does not wait for it."""
         held_out = self._job.held_out
         if held_out is None or not self.evaluation_is_due():
             return {}
         total = torch.zeros((), dtype=torch.float64, device=self._team.device)
-        self.model.eval()
-        try:
+        with self._evaluating():
             for start in range(0, len(held_out), self._options.batch_size):
                 microbatches = self._feed.held_out(start)
                 if self._team.told_to_stop():
                     return {}
                 for microbatch in microbatches:
                     total += self._summed_loss(microbatch)
-        finally:
-            self.model.train()
         tokens = len(held_out) * self._options.seq_len
         return {"eval_loss": self._team.sum(total.item(), "the held-out loss") / tokens}
 

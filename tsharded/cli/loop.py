@@ -4,13 +4,14 @@ Note [Running ahead]
 On a GPU the host queues step n + 1 before it reads step n's loss, so the GPU always has work. A
 queued step cannot be taken back. So the host first *catches up*, and reads every queued step,
 wherever something needs the weights of one exact step or might end the run there: a checkpoint, a
-held-out loss, `tsharded.stats`, a stop, and a loss that could set off a rollback. The run is then
-the same as if each loss had been read at once. All ranks decide alike, from the step's number and
-from numbers that they share.
+held-out loss, `tsharded.stats`, a stop, and a loss that could set off a rollback or a replay. The
+run is then the same as if each loss had been read at once. All ranks decide alike, from the step's
+number and from numbers that they share.
 """
 
 import tsharded
 from tsharded.cli.checkpoints import Checkpoints
+from tsharded.cli.health import PATIENCE
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner, Outcome
 from tsharded.cli.report import Report
@@ -68,6 +69,7 @@ class Loop:
             or learner.evaluation_is_due()
             or learner.skips > 0  # Another skip needs its stats, and too many end the run.
             or one_bad_step_from_rollback(options, learner.spikes)
+            or learner.health.high + 1 >= PATIENCE
         )
         return 1 if learner.runs_ahead and not must_catch_up else 0
 

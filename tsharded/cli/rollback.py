@@ -2,6 +2,7 @@
 
 from tsharded.cli.checkpoints import Checkpoints
 from tsharded.cli.errors import UserError, say
+from tsharded.cli.health import BlownUp
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner
 from tsharded.cli.options import Options
@@ -21,10 +22,7 @@ def roll_back(job: Job, learner: Learner, checkpoints: Checkpoints, team: Team) 
     onset, last_batch = step - spikes.bad + 1, learner.batch_number()
     trouble = f"{spikes.cause} in steps {onset} to {step}"
     if len(learner.rollbacks) >= allowed:
-        raise UserError(
-            f"{trouble}, and --rollback {allowed} is used up. Go on with --resume, a greater "
-            "--rollback, and a lower --lr or a wider --precision."
-        )
+        raise BlownUp(f"{trouble}, and --rollback {allowed} is used up.")
     saved = team.first(job.folder.saved_steps)
     # Early in a run, or in one that has had --rollback only since it was resumed, none is clear.
     good = [each for each in saved if each <= spikes.last_good(step)]

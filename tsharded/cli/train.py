@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 import tsharded
 from tsharded.cli.checkpoints import Checkpoints
 from tsharded.cli.errors import UserError, advising_in_flags, say, writing
+from tsharded.cli.health import BlownUp
 from tsharded.cli.job import Job
 from tsharded.cli.learner import Learner
 from tsharded.cli.loop import Loop
@@ -28,8 +29,11 @@ def train(job: Job, team: Team) -> bool:
     with team.deferring_sigterm():
         team.first(folder.write_record, job.settings, job.exported)
         with _drawing(job, learner, report, team):
-            with closing(report):
-                stopped = Loop(job, learner, report, checkpoints, team).run()
+            try:
+                with closing(report):
+                    stopped = Loop(job, learner, report, checkpoints, team).run()
+            except BlownUp as error:
+                raise UserError(f"{error} {_give_up(job, learner, checkpoints)}") from None
             if stopped:
                 _stop(job, learner, checkpoints, team)
             else:
@@ -50,6 +54,23 @@ def _drawing(job: Job, learner: Learner, report: Report, team: Team) -> Iterator
         team.first(draw)
         raise
     team.first(draw)
+
+
+def _give_up(job: Job, learner: Learner, checkpoints: Checkpoints) -> str:
+    """Leave the folder ready for `--resume`. Returns what the user should know and do."""
+    folder = job.folder
+    step = checkpoints.leave_last_good()
+    kept = f"{folder.model} is still that of step {job.exported}"
+    sentences = [f"{kept if job.exported else 'No model was written'}."]
+    with suppress(UserError):  # A full disk must not hide why the run ended.
+        checkpoints.save_diverged()
+        sentences.append(f"Step {learner.step} is set aside in {folder.diverged}.")
+    start = f"go on from step {step}, the last good checkpoint" if step else "start again"
+    sentences.append(
+        f"To {start}, repeat the command with --resume --out {folder.path} and a lower --lr. "
+        "A longer --warmup, a wider --precision or more --rollback may help too."
+    )
+    return " ".join(sentences)
 
 
 def _stop(job: Job, learner: Learner, checkpoints: Checkpoints, team: Team) -> None:
