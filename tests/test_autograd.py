@@ -1,6 +1,7 @@
 """Every way of using autograd gives the gradients of the unsharded model."""
 
 import contextlib
+import threading
 from functools import partial
 
 import pytest
@@ -353,10 +354,33 @@ def test_a_unit_that_returns_an_object_with_a_weight_in_it(frozen):
     Pair(Stack(Policy().requires_grad_(not frozen), Policy())).train(step)
 
 
-def test_backward_stays_on_the_thread_that_numbered_the_graph():
-    torch.autograd.set_multithreading_enabled(True)
-    sharded(Stack())(rows())
-    assert not torch.autograd.is_multithreading_enabled()
+@pytest.mark.cuda
+def test_backward_stays_on_the_thread_that_numbered_the_graph_and_no_other_does():
+    model = sharded(Stack())
+    threads = set()
+
+    def forward():
+        x = rows().requires_grad_()
+        x.register_hook(lambda _: threads.add(threading.get_ident()))
+        return x, loss_of(model(x))
+
+    x, first = forward()
+    _, second = forward()
+    (slope,) = torch.autograd.grad(first, x, create_graph=True)
+    second.backward(retain_graph=True)
+    second.backward()
+    (first + slope.square().sum()).backward()
+    assert threads == {threading.get_ident()}
+    assert torch.autograd.is_multithreading_enabled()
+
+    forward()  # Its graph is dropped.
+    assert torch.autograd.is_multithreading_enabled()
+    with torch.no_grad():
+        model(rows())
+    assert torch.autograd.is_multithreading_enabled()
+    with torch.autograd.set_multithreading_enabled(False):
+        forward()[1].backward()
+        assert not torch.autograd.is_multithreading_enabled()
 
 
 def test_a_recomputation_sees_the_attributes_that_a_parameter_has_now():

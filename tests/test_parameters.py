@@ -128,22 +128,6 @@ def test_trainable_masters_are_fp32_and_frozen_ones_keep_their_dtype(dtype):
     assert not torch.equal(whole(weight), frozen.float())
 
 
-def test_inputs_are_cast_unless_precision_says_not_to():
-    class Probe(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.ones(3))
-
-        def forward(self, x, extra):
-            return [t.dtype for t in (self.weight, x, extra["ids"], extra["more"][0])]
-
-    inputs = (rows(), {"ids": torch.arange(2), "more": [rows()]})
-    half, full = torch.float16, torch.float32
-    assert sharded(Probe(), precision="fp16")(*inputs) == [half, half, torch.int64, half]
-    opted_out = tsharded.Precision(compute="fp16", cast_inputs=False)
-    assert sharded(Probe(), precision=opted_out)(*inputs) == [half, full, torch.int64, full]
-
-
 def test_all_ranks_start_from_the_first_ranks_values():
     def build(seed):
         torch.manual_seed(seed)

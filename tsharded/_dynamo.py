@@ -67,6 +67,21 @@ def operator_named(name: str) -> Callable[..., Any]:
     return torch.library.custom_op(f"tsharded::{name}", mutates_args=(), tags=tags)
 
 
+class NoTorchFunction(classmethod):  # type: ignore[type-arg]
+    """The `__torch_function__` of a tensor subclass that operators take for a plain tensor.
+
+    Under any function mode, Dynamo reads such a tensor's attributes, as in `weight.T`, through
+    its `__torch_function__`, and cannot trace torch's marker for having none. It finds this class
+    method by a static look-up, and traces `stand_in`. All else goes by `__get__`, to the marker.
+    """
+
+    def __init__(self, stand_in: Callable[..., Any]) -> None:
+        super().__init__(stand_in)
+
+    def __get__(self, *_: Any) -> Any:
+        return torch._C._disabled_torch_function_impl
+
+
 def is_inspecting() -> bool:
     """Whether the compiler is at work, so that it is the one that reads a real tensor."""
     return CompileContext.try_get() is not None

@@ -301,7 +301,33 @@ class Places:
         return None
 
 
+# Modes of `__torch_function__`, and autocast
+
+no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+
+
+def innermost_function_mode() -> Any:
+    count = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def open_autocasts() -> int:
+    """How many `autocast` blocks this thread is in, enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 # Autograd
+
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True within a checkpoint that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
 
 sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 

@@ -21,14 +21,16 @@ from tsharded.fp8 import convert
 from tsharded.fp8.choice import Choice, choose
 from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
 from tsharded.hybrid.runtime import HybridRuntime
+from tsharded.keep_fp32 import Kept, choose_kept
 from tsharded.layout import go_direct
 from tsharded.master import Origin
 from tsharded.meshes import find_ranks
+from tsharded.mixed import Mixed
 from tsharded.monitor.out_of_memory import while_sharding
 from tsharded.offload.host import on_host
 from tsharded.offload.runtime import OffloadRuntime
 from tsharded.optim.stock import watch_other_optimizers
-from tsharded.param import Dtypes, Param
+from tsharded.param import Param
 from tsharded.partition import Claim, Partition, partition
 from tsharded.pretrained._transformers import declared_ties
 from tsharded.pretrained.load import Pretrained
@@ -99,12 +101,12 @@ def shard(
     if isinstance(units, Iterator):
         units = list(units)
     ranks = find_ranks(model, mesh)
-    plan, fp8 = _plan_together(model, units, options, ranks)
+    plan, kept, fp8 = _plan_together(model, units, options, ranks)
     home = on_host(ranks) if offload else ranks
     pretrained = None if weights is None else Pretrained(model, weights, ranks)
     if pretrained is not None:
         pretrained.adapt_model()
-        plan, fp8 = _plan_together(model, units, options, ranks)  # Its ties may have changed.
+        plan, kept, fp8 = _plan_together(model, units, options, ranks)  # Its ties may have changed.
     if ranks.tensor is not None:
         check_ties(model, declared_ties(model))
 
@@ -115,7 +117,9 @@ def shard(
     on_demand.prepare(plan.ends)
     with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
         built = {
-            module: _build_unit(index, plan.paths[module], claims, options, ranks, home, one_node)
+            module: _build_unit(
+                index, plan.paths[module], claims, kept, options, ranks, home, one_node
+            )
             for index, (module, claims) in enumerate(plan.units.items())
         }
         share_buffers(model, ranks)
@@ -130,9 +134,11 @@ def shard(
     if recompute:
         recomputing.apply(model, plan)
     checks = guard.Structure(model), Compiles(model)
+    mixed = Mixed(DTYPES[options.precision.compute])
     for module, path in plan.paths.items():
         if has_statistics(module) or next(module.parameters(), None) is not None:
-            Entry(module, path, [built[unit] for unit in plan.needs[module]], runtime, *checks)
+            needs = [built[unit] for unit in plan.needs[module]]
+            Entry(module, path, needs, runtime, *checks, mixed)
     guard.guard_optimizers()
     tensor_check.expect_step(runtime)
     watch_other_optimizers()
@@ -154,7 +160,7 @@ def _runtime_type(options: Options, ranks: Ranks) -> type[Runtime]:
 
 def _plan_together(
     model: nn.Module, units: object, options: Options, ranks: Ranks
-) -> tuple[Partition, Choice]:
+) -> tuple[Partition, Kept, Choice]:
     try:
         for path, module in model.named_modules():
             if entry_of(module):
@@ -169,18 +175,21 @@ def _plan_together(
             raise ValueError(f"this {type(model).__name__} has no parameters to shard.")
         if options.recompute:
             recomputing.check(plan)
-        fp8 = choose(model, plan, options.precision, ranks.device)
+        kept = choose_kept(model, plan, options.precision)
+        fp8 = choose(model, plan, options.precision, kept, ranks.device)
     except (TypeError, ValueError) as error:
         guard.check_agreement(ranks.crowd, [], error)  # The other ranks must not be left waiting.
         raise
-    guard.check_agreement(ranks.crowd, guard.describe(model, plan, options, fp8.describe()), None)
-    return plan, fp8
+    formats = [*fp8.describe(), *kept.describe()]
+    guard.check_agreement(ranks.crowd, guard.describe(model, plan, options, formats), None)
+    return plan, kept, fp8
 
 
 def _build_unit(
     index: int,
     path: str,
     claims: list[Claim],
+    kept: Kept,
     options: Options,
     ranks: Ranks,
     home: Ranks,
@@ -190,10 +199,8 @@ def _build_unit(
     ways = go_direct(shapes, ranks.world, options.transport, one_node)
     # These are the optimizer's kernels. On the host, Triton would be its interpreter.
     kernels = "torch" if options.offload else options.kernels
-    usual = Dtypes(DTYPES[options.precision.compute], DTYPES[options.precision.master])
     for claim, direct in zip(claims, ways, strict=True):
-        in_fp32 = any(has_statistics(module) for module, _ in claim.places)
-        dtypes = Dtypes(torch.float32, torch.float32) if in_fp32 else usual
+        dtypes = kept.dtypes_of(claim, options.precision)
         params.append(Param(claim.places, Origin(claim.path, kernels), dtypes, direct, ranks, home))
     return Unit(index, path, params, ranks.world)
 

@@ -3,7 +3,7 @@
 import weakref
 from typing import TYPE_CHECKING
 
-from tsharded import _dynamo, _torch
+from tsharded import _dynamo, _torch, threads
 from tsharded.monitor.out_of_memory import after_failed_backward
 from tsharded.runtime import Runtime
 
@@ -43,6 +43,7 @@ class Task:
                 after_failed_backward(self._runtime)
         finally:
             self._end(succeeded=False)
+            threads.after_backward()  # Unlike a callback, this runs outside the engine.
 
     def close_calls_after(self, time: float) -> None:
         """Backward has got back to `time`, so it is done with the calls that began later."""

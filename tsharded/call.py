@@ -15,7 +15,7 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from tsharded import _dynamo, _torch, backward
+from tsharded import _dynamo, _torch, backward, threads
 from tsharded.backlog import add
 from tsharded.cargo import Cargo
 from tsharded.nested import find_tensors, map_tensors
@@ -41,6 +41,7 @@ class Call:
 
         if runtime.rerun is not None and _torch.running_backward() is None:
             runtime.rerun = None
+        threads.hold_for(self, runtime.ranks.device)
         unit.check_held()
         self.trainable = unit.trainable()
         self._weights = runtime.weights_for(unit, cargo, tracked)
@@ -205,6 +206,7 @@ class Call:
 
     def close(self) -> list[torch.Tensor | None]:
         """Free the weights, and return the gradients that reentrant checkpoints computed."""
+        threads.release(self)
         leaves, self._leaves = self._leaves, None
         if leaves is None:
             return [None] * len(self.trainable)

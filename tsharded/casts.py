@@ -1,16 +1,25 @@
-"""What happens to a module's inputs and outputs when weights are gathered in another format."""
+"""What a module's call converts, so that its data can meet weights of another dtype.
+
+See Note [Converting at the operator] in `mixed.py`.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from tsharded import _torch
-from tsharded.nested import map_tensors
+from tsharded import _torch, mixed
+from tsharded.mixed import KEPT, Mixed
+from tsharded.nested import find_tensors, map_tensors
+from tsharded.operands import FLOATS, converted, floats_in
+from tsharded.recipes import te_class_names
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# Their models are written to run with 16-bit weights and no autocast.
+_LIBRARIES = ("transformers.", "diffusers.", "peft.")
 
 
 def has_statistics(module: nn.Module) -> bool:
@@ -18,68 +27,139 @@ def has_statistics(module: nn.Module) -> bool:
     return _torch.own_buffers(module).get("running_mean") is not None
 
 
-def under_autocast(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
-
-
-def cast(value: Any, dtype: torch.dtype) -> Any:
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        # Formats of one byte are quantized data, which means nothing without its scale.
-        wanted = tensor.dtype != dtype and tensor.is_floating_point() and tensor.itemsize > 1
-        return tensor.to(dtype) if wanted else tensor
-
-    return map_tensors(convert, value)
-
-
-@dataclass
-class InputCast:
-    """Casts the floating inputs of one module to the compute dtype."""
-
-    dtype: torch.dtype
-    always: bool  # Otherwise only when the module is called from outside the model.
-    _from_outside: bool = False
-
-    def __call__(self, inputs: Any, device: torch.device, outermost: bool) -> Any:
-        # A checkpoint's recomputation must do what the original call did.
-        if outermost != self._from_outside and _torch.running_backward() is None:
-            self._from_outside = outermost
-        args, kwargs = inputs
-        if not (self.always or self._from_outside):
-            return inputs
-        if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) is self.dtype:
-            return inputs  # The usual call of a layer.
-        return self.convert(inputs, device)
-
-    def convert(self, inputs: Any, device: torch.device) -> Any:
-        if self.dtype == torch.float32 and under_autocast(device):
-            return inputs  # The formats are autocast's to choose, as they are without sharding.
-        return cast(inputs, self.dtype)
-
-
 def is_torch_layer(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.")
 
 
-def input_cast(module: nn.Module, dtype: torch.dtype, is_unit: bool) -> InputCast:
-    # An fp32 buffer or constant promotes activations, which torch's own layers then refuse.
-    is_layer = is_torch_layer(module) and any(
-        p.is_floating_point() for p in module.parameters(recurse=False)
-    )
-    return InputCast(dtype, always=is_layer or (is_unit and dtype != torch.float32))
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda tensor: converted(tensor, dtype), value)
+
+
+class Casts:
+    """Decides, for each call of one module, whether it runs under `Mixed`.
+
+    The mode costs the host a few microseconds for each operator, so it is off where it would have
+    nothing to do. That changes no result.
+    """
+
+    def __init__(
+        self, module: nn.Module, mode: Mixed, device: torch.device, gathered_in: set[torch.dtype]
+    ) -> None:
+        """`gathered_in`: the dtypes of the weights in the units that `module` needs."""
+        self._module = module
+        self._mode = mode
+        self._device = device
+        self._other_dtypes = tuple(dtype for dtype in FLOATS if dtype != mode.dtype)
+        narrow = mode.dtype != torch.float32
+        held = gathered_in | {buffer.dtype for buffer in module.buffers()}
+        mixed_inside = not held.isdisjoint(self._other_dtypes)
+        # Other code may make an fp32 tensor in any step, and count on autocast to convert it.
+        self._always = mixed_inside or (narrow and not _is_from_library(module))
+        # A library's module is watched in its first call for training and for evaluation.
+        self._watched = {True, False} if narrow else set()
+
+        weights = list(module.parameters(recurse=False))
+        self._is_kept_layer = _is_kept_layer(module)
+        # These compare the dtypes of input and weights themselves, before any operator runs.
+        checks_input = isinstance(module, nn.RNNBase) or bool(te_class_names(module) and weights)
+        kept = any(hasattr(weight, KEPT) for weight in weights)
+        self._input_dtype = (torch.float32 if kept else mode.dtype) if checks_input else None
+        self.is_plain = not (checks_input or self._is_kept_layer)
+
+    def meets_other_dtype(self, args: Any) -> bool:
+        """The quick test for a layer within a block. A hook may have given it an fp32 input."""
+        return bool(args) and getattr(args[0], "dtype", None) in self._other_dtypes
+
+    def run(
+        self,
+        inherited: bool | None,
+        outermost: bool,
+        compiled: bool,
+        method: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Call `method`. `inherited` is whether the caller converts, or None to decide anew."""
+        mode = self._mode
+        given = any(tensor.dtype != mode.dtype for tensor in floats_in(args, kwargs))
+        training = self._module.training
+        # A compiled module would be compiled a second time once it was no longer watched.
+        watched = inherited is None and training in self._watched and not compiled
+        # In fp32 nothing is watched, and another dtype may come in any container.
+        if outermost and mode.dtype == torch.float32:
+            given = any(t.dtype in self._other_dtypes for t in find_tensors((args, kwargs)))
+        if not (given or watched or (self._always if inherited is None else inherited)):
+            return self._call(method, args, kwargs)
+
+        conversions = mode.conversions
+        to_repeat = mode.conversions_to_repeat
+        first_node = _torch.sequence_number()
+        with ExitStack() as stack:
+            if outermost:
+                stack.enter_context(mixed.entering_model())
+            stack.enter_context(mode)
+            output = self._call(method, args, kwargs)
+        if watched and mode.conversions == conversions:
+            self._watched.discard(training)
+        if mode.conversions_to_repeat != to_repeat and not inherited:
+            mode.conversions_to_repeat = to_repeat  # The callers need not see to them again.
+            if torch.is_grad_enabled():
+                mode.repeat_in_backward(find_tensors((output, args, kwargs)), first_node)
+            else:
+                mode.conversions_to_repeat += 1  # A reentrant checkpoint's node is yet to come.
+        return output
+
+    def trace(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """What is left of `run` in a graph."""
+        if self.meets_other_dtype(args) and not mixed.is_on():
+            with self._mode:
+                return self._call(method, args, kwargs)
+        return self._call(method, args, kwargs)
+
+    def _call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        dtype = self._input_dtype
+        if dtype is not None and not (
+            dtype == torch.float32 and mixed.under_autocast(self._device)
+        ):
+            args, kwargs = cast((args, kwargs), dtype)
+        if self._is_kept_layer:
+            with mixed.without_autocast(self._device):
+                return method(*args, **kwargs)
+        return method(*args, **kwargs)
+
+
+def _is_from_library(module: nn.Module) -> bool:
+    def is_known(below: nn.Module) -> bool:
+        return type(below).__module__.startswith(_LIBRARIES) or is_torch_layer(below)
+
+    # torch's own transformer takes another path under any mode, so it must have one always.
+    is_container = is_torch_layer(module) and bool(_torch.own_children(module))
+    return not is_container and all(map(is_known, module.modules()))
+
+
+def _is_kept_layer(module: nn.Module) -> bool:
+    """Whether all that `module` computes with is kept in fp32, and so what it derives from that."""
+    weights = list(module.parameters())
+    is_layer = _torch.own_children(module).keys() <= {"parametrizations"}
+    return is_layer and bool(weights) and all(hasattr(weight, KEPT) for weight in weights)
 
 
 def call_in_fp32(
-    module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any, dtype: torch.dtype
+    module: nn.Module, dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run a module that has running statistics, and give its result in `dtype`."""
+    """Run a module that has running statistics. A 16-bit input gives a result in `dtype`."""
     buffers = _torch.own_buffers(module)
     narrow = {
         name: buffer
         for name, buffer in buffers.items()
         if buffer is not None and buffer.dtype in (torch.bfloat16, torch.float16)
     }
+    inputs = floats_in(args, kwargs)
+    narrows = dtype != torch.float32 and bool(inputs) and inputs[0].itemsize == 2
     if not _torch.is_torch_batch_norm(module):  # That one computes in fp32 from any input.
-        args, kwargs = cast((args, kwargs), torch.float32)
+        args = tuple([_widened(value) for value in args])
+        kwargs = {name: _widened(value) for name, value in kwargs.items()}
     for name, buffer in narrow.items():
         buffers[name] = buffer.float()
     try:
@@ -87,4 +167,8 @@ def call_in_fp32(
     finally:
         for name, buffer in narrow.items():
             buffers[name] = buffer.copy_(buffers[name].detach())
-    return output if dtype == torch.float32 else cast(output, dtype)
+    return cast(output, dtype) if narrows else output
+
+
+def _widened(value: Any) -> Any:
+    return converted(value, torch.float32) if isinstance(value, torch.Tensor) else value

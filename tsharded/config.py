@@ -29,7 +29,10 @@ class Precision:
         compute: The format of gathered weights: "bf16", "fp32" or "fp16".
         master: The format of trainable shards and their gradients: "fp32", or "bf16" for half the
             memory. Train bf16 masters with `tsharded.AdamW`, which loses no small update.
-        cast_inputs: Whether inputs are moved to the GPU, and floating ones cast to that format.
+        cast_inputs: Whether inputs are moved to the GPU, and an operator that gets floats of
+            several dtypes, such as a matmul of fp32 data and a bf16 weight, has them converted.
+        keep_fp32: Modules, module classes or patterns of paths, such as "*.gate". Their parameters
+            are gathered in fp32, as are those that the model itself declares.
         fp8: The recipe of linear layers: "tensorwise", "rowwise", "blockwise", or Transformer
             Engine's `Float8CurrentScaling()` or `Float8BlockScaling()`. All else is in bf16.
         fp8_exclude: Modules, module classes or patterns of paths, such as "*.down_proj". The
@@ -41,6 +44,7 @@ class Precision:
     compute: str = "bf16"
     master: str = "fp32"
     cast_inputs: bool = True
+    keep_fp32: Iterable[Any] = ()
     fp8: Any = None
     fp8_exclude: Iterable[Any] = ()
     fp8_include: Iterable[Any] = ()
@@ -59,13 +63,13 @@ class Precision:
             as_recipe(self.fp8)
             if self.compute != "bf16":
                 raise ValueError(f"fp8 needs compute='bf16', not {self.compute!r}.")
-        for name in ("fp8_exclude", "fp8_include"):
+        for name in ("keep_fp32", "fp8_exclude", "fp8_include"):
             value = getattr(self, name)
             several = isinstance(value, Iterable) and not (
                 isinstance(value, str) or callable(value)
             )
             object.__setattr__(self, name, tuple(value) if several else (value,))
-            if getattr(self, name) and self.fp8 is None:
+            if name != "keep_fp32" and getattr(self, name) and self.fp8 is None:
                 raise ValueError(f"{name} needs a recipe. Also pass one, as in fp8='tensorwise'.")
 
 

@@ -14,13 +14,15 @@ from torch import nn
 
 from tsharded import _dynamo, _torch, backward, caches, compiled
 from tsharded.call import Call
-from tsharded.casts import DTYPES, call_in_fp32, has_statistics, input_cast, is_torch_layer
+from tsharded.casts import DTYPES, Casts, call_in_fp32, has_statistics, is_torch_layer
 from tsharded.guard import Structure, watch_steps
+from tsharded.inputs import Moves, call_on
 from tsharded.marks import mark
 from tsharded.method import Method, stand_before
+from tsharded.mixed import Mixed, is_on
 from tsharded.monitor.out_of_memory import explain
 from tsharded.monitor.ranges import forward_range
-from tsharded.nested import find_tensors, map_tensors
+from tsharded.nested import find_tensors
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
 
@@ -42,6 +44,7 @@ class Entry:
         runtime: Runtime,
         structure: Structure,
         compiles: compiled.Compiles,
+        mixed: Mixed,
     ) -> None:
         self.module, self.path, self.needs, self.runtime = module, path, tuple(needs), runtime
         self._structure, self.compiles = structure, compiles
@@ -57,9 +60,11 @@ class Entry:
         self._moves_inputs = (
             precision.cast_inputs and not path and runtime.ranks.device.type != "cpu"
         )
-        casts_itself = self._in_fp32 or getattr(vars(module).get("forward"), "casts_inputs", False)
-        casts = precision.cast_inputs and not casts_itself
-        self._cast = input_cast(module, self._dtype, is_unit) if casts else None
+        self._mixed = mixed
+        self._casts: Casts | None = None
+        if precision.cast_inputs:
+            gathered_in = {param.dtype for unit in needs for param in unit.params}
+            self._casts = Casts(module, mixed, runtime.ranks.device, gathered_in)
 
         own_call = _torch.overrides_call(module)
         vars(module)[_ENTRY] = self
@@ -74,32 +79,46 @@ class Entry:
             vars(module)["forward"] = self._forward.as_bound_method()
         self._shown_forward = vars(module).get("forward")
         simple = len(needs) == 1 and not (self._in_fp32 or self._moves_inputs or is_unit)
+        simple = simple and (self._casts is None or self._casts.is_plain)
         self._only_unit = needs[0] if simple and self._forward and not own_call else None
         mark(module, not path, runtime.ranks)
 
     def repeat_on(self, copy: nn.Module) -> None:
         """Stand in front of a shallow copy of the module too."""
-        Entry(copy, self.path, self.needs, self.runtime, self._structure, self.compiles)
+        Entry(
+            copy, self.path, self.needs, self.runtime, self._structure, self.compiles, self._mixed
+        )
 
     def run(
         self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, watcher: Any = None
     ) -> Any:
         """`watcher` is Dynamo's, if it was watching until this call."""
+        if not is_on():
+            return self._run(name, method, args, kwargs, watcher, converting=False)
+        # The runtime's own operators need no converting, and the mode would slow each of them.
+        mode = _torch.pop_function_mode()
+        try:
+            return self._run(name, method, args, kwargs, watcher, converting=mode is self._mixed)
+        finally:
+            _torch.push_function_mode(mode)
+
+    def _run(
+        self,
+        name: str,
+        method: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        watcher: Any,
+        converting: bool,
+    ) -> Any:
         runtime = self.runtime
         backward.end_failed(runtime)
         outermost = runtime.depth == 0
         if outermost:
             for wrapper in self.compiles.look(self._structure.check()):
                 stand_before(wrapper, entry_of(_dynamo.inside_wrapper(wrapper)))
-            # Autograd orders nodes by a counter that each thread has to itself. With a GPU's own
-            # thread, second-order graphs would run in an order that can differ between ranks.
-            torch.autograd.set_multithreading_enabled(False)
             for listener in runtime.before_forward:
                 listener(self.path)
-        if self._moves_inputs:
-            args, kwargs = map_tensors(lambda t: t.to(runtime.ranks.device), (args, kwargs))
-        if self._cast is not None:
-            args, kwargs = self._cast((args, kwargs), runtime.ranks.device, outermost)
         if self.compiles.found:
             if self._makes_cache and name != "generate":
                 args, kwargs = caches.without_cache(self.module, args, kwargs)
@@ -108,6 +127,15 @@ class Entry:
                 "gradient_checkpointing"
             )
             method = partial(compiled.call, method, watcher, bool(recomputes))
+        if self._in_fp32:
+            method = partial(call_in_fp32, self.module, self._dtype, method)
+        if self._casts is not None:
+            inherited = None if outermost or self._is_unit else converting
+            method = partial(self._casts.run, inherited, outermost, self.compiles.found, method)
+        if self._moves_inputs:
+            method = partial(call_on, runtime.ranks.device, False, method)
+        elif Moves.put_back and _torch.running_backward() is not None:
+            method = partial(call_on, runtime.ranks.device, True, method)
 
         outer, self.running = self.running, name
         if outermost:
@@ -142,10 +170,9 @@ class Entry:
             or not self.runtime.depth
             or self._shown_forward != vars(module).get("forward")
             or _torch.has_hooks(module)
+            or (self._casts is not None and self._casts.meets_other_dtype(args) and not is_on())
         ):
             return self.run(_torch.CALL_METHOD, method.__wrapped__, args, kwargs)
-        if self._cast is not None:
-            args, kwargs = self._cast((args, kwargs), self.runtime.ranks.device, False)
         forward: Any = self._forward
         output = forward.__wrapped__(*args, **kwargs)
         if self._holds_weights:
@@ -158,10 +185,10 @@ class Entry:
 
     def trace(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """What is left of `run` in a graph, once the entry `is_ready`."""
-        if self._cast is not None and self._cast.always:
-            args, kwargs = self._cast.convert((args, kwargs), self.runtime.ranks.device)
         if self._in_fp32:
-            return call_in_fp32(self.module, method, args, kwargs, self._dtype)
+            method = partial(call_in_fp32, self.module, self._dtype, method)
+        if self._casts is not None:
+            return self._casts.trace(method, args, kwargs)
         return method(*args, **kwargs)
 
     @cached_property
@@ -171,10 +198,7 @@ class Entry:
     def _compute(
         self, method: Callable[..., Any], args: Any, kwargs: Any, calls: Sequence[Call]
     ) -> Any:
-        if self._in_fp32:
-            output = call_in_fp32(self.module, method, args, kwargs, self._dtype)
-        else:
-            output = method(*args, **kwargs)
+        output = method(*args, **kwargs)
         for call in calls:
             output = call.secure(output)
         if self._is_unit or self.runtime.depth == 1:

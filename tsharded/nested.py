@@ -20,25 +20,26 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return value if changed is None else changed
 
 
+def entries_of(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[Any, Any, Any], None]]:
+    """The keys and values of a container, and the function that sets one. All else has none."""
+    if value is None or type(value) in (bool, int, float, str):
+        return [], operator.setitem
+    if isinstance(value, (list, tuple)):
+        return list(enumerate(value)), operator.setitem
+    if isinstance(value, (dict, UserDict)):
+        return list(value.items()), operator.setitem
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name, None)) for name in names], object.__setattr__
+    return [], operator.setitem
+
+
 def _changed(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """None if nothing changes: torch.compile cannot tell whether two containers are the same."""
     if isinstance(value, torch.Tensor):
         new = function(value)
         return None if new is value else new
-    if value is None or type(value) in (bool, int, float, str):
-        return None
-    put: Callable[[Any, Any, Any], None] = operator.setitem
-    items: list[tuple[Any, Any]]
-    if isinstance(value, (list, tuple)):
-        items = list(enumerate(value))
-    elif isinstance(value, (dict, UserDict)):
-        items = list(value.items())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
-        items, put = [(name, getattr(value, name, None)) for name in names], object.__setattr__
-    else:
-        return None
-
+    items, put = entries_of(value)
     changes = []
     for key, old in items:
         if (new := _changed(function, old)) is not None:

@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 from tsharded import _torch
 from tsharded.layout import own_rows
 from tsharded.master import Master, Origin, as_master
+from tsharded.mixed import KEPT
 from tsharded.ranks import Ranks
 from tsharded.tensor_parallel import Split
 
@@ -27,9 +28,10 @@ class Dtypes(NamedTuple):
 
     compute: torch.dtype
     master: torch.dtype
+    kept: bool = False  # In fp32 by request: also while it is frozen, and in a matmul.
 
     def of_master(self, tensor: torch.Tensor) -> torch.dtype:
-        if not tensor.requires_grad:
+        if not (tensor.requires_grad or self.kept):
             return tensor.dtype
         return torch.complex64 if tensor.is_complex() else self.master
 
@@ -84,6 +86,8 @@ class Param:
             if axis is not ranks.tensor or self.split is None or self.split.dim is None:
                 part = axis.from_first(part)
         self.master = self._new_master(self.rows_of(part), dtype, like=original)
+        if dtypes.kept:
+            setattr(self.master, KEPT, True)
         setattr(original, REPLACED, self.path)
         if original.requires_grad:
             original.register_hook(unserializable_hook(lambda _: _refuse_stale(origin.path)))

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tsharded import _dynamo, _torch
+from tsharded import _dynamo
+from tsharded.mixed import read_attribute
 
 
 class Gathered(torch.Tensor):
@@ -14,7 +15,7 @@ class Gathered(torch.Tensor):
     Edits through `.data` move no version counter, and would be lost when the weight is freed.
     """
 
-    __torch_function__ = _torch.PLAIN_TORCH_FUNCTION
+    __torch_function__: Any = _dynamo.NoTorchFunction(read_attribute)
     data_was_used = False
     _master: torch.Tensor
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -12,8 +11,10 @@ from torch import nn
 from tsharded import _torch
 from tsharded.blocks import is_list
 from tsharded.config import Precision
+from tsharded.keep_fp32 import Kept
 from tsharded.partition import Partition
 from tsharded.recipes import Recipe, as_recipe, te_class_names
+from tsharded.selection import modules_named, shown
 from tsharded.tensor_parallel import Split
 from tsharded_kernels.fp8.matrix import MULTIPLE
 
@@ -31,19 +32,24 @@ class Choice:
         return [f"fp8={self.recipe}", *(f"'{path}' in fp8" for path in self.layers.values())]
 
 
-def choose(model: nn.Module, plan: Partition, precision: Precision, device: torch.device) -> Choice:
+def choose(
+    model: nn.Module, plan: Partition, precision: Precision, kept: Kept, device: torch.device
+) -> Choice:
     if precision.fp8 is None:
         return Choice()
     choice = Choice(recipe := as_recipe(precision.fp8))
     check_device(recipe, device)
     layers = [module for module in plan.paths if _is_linear(module)]
-    claims = (claim for claims in plan.units.values() for claim in claims)
+    claims = [claim for claims in plan.units.values() for claim in claims]
+    in_fp32 = {place for claim in claims if claim.path in kept.declared for place in claim.places}
     tied = {id(claim.tensor) for claim in claims if len(claim.places) > 1}
     excluded = _select("fp8_exclude", precision.fp8_exclude, plan.paths)
     included = _select("fp8_include", precision.fp8_include, plan.paths)
     defaults = _kept_by_default(model, layers, plan.paths)
     for layer in layers:
         reason = "it is in fp8_exclude" if layer in excluded else _obstacle(layer, tied)
+        if (layer, "weight") in in_fp32:
+            reason = "its weight is kept in fp32"
         if reason and layer in included and layer not in excluded:
             raise ValueError(
                 f"fp8_include holds '{plan.paths[layer]}', which cannot be in fp8: {reason}. Leave "
@@ -153,20 +159,12 @@ def _select(option: str, selectors: Iterable[Any], paths: dict[nn.Module, str]) 
     """The linear layers in all that `selectors` match."""
     selected: set[nn.Module] = set()
     for selector in selectors:
-        if isinstance(selector, str):
-            shown, matches = repr(selector), [m for m in paths if fnmatchcase(paths[m], selector)]
-        elif isinstance(selector, type):
-            shown = f"the class {selector.__name__}"
-            matches = [module for module in paths if isinstance(module, selector)]
-        elif isinstance(selector, nn.Module):
-            shown, matches = f"a {type(selector).__name__}", [m for m in paths if m is selector]
-        else:
-            raise TypeError(f"{option} holds {selector!r}, which is no module, class or pattern.")
+        matches = modules_named(option, selector, paths)
         found = {below for module in matches for below in module.modules() if _is_linear(below)}
         if not found:
             raise ValueError(
-                f"{option} holds {shown}, which matches no linear layer of the model. A pattern "
-                "must match a whole path of named_modules(), as '*.down_proj' does."
+                f"{option} holds {shown(selector)}, which matches no linear layer of the model. A "
+                "pattern must match a whole path of named_modules(), as '*.down_proj' does."
             )
         selected |= found
     return selected

@@ -6,18 +6,17 @@ import torch
 from torch import nn
 
 from tsharded import _dynamo, _torch
-from tsharded.casts import cast, under_autocast
+from tsharded.casts import cast
 from tsharded.fp8 import operators
 from tsharded.fp8.matmul import gradients, matmul, restored, unpadded
 from tsharded.fp8.quantizer import Quantizer
 from tsharded.fp8.weight import Fp8Weight, layouts_of
+from tsharded.mixed import under_autocast
 from tsharded_kernels.fp8.matrix import Quantized
 
 
 class Fp8Forward:
     """Takes the place of one layer's `forward`. The layer keeps its class."""
-
-    casts_inputs = True  # A copy for each layer would keep them from sharing its quantization.
 
     def __init__(self, layer: nn.Module, quantizer: Quantizer) -> None:
         self._layer, self._quantizer = layer, quantizer

@@ -21,6 +21,7 @@ from tsharded.api import no_sync, shard
 from tsharded.config import Precision
 from tsharded.fp8.choice import choose
 from tsharded.hooks import entry_of, runtimes_in
+from tsharded.keep_fp32 import choose_kept
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.optim.adamw import AdamW
 from tsharded.partition import partition
@@ -113,7 +114,8 @@ class Rehearsal:
         self._partition = partition(model, units)
         # The double has fewer blocks, so a tower that is too large for the root might fit there.
         self._auto = isinstance(units, str) and not too_large_for_root(find_skipped(model))
-        self._fp8 = choose(model, self._partition, precision, META)
+        self._kept = choose_kept(model, self._partition, precision)
+        self._fp8 = choose(model, self._partition, precision, self._kept, META)
         self._runs: dict[int, list[Run]] = {}
         self._results: dict[Any, Any] = {}
         if inputs is None:
