@@ -1,6 +1,7 @@
 """A copy of the model on the meta device, with most blocks of each run left out."""
 
 import copy
+import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 from tsharded._torch import own_buffers, own_parameters
 from tsharded.config import Precision
 from tsharded.fp8.choice import Choice
+from tsharded.keep_fp32 import Kept
 from tsharded.nested import find_tensors
 from tsharded.planning.device import META, Device
 from tsharded.planning.runs import Marks, Run, Skipped
@@ -47,8 +49,11 @@ class Double:
     def kept(self, modules: Any) -> list[nn.Module]:
         return [self.of(module) for module in modules if module in self._kept]
 
-    def precision(self, precision: Precision, choice: Choice) -> Precision:
-        """With the layers in fp8 that the whole model would have."""
+    def precision(self, precision: Precision, kept: Kept, choice: Choice) -> Precision:
+        """With the weights in fp32, and the layers in fp8, that the whole model would have."""
+        paths = [path for path, _ in self.model.named_parameters(remove_duplicate=False)]
+        in_fp32 = [glob.escape(path) for path in paths if path in kept.declared]
+        precision = replace(precision, keep_fp32=in_fp32)
         if precision.fp8 is None:
             return precision
         chosen = self.kept(choice.layers)

@@ -143,7 +143,7 @@ class Rehearsal:
             double, batch = Double(self._model, runs, device), self._batch(setup, device)
             model = double.model
             units: Any = "auto" if self._auto else double.kept(self._partition.units)
-            precision = double.precision(setup.precision, self._fp8)
+            precision = double.precision(setup.precision, self._kept, self._fp8)
             shard(model, mesh=peers, units=units, precision=precision, **setup.options)
             optimizer = AdamW(model.parameters(), state=setup.state, max_grad_norm=1.0)
             if (head := head_of(model)) is not None and not isinstance(head, nn.Identity):
