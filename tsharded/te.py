@@ -3,8 +3,11 @@
 TE is never imported: its objects are known by the names of their classes.
 """
 
+from typing import Any
+
 from torch import nn
 
+from tsharded.master import Master
 from tsharded.recipes import te_class_names
 
 
@@ -16,13 +19,36 @@ def check_modules(model: nn.Module) -> None:
 
 
 def adopt(model: nn.Module) -> None:
-    for module in model.modules():
-        if te_class_names(module):
+    for path, module in model.named_modules():
+        if classes := te_class_names(module):
             # TE then quantizes a weight again in backward. Otherwise each layer holds its whole
             # fp8 weight from forward to backward, and for good under `is_first_microbatch`.
             vars(module)["_is_fsdp2"] = True
             # What an earlier forward cached came from this rank's weights, not from rank 0's.
             vars(module).get("_fp8_workspaces", {}).clear()
+            if "LayerNorm" in classes or "RMSNorm" in classes:
+                vars(module)["op_backward"] = _NormBackward(module, path)
+
+
+class _NormBackward:
+    """Stands in front of a norm's backward, which looks its weight up again.
+
+    If the forward ran inside `gathered` and the block has ended, that is the shard. TE's kernel
+    would read through its null pointer.
+    """
+
+    def __init__(self, norm: nn.Module, path: str) -> None:
+        self._norm = norm
+        self._path = path
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._norm.weight, Master):
+            raise RuntimeError(
+                f"'{self._path}' reads its weight again in backward, and it is no longer gathered. "
+                "After a forward inside tsharded.gathered, run its backward there too."
+            )
+        kind: Any = type(self._norm)
+        return kind.op_backward(self._norm, *args, **kwargs)
 
 
 def _problem(module: nn.Module) -> str | None:

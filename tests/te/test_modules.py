@@ -151,3 +151,12 @@ def test_an_export_loads_into_the_unsharded_model(te, tmp_path):
     plain = net(te, "split")
     plain.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert_close(plain(tokens()), pair.reference(tokens()))
+
+
+def test_a_norm_refuses_a_backward_after_its_gathered_block_has_ended(te):
+    model = sharded(net(te, "ops"))
+    with tsharded.gathered(model):
+        loss_of(model(tokens())).backward()
+        loss = loss_of(model(tokens()))
+    with pytest.raises(RuntimeError, match=r"'blocks\.2\.0' reads its weight again in backward"):
+        loss.backward()
