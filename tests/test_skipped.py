@@ -250,6 +250,14 @@ def test_a_tower_that_is_too_large_for_the_root_keeps_its_units():
         assert "model.vision_tower.encoder.layers.0" in units_of(llava())
 
 
+@pytest.mark.slow
+def test_a_plan_says_that_its_text_does_not_reach_the_tower():
+    with torch.device("meta"):
+        model = llava()
+    (note,) = tsharded.plan(model, world_size=2, seq_len=8).notes
+    assert "does not reach 'model.vision_tower.encoder.layers.0' and others" in note
+
+
 class Tower(nn.Module):
     def __init__(self, stochastic_depth=0.0):
         super().__init__()

@@ -145,6 +145,7 @@ class Rehearsal:
             units: Any = "auto" if self._auto else double.kept(self._partition.units)
             precision = double.precision(setup.precision, self._kept, self._fp8)
             shard(model, mesh=peers, units=units, precision=precision, **setup.options)
+            uncalled = _watch_skipped_blocks(double.kept(self._partition.blocks), model)
             optimizer = AdamW(model.parameters(), state=setup.state, max_grad_norm=1.0)
             if (head := head_of(model)) is not None and not isinstance(head, nn.Identity):
                 head.register_forward_hook(
@@ -185,7 +186,7 @@ class Rehearsal:
             ),
             "CUDA context": CONTEXT,
         }
-        return Outcome(memory, reserve, on_host, totals, listed, _notes(device, double))
+        return Outcome(memory, reserve, on_host, totals, listed, _notes(device, double, uncalled))
 
     def _batch(self, setup: Setup, device: Device) -> Any:
         if self._inputs is None:
@@ -248,7 +249,20 @@ def _label(device: Device, double: Double, optimizer: AdamW, offload: bool) -> N
                     allocation.kind = Kind.HOST if offload and kind is not Kind.BUFFERS else kind
 
 
-def _notes(device: Device, double: Double) -> list[str]:
+def _watch_skipped_blocks(blocks: list[nn.Module], model: nn.Module) -> dict[nn.Module, str]:
+    """The paths of the blocks that a batch may pass by. Each is removed once it is called."""
+    watched = find_skipped(model).intersection(blocks)
+    uncalled = {module: path for path, module in model.named_modules() if module in watched}
+
+    def note_call(module: nn.Module, _: Any) -> None:
+        uncalled.pop(module, None)
+
+    for block in watched:
+        block.register_forward_pre_hook(note_call)
+    return uncalled
+
+
+def _notes(device: Device, double: Double, uncalled: dict[nn.Module, str]) -> list[str]:
     notes = []
     idle = [
         path
@@ -259,6 +273,12 @@ def _notes(device: Device, double: Double) -> list[str]:
         notes.append(
             f"The batch does not reach '{idle[0]}'{' and others' * (len(idle) > 1)}, so they have "
             "no gradient or optimizer state here. In Python, `inputs` gives a batch that does."
+        )
+    elif uncalled:  # They are in the root, and get gradients from the ranks that do call them.
+        notes.append(
+            f"The batch does not reach '{next(iter(uncalled.values()))}'"
+            f"{' and others' * (len(uncalled) > 1)}, so they have no activations here. In Python, "
+            "`inputs` gives a batch that does."
         )
     if device.values.guessed:
         notes.append("The model branches on values that a plan cannot know. Zeros stood for them.")
