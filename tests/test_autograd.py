@@ -378,6 +378,8 @@ def test_backward_stays_on_the_thread_that_numbered_the_graph_and_no_other_does(
     with torch.no_grad():
         model(rows())
     assert torch.autograd.is_multithreading_enabled()
+    loss_of(checkpoint(model, x, use_reentrant=True)).backward()
+    assert torch.autograd.is_multithreading_enabled()
     with torch.autograd.set_multithreading_enabled(False):
         forward()[1].backward()
         assert not torch.autograd.is_multithreading_enabled()

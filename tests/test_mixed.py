@@ -125,7 +125,7 @@ def test_torchs_layers_take_fp32_inputs(recompute):
         def __init__(self):
             super().__init__()
             self.lstm = nn.LSTM(WIDTH, WIDTH)
-            self.cell = nn.GRUCell(WIDTH, WIDTH)
+            self.cell = nn.RNNCell(WIDTH, WIDTH)
             self.attention = nn.MultiheadAttention(WIDTH, 1, bias=False)
             self.plain = nn.BatchNorm1d(WIDTH, track_running_stats=False)
             self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))

@@ -4,7 +4,7 @@ See Note [Converting at the operator] in `mixed.py`.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -81,6 +81,18 @@ class Casts:
         **kwargs: Any,
     ) -> Any:
         """Call `method`. `inherited` is whether the caller converts, or None to decide anew."""
+        with mixed.entering_model() if outermost else nullcontext():
+            return self._run(inherited, outermost, compiled, method, args, kwargs)
+
+    def _run(
+        self,
+        inherited: bool | None,
+        outermost: bool,
+        compiled: bool,
+        method: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
         mode = self._mode
         given = any(tensor.dtype != mode.dtype for tensor in floats_in(args, kwargs))
         training = self._module.training
@@ -95,10 +107,7 @@ class Casts:
         conversions = mode.conversions
         to_repeat = mode.conversions_to_repeat
         first_node = _torch.sequence_number()
-        with ExitStack() as stack:
-            if outermost:
-                stack.enter_context(mixed.entering_model())
-            stack.enter_context(mode)
+        with mode:
             output = self._call(method, args, kwargs)
         if watched and mode.conversions == conversions:
             self._watched.discard(training)

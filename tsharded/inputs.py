@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tsharded.nested import entries_of, find_tensors
@@ -29,6 +30,8 @@ class Moves:
         if isinstance(value, torch.Tensor):
             stays = self._only_put_back and value not in self.put_back
             return value if stays else value.to(self._device)
+        if isinstance(value, PackedSequence):
+            return value.to(self._device)  # Its `batch_sizes` must stay on the host.
         entries, put = entries_of(value)
         changes = [(key, old, new) for key, old in entries if (new := self.apply(old)) is not old]
         if not changes:

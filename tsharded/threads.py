@@ -34,8 +34,10 @@ class _Hold:
     def end_if_unused(self) -> None:
         if self.calls or not self.turned_off:
             return
-        # The switch belongs to its thread, and autograd undoes what a node or a callback sets.
-        if self.thread == threading.get_ident() and _torch.running_backward() is None:
+        # The switch belongs to its thread, and torch puts it back after a backward's node or
+        # callback, and after `inference_mode`.
+        lasts = _torch.running_backward() is None and not torch.is_inference_mode_enabled()
+        if lasts and self.thread == threading.get_ident():
             self.turned_off = False
             torch.autograd.set_multithreading_enabled(True)
 

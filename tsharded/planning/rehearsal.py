@@ -125,7 +125,9 @@ class Rehearsal:
         """`in_flight` parts of the batch go forward before the first goes backward."""
         ahead = 2 if setup.options["offload"] else 1
         if ahead not in self._runs:
-            self._runs[ahead] = list(find_runs(self._model, self._partition, self._fp8, ahead))
+            self._runs[ahead] = list(
+                find_runs(self._model, self._partition, self._kept, self._fp8, ahead)
+            )
         if self._runs[ahead]:
             # If skipping blocks was not the cause, the whole model raises the error again.
             with suppress(Exception):

@@ -7,6 +7,7 @@ from torch import nn
 
 from tsharded._torch import own_buffers, own_parameters, running_backward
 from tsharded.fp8.choice import Choice
+from tsharded.keep_fp32 import Kept
 from tsharded.nested import find_tensors
 from tsharded.partition import Partition
 from tsharded.planning.tape import Grow, Send, Tape, Work
@@ -37,12 +38,14 @@ class Run(NamedTuple):
         return len(self.skipped) // self.period
 
 
-def find_runs(module: nn.Module, partition: Partition, fp8: Choice, ahead: int) -> Iterator[Run]:
+def find_runs(
+    module: nn.Module, partition: Partition, kept: Kept, fp8: Choice, ahead: int
+) -> Iterator[Run]:
     """`ahead` is the number of units by which the runtime works ahead of compute."""
     children, gone = list(module.children()), set()
     if isinstance(module, nn.ModuleList | nn.Sequential) and len(children) == len(module):
         numbers: dict[Hashable, int] = {}
-        kinds = [numbers.setdefault(_kind(c, partition, fp8), len(numbers)) for c in children]
+        kinds = [numbers.setdefault(_kind(c, partition, kept, fp8), len(numbers)) for c in children]
         for start, period, end in _stretches(kinds, 0, 2 * ahead + 1):
             rest = children[start + ahead : end]
             last = 2 * period + ahead
@@ -53,7 +56,7 @@ def find_runs(module: nn.Module, partition: Partition, fp8: Choice, ahead: int) 
                 gone.update(children[start:end])
     for child in children:
         if child not in gone:
-            yield from find_runs(child, partition, fp8, ahead)
+            yield from find_runs(child, partition, kept, fp8, ahead)
 
 
 def _stretches(kinds: Sequence[int], offset: int, margin: int) -> list[tuple[int, int, int]]:
@@ -74,7 +77,7 @@ def _stretches(kinds: Sequence[int], offset: int, margin: int) -> list[tuple[int
     return [*before, (offset + start, period, offset + end), *after]
 
 
-def _kind(block: nn.Module, partition: Partition, fp8: Choice) -> Hashable:
+def _kind(block: nn.Module, partition: Partition, kept: Kept, fp8: Choice) -> Hashable:
     parts: list[Hashable] = []
     for module in block.modules():
         tensors = [*own_parameters(module).values(), *own_buffers(module).values()]
@@ -85,7 +88,8 @@ def _kind(block: nn.Module, partition: Partition, fp8: Choice) -> Hashable:
             for name, value in vars(module).items()
             if type(value) in (bool, int, float, str) and not name.endswith(_NUMBERS)
         ]
-        role = len(partition.units.get(module, ())), module in fp8.layers
+        claims = partition.units.get(module, ())
+        role = tuple(claim.path in kept.declared for claim in claims), module in fp8.layers
         parts.append((type(module), role, *settings))
     return tuple(parts)
 
