@@ -16,11 +16,26 @@ from perf.shapes import Block
 BLOCK, LAYERS, BATCH, LENGTH = Block(128, 384, 64), 2, 8, 64
 USUAL, TINY = 5e-4, 1e-6  # Learning rates.
 
+
+class PlainAdamW(torch.optim.AdamW):
+    """torch's AdamW on one rank's shards. On bf16 masters themselves, it would be refused."""
+
+    def __init__(self, params: Any, lr: float) -> None:
+        self._masters = list(params)
+        super().__init__([master.detach().to_local() for master in self._masters], lr=lr)
+
+    def step(self, closure: Any = None) -> Any:
+        for shard, master in zip(self.param_groups[0]["params"], self._masters, strict=True):
+            shard.grad = master.grad.to_local()
+            master.grad = None
+        return super().step(closure)
+
+
 # The masters' format and the optimizer. All compute in bf16.
 CONTENDERS: dict[str, tuple[str, Callable[..., torch.optim.Optimizer]]] = {
     "fp32": ("fp32", tsharded.AdamW),
     "small": ("bf16", partial(tsharded.AdamW, state="8bit")),
-    "plain bf16": ("bf16", torch.optim.AdamW),
+    "plain bf16": ("bf16", PlainAdamW),
 }
 
 

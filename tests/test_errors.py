@@ -149,26 +149,6 @@ def test_a_reference_to_a_parameter_from_before_sharding():
         sharded(other)
 
 
-def test_a_write_to_some_rows_of_a_master():
-    model = sharded(Stack())
-    weight, before = model.stem.weight, tsharded.full_state_dict(model)["stem.weight"]
-    writes = [
-        lambda: weight[4].zero_(),
-        lambda: weight.data[1, 2].fill_(3),
-        lambda: weight.data.__setitem__(1, 7.0),
-        lambda: nn.init.normal_(weight[0]),
-        lambda: weight.select(0, 1).data.__imul__(2),
-    ]
-    with torch.no_grad():
-        for write in writes:
-            with pytest.raises(RuntimeError, match=r"'stem\.weight' is sharded by rows.*gathered"):
-                write()
-        for tensor in (weight, before):
-            tensor[:, 1].fill_(5)  # Each rank has its part of a column.
-        weight.t().mul_(2)
-    assert torch.equal(tsharded.full_state_dict(model)["stem.weight"], 2 * before)
-
-
 def test_a_penalty_on_masters_added_to_a_plain_loss():
     model = sharded(Stack())
     penalty = sum(param.square().sum() for param in model.parameters())

@@ -168,7 +168,9 @@ def test_a_copy_that_fails_loses_nothing(failing):
 def test_a_model_and_its_gradients_can_be_copied():
     plain_step(model := sharded(Stack(), offload=True), Batch(0, 0))
     grad = model.stem.weight.grad
-    assert type(copy.deepcopy(grad)) is type(pickle.loads(pickle.dumps(grad))) is DTensor
+    assert torch.equal(copy.deepcopy(grad).to_local(), grad.to_local())
+    with pytest.raises(RuntimeError, match=r"'stem\.weight' is sharded"):
+        pickle.dumps(grad)
     with recording(twin := copy.deepcopy(model)) as trace:
         plain_step(twin, Batch(0, 0))
     assert {step.stream for step in trace} == STREAMS

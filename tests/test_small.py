@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 
 import pytest
 import torch
@@ -245,12 +244,15 @@ def test_state_that_does_not_fit_is_refused_and_loses_nothing():
 
 
 @pytest.mark.usefixtures("one_rank_of_eight")
-def test_a_stock_optimizer_warns_once_of_bf16_masters():
+def test_an_optimizer_that_would_lose_small_updates_is_refused():
     model, ours = small()
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        train(model, ours, [0])
-        train(model, torch.optim.SGD(model.parameters()), range(2))
-    assert ["has a bf16 master, so SGD" in str(each.message) for each in seen] == [True]
+    train(model, ours, [0])
+    before = model.stem.weight.to_local().clone()
+    with pytest.raises(RuntimeError, match="has a bf16 master, so SGD would lose"):
+        train(model, torch.optim.SGD(model.parameters()), [1])
+    assert torch.equal(model.stem.weight.to_local(), before)
+    train(model, torch.optim.SGD([{"params": model.parameters(), "kahan_sum": True}], lr=1), [1])
+    assert not torch.equal(model.stem.weight.to_local(), before)
 
 
 @pytest.mark.usefixtures("one_rank_of_eight")

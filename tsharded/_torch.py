@@ -23,7 +23,11 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 
 from tsharded import _nccl_group
 
@@ -131,8 +135,26 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 # Tensor subclasses
 
 no_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
+torch_function_enabled: Callable[[], bool] = torch._C._is_torch_function_enabled
 PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 PARAMETER_MARK = "_is_param"  # The attribute that makes any tensor an instance of nn.Parameter.
+
+
+def in_dispatch_handler() -> bool:
+    """Whether a `__torch_dispatch__` is running, to which operators have been handed down."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
+
+
+class ParameterForModes:
+    """As `PARAMETER_MARK` of a tensor class, makes it pass for a parameter in dispatch modes alone.
+
+    The mode that checks a compiled graph's first run fails on any subclass, unless it is a
+    parameter whose `.data` is plain.
+    """
+
+    def __get__(self, *_: object) -> bool:
+        return in_dispatch_handler()
 
 
 def allow_foreach(cls: type[torch.Tensor]) -> None:
@@ -170,6 +192,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 # A freed storage can raise an error when it is read, but older versions cannot take that back.
 _clear_error = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
+GUARDS_FREED_STORAGE = _clear_error is not None
 
 
 class Freeable:
@@ -228,6 +251,7 @@ def scaled_mm(
 # Modules
 
 CALL_METHOD = "_call_impl"  # What `module(...)` looks up on the instance; it runs the hooks too.
+CONVERT_METHOD = "_apply"  # What `module.to`, `half` and their kin go through.
 
 
 _HOOKS = [f"_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
@@ -408,6 +432,25 @@ class Housekeeping:
         torch._C._set_grad_enabled(self._grad_enabled)
         for context in reversed(self._contexts):
             context.__exit__(None, None, None)
+
+
+def sum_gradients_in(ctx: Any, dtypes: Sequence[torch.dtype]) -> None:
+    """Set the dtypes of the gradients of a Function's outputs, which torch 2.11 cannot."""
+    if hasattr(ctx, "set_output_grad_dtype"):
+        ctx.set_output_grad_dtype(*dtypes)
+
+
+def references(tensor: torch.Tensor) -> int:
+    """Counts those in C++, and the Python object once."""
+    return tensor._use_count()
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # That object is not a tensor.
+
+
+no_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
 
 def has_grad_hooks(tensor: torch.Tensor) -> bool:

@@ -23,7 +23,6 @@ from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
 from tsharded.hybrid.runtime import HybridRuntime
 from tsharded.keep_fp32 import Kept, choose_kept
 from tsharded.layout import go_direct
-from tsharded.master import Origin
 from tsharded.meshes import find_ranks
 from tsharded.mixed import Mixed
 from tsharded.monitor.out_of_memory import while_sharding
@@ -37,6 +36,7 @@ from tsharded.pretrained.load import Pretrained
 from tsharded.ranks import Ranks
 from tsharded.regions import watch_copies
 from tsharded.runtime import Runtime
+from tsharded.sharded import Origin
 from tsharded.tensor_parallel import check_ties
 from tsharded.unit import Unit
 
@@ -139,6 +139,7 @@ def shard(
         if has_statistics(module) or next(module.parameters(), None) is not None:
             needs = [built[unit] for unit in plan.needs[module]]
             Entry(module, path, needs, runtime, *checks, mixed)
+    guard.guard_conversions(model)
     guard.guard_optimizers()
     tensor_check.expect_step(runtime)
     watch_other_optimizers()
@@ -231,8 +232,8 @@ def no_sync(model: nn.Module, *, replicas_only: bool = False) -> Iterator[None]:
 def gathered(module: nn.Module) -> Iterator[None]:
     """Make the weights of `module` and all below it whole, in the compute dtype, on every rank.
 
-    Gradients flow to the sharded parameters. Edits made in place are kept, in that dtype: each
-    rank keeps those to its own rows, so make the same edit on all.
+    Gradients flow to the sharded parameters. An edit is also made to the masters, in their own
+    precision. Each rank keeps those to its own rows, so make the same edit on all.
     """
     entries = entries_in(module, "gathered")
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Whole gradients that `no_sync` has kept back from their reduction."""
 
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from tsharded import _torch
 from tsharded.param import Param
 from tsharded.reduce import Grads
+from tsharded.sharded import HELD
 from tsharded.unit import Unit
 
 
@@ -72,6 +74,7 @@ class Backlog:
                 if kept is not None and param.master.grad is not None:
                     kept.stand_in = param.master.grad
                     kept.version = _torch.version(kept.stand_in)
+                    vars(kept.stand_in)[HELD] = weakref.ref(kept)
 
     def forget_zeroed(self) -> None:
         """Drop the sums whose `.grad` has been reset since `remember_grads`."""

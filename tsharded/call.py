@@ -8,6 +8,7 @@ weights back. It *closes* the call at that node, which frees them and reduces th
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,14 +16,15 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from tsharded import _dynamo, _torch, backward, threads
+from tsharded import _dynamo, _torch, backward, sharing, threads
 from tsharded.backlog import add
 from tsharded.cargo import Cargo
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.reduce import Grads
 from tsharded.runtime import Runtime
+from tsharded.sharded import as_gradient
 from tsharded.unit import Unit
-from tsharded.weight import Gathered, as_gathered, own_grad
+from tsharded.weight import Gathered, as_gathered, own_grad, stop_watching
 
 _clock = itertools.count()
 
@@ -47,8 +49,10 @@ class Call:
         self._weights = runtime.weights_for(unit, cargo, tracked)
         runtime.acquire(unit, self._weights, self)
 
+        self.loan = self._weights.loan
         self._installed = self._aliases()
-        self._versions = list(map(_torch.version, self._installed))
+        if self.loan.ledger.marks_freed:
+            self.loan.ledger.aliases += map(weakref.ref, self._installed)
         self._anchor: torch.Tensor | None = None
         if self.trainable and not torch.is_inference_mode_enabled():
             # Also under `no_grad`: the forward may turn gradients back on.
@@ -56,6 +60,7 @@ class Call:
                 masters = self.trainable.values()
                 self._anchor = _Gather.apply(self, self._of_trainable(self._installed), *masters)[0]
         unit.install(self, self._installed)
+        self.loan.ledger.users += 1
         self._first_use = _torch.sequence_number()
         self._outer: Call | None = runtime.innermost
         self._watched = False  # Once forward has ended, whether backward can open the call.
@@ -143,14 +148,18 @@ class Call:
             self.unit.untracked.append((nodes, self.cargo))
         try:
             self.unit.check_held()
-            self.unit.notice_edits(installed, always=not self.runtime.depth)
-            memories = self._weights.memories
-            for memory, tensor, version in zip(memories, installed, self._versions, strict=True):
-                if tensor.data_was_used or _torch.version(tensor) != version:
-                    memory.keep_edits(tensor)
+            self.unit.notice_edits(installed, self.loan)
+            self.loan.settle()
         finally:
-            self.unit.uninstall(installed)
+            self._uninstall(installed)
             self._let_go()
+
+    def _uninstall(self, tensors: list[Gathered]) -> None:
+        self.unit.uninstall(tensors)
+        ledger = self.loan.ledger
+        ledger.users -= 1
+        if ledger.watched and not ledger.users:
+            stop_watching(ledger)
 
     def _let_go(self) -> None:
         runtime, unit = self.runtime, self.unit
@@ -202,6 +211,7 @@ class Call:
         for leaf, param in zip(self._leaves, self.unit.params, strict=True):
             leaf.requires_grad = param in self.trainable
         self.unit.install(self, self._leaves)
+        self.loan.ledger.users += 1
         task.open_calls.append(self)
 
     def close(self) -> list[torch.Tensor | None]:
@@ -210,7 +220,10 @@ class Call:
         leaves, self._leaves = self._leaves, None
         if leaves is None:
             return [None] * len(self.trainable)
-        self.unit.uninstall(leaves)
+        try:
+            self.loan.settle()
+        finally:
+            self._uninstall(leaves)
         if self.end < math.inf:  # Otherwise this backward was started by the call's own forward.
             self.runtime.forget_recent(self.unit)
             self.runtime.release(self.unit, self._weights, self)
@@ -246,7 +259,10 @@ class Call:
             runtime.reduce(unit, whole)
             return [None] * len(whole)
         shards = runtime.reduce_now(unit, whole, backlog=fills_grads)
-        return [shards.get(param) for param in self.trainable]
+        return [
+            as_gradient(shards[param], master) if param in shards else None
+            for param, master in self.trainable.items()
+        ]
 
     def _has_hooks(self) -> bool:
         with _torch.no_torch_function():
@@ -257,10 +273,16 @@ class Call:
         (leaves, then), self._weights.leaves = self._weights.leaves or ([], []), None
         now = self._attributes = [v for master in self.unit.masters for v in vars(master).values()]
         same = leaves and len(then) == len(now) and all(map(operator.is_, then, now))
-        return leaves if same else self._aliases()
+        if same:
+            return leaves
+        leaves = self._aliases()
+        for leaf in leaves:
+            if leaf.is_floating_point():  # Several reentrant checkpoints may add to its gradient.
+                leaf.grad_dtype = torch.float32
+        return leaves
 
     def _aliases(self) -> list[Gathered]:
-        return list(map(as_gathered, self._weights.tensors, self.unit.masters))
+        return list(map(as_gathered, self._weights.tensors, self.unit.masters, self.loan.exacts))
 
     def _of_trainable(self, tensors: list[Gathered]) -> list[Gathered]:
         if len(self.trainable) == len(tensors):
@@ -278,12 +300,20 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, call: Call, weights: list[Gathered], *masters: torch.Tensor) -> Any:
         ctx.call = call
         ctx.set_materialize_grads(False)
+        if call.unit.much_tied:
+            # Autograd adds two terms in fp32 and rounds once, but would round again for a third.
+            tied = call.unit.much_tied
+            dtypes = [torch.float32 if p in tied else p.dtype for p in call.trainable]
+            _torch.sum_gradients_in(ctx, dtypes)
         return tuple(weights)
 
     @staticmethod
     @_dynamo.skip_all
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        return None, None, *ctx.call.reduce(grads)
+        call = ctx.call
+        if call.unit.sends_directly:
+            grads = sharing.unshared(grads, [param.direct for param in call.trainable])
+        return None, None, *call.reduce(grads)
 
 
 class _Reduce(torch.autograd.Function):
@@ -295,7 +325,10 @@ class _Reduce(torch.autograd.Function):
         ctx.device = call.runtime.ranks.device  # Offloaded shards are elsewhere.
         whole = dict(zip(call.trainable, grads, strict=True))
         shards = call.runtime.reduce_now(call.unit, whole, backlog=False)
-        return tuple(shards.get(param) for param in call.trainable)
+        return tuple(
+            as_gradient(shards[param], master) if param in shards else None
+            for param, master in call.trainable.items()
+        )
 
     @staticmethod
     @once_differentiable

@@ -48,6 +48,7 @@ class Memory:
     """
 
     own_landing: Landing | None = None
+    editable = True
 
     def __init__(self, param: Param, device: torch.device) -> None:
         self.param = param
@@ -64,8 +65,14 @@ class Memory:
             self.own_landing = Landing.over(self.data.view(-1).view(torch.uint8), rank, world)
         return self.own_landing
 
-    def keep_edits(self, edited: torch.Tensor) -> None:
-        self.param.write_back(edited)
+    def refusal(self) -> RuntimeError:
+        """For a write that reached the gathered weight, and cannot be replayed on the master."""
+        return RuntimeError(
+            f"'{self.param.path}' is gathered in {self.param.dtype}, and was written to in a way "
+            "that tsharded cannot repeat on its master: by a torch function, in compiled code or "
+            "under tensor parallelism. The master is unchanged. Use the weight's own methods or "
+            "its `.data` in eager code, or edit it outside forward and `tsharded.gathered`."
+        )
 
 
 def freed_message(path: str) -> str:

@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tsharded import _torch, agreement, tensor_check
 from tsharded.config import Options
 from tsharded.crowd import Crowd
-from tsharded.master import Master, origin
+from tsharded.master import Master
 from tsharded.param import REPLACED
 from tsharded.partition import Partition
 from tsharded.runtime import Runtime
+from tsharded.sharded import origin
 from tsharded.tensor_parallel import Split
 
 # Before sharding
@@ -101,6 +103,34 @@ def check_agreement(ranks: Crowd, description: list[str], error: Exception | Non
         f"the ranks hold different models or options: where rank 0 has {first}, rank {odd} has "
         f"{other}. Build the same model on every rank, and give tsharded.shard() the same options."
     )
+
+
+# Before a conversion
+
+
+def guard_conversions(model: nn.Module) -> None:
+    for module in model.modules():
+        if next(module.parameters(), None) is not None:
+            vars(module)[_torch.CONVERT_METHOD] = MethodType(_apply, module)
+
+
+def _apply(module: nn.Module, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands before `module.to(dtype)` and its kin, which would round the masters for good.
+
+    It has torch's name for that method, by which a module that is pickled finds it again.
+    """
+    tried = set()
+    for param in module.parameters():
+        if (source := origin(param)) is not None and param.dtype not in tried:
+            tried.add(param.dtype)
+            dtype = fn(torch.empty(0, dtype=param.dtype, device=param.device)).dtype
+            if dtype != param.dtype:
+                raise RuntimeError(
+                    f"cannot convert '{source.path}' from {param.dtype} to {dtype} once it "
+                    "is sharded. Choose the compute dtype with tsharded.shard(precision=...), or "
+                    "convert the model before tsharded.shard(). Nothing has been changed."
+                )
+    return getattr(type(module), _torch.CONVERT_METHOD)(module, fn, *args, **kwargs)
 
 
 # Before a forward

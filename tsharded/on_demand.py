@@ -14,11 +14,8 @@ from tsharded.call import Call
 from tsharded.nested import map_tensors
 from tsharded.runtime import Runtime
 from tsharded.unit import Unit
-
-_DESCRIPTIONS = {
-    *("dtype", "device", "shape", "ndim", "size", "dim", "numel", "element_size"),
-    *("requires_grad", "is_floating_point", "is_cuda", "is_meta", "__hash__"),
-}
+from tsharded.weight import DESCRIPTIONS, name_of, run
+from tsharded.writes import Operation
 
 
 class OnDemand(dict[str, Any]):
@@ -80,12 +77,17 @@ class _Pending(torch.Tensor):
         def gathered(tensor: torch.Tensor) -> torch.Tensor:
             return tensor._source[0][tensor._source[1]] if type(tensor) is cls else tensor
 
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-        if name in _DESCRIPTIONS or name.startswith("new"):
+        name = name_of(func)
+        if name in DESCRIPTIONS or name.startswith("new"):
             with _torch.no_torch_function():
                 return func(*args, **kwargs or {})
         args, kwargs = map_tensors(gathered, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        if func.__name__ == "__get__":  # `func` would miss the gathered weight's own attributes.
+            return getattr(args[0], name)
+        if func.__name__ == "__set__":
+            return setattr(args[0], func.__self__.__name__, args[1])
+        with _torch.no_torch_function():
+            return run(Operation(func, args, kwargs), watched=False)
 
 
 def prepare(modules: Iterable[nn.Module]) -> None:

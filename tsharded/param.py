@@ -1,6 +1,7 @@
 """One parameter: its master shard, and the places where modules hold it."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from torch.utils.hooks import unserializable_hook
 
 from tsharded import _torch
 from tsharded.layout import own_rows
-from tsharded.master import Master, Origin, as_master
+from tsharded.master import Master, as_master
 from tsharded.mixed import KEPT
 from tsharded.ranks import Ranks
+from tsharded.sharded import Origin
 from tsharded.tensor_parallel import Split
 
 REPLACED = "_tsharded_replaced"  # Set, to its path, on a parameter that `shard` has replaced.
@@ -92,11 +94,13 @@ class Param:
         if original.requires_grad:
             original.register_hook(unserializable_hook(lambda _: _refuse_stale(origin.path)))
 
+    @property
+    def rows(self) -> slice | EllipsisType:
+        """This rank's, in a tensor of the parameter's shape. All of a scalar is everyone's."""
+        return own_rows(self.shape[0], self._ranks.rank, self._ranks.world) if self.shape else ...
+
     def rows_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a tensor of the parameter's shape. All of a scalar is everyone's."""
-        if not self.shape:
-            return whole
-        return whole[own_rows(self.shape[0], self._ranks.rank, self._ranks.world)]
+        return whole[self.rows] if self.shape else whole
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -148,12 +152,6 @@ class Param:
             torch.utils.swap_tensors(self.master, new)
             if grad is not None and not grad.is_meta:
                 self.master.grad = grad.to(self.master.dtype)
-
-    def write_back(self, gathered: torch.Tensor) -> None:
-        """Keep edits to this rank's rows. Elements that did not change keep all their bits."""
-        shard, rows = _torch.local(self.master), self.rows_of(gathered.detach())
-        rows = rows.to(self.home)  # On the host, this wait also covers the master's upload.
-        shard.copy_(torch.where(rows != shard.to(rows.dtype), rows.to(shard.dtype), shard))
 
     def _new_master(self, shard: torch.Tensor, dtype: torch.dtype, like: torch.Tensor) -> Master:
         if shard.is_meta:

@@ -20,6 +20,7 @@ from tsharded.hooks import entry_of
 from tsharded.nested import find_tensors
 from tsharded.partition import Partition
 from tsharded.recipes import te_class_names
+from tsharded.writes import Rerun
 
 # Larger buffers are masks and tables, which would cost too much to copy at each forward.
 _COPIED_ELEMENTS = 1 << 16
@@ -84,7 +85,7 @@ class _Recomputed:
             if first:
                 args, kwargs = first.pop()
                 return self.__wrapped__(*args, **kwargs)
-            with state.restored():
+            with state.restored(), Rerun.running():
                 return self._run_again(range(start, end), *_copy(inputs))
 
         tensors = find_tensors([v for v in (*args, *kwargs.values()) if not is_cache(v)])

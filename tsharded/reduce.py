@@ -21,6 +21,7 @@ from tsharded.inbox import Inbox
 from tsharded.layout import pack
 from tsharded.param import Param, as_real
 from tsharded.ranks import Ranks
+from tsharded.sharded import split_like
 from tsharded_kernels.suite import Suite
 
 # Whole gradients. Every rank lists the same parameters, with None for those it did not use.
@@ -230,7 +231,9 @@ def placed_grad(param: torch.Tensor) -> torch.Tensor:
     """`param.grad`, split as `param` is. A loss on the DTensor itself may leave it otherwise."""
     grad = param.grad
     assert grad is not None
-    if not _torch.same_split(grad, param):
+    if isinstance(param, DTensor) and not isinstance(grad, DTensor):  # A hook has returned it.
+        param.grad = grad = split_like(param, grad)
+    elif not _torch.same_split(grad, param):
         placements = cast(DTensor, param).placements
         param.grad = grad = cast(DTensor, grad).redistribute(placements=placements)
     return grad

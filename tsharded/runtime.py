@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
+from tsharded import _torch, passes
 from tsharded.agreement import Voice
 from tsharded.backlog import Backlog
 from tsharded.cargo import Cargo
@@ -22,6 +22,7 @@ from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded.reduce import Grads, Plan, Reduction
 from tsharded.schedule import Action, Actions, Schedule, Stream, Verb
+from tsharded.sharded import origin
 from tsharded.unit import Unit, Weights
 from tsharded_kernels.suite import suite
 
@@ -69,7 +70,9 @@ class Runtime:
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._recent: dict[Unit, Weights] = {}
         self.meter = Meter(ranks)
+        self._places: dict[str, tuple[Unit, int]] = {}
         note_runtime(self)
+        passes.runtimes.add(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
         if any(unit.user is not None for unit in self.units):
@@ -136,6 +139,24 @@ class Runtime:
         for unit in units:
             self._let_go(unit)
             unit.cargo.masters_changed()
+
+    def find_master(self, tensor: torch.Tensor) -> tuple[Unit, int] | None:
+        """The unit of the parameter that `tensor` is named after, and its index there."""
+        if not self._places:
+            for unit in self.units:
+                self._places |= {param.path: (unit, i) for i, param in enumerate(unit.params)}
+        source = origin(tensor)
+        return source and self._places.get(source.path)
+
+    def master_will_change(self, unit: Unit) -> None:
+        """As `masters_changed`, but another unit's prefetch goes on.
+
+        An optimizer that steps in gradient hooks would otherwise have every unit gathered twice.
+        """
+        if self.options.offload or unit.index in self._gathers or ~unit.index in self._gathers:
+            self._run(self._schedule.drop_prefetch())
+        self._let_go(unit)
+        unit.cargo.masters_changed()
 
     def keep_recent(self, unit: Unit, weights: Weights) -> None:
         """Let later uses in this pass skip their gather; under `reshard`, only the very next."""

@@ -10,8 +10,10 @@ import torch
 
 from tsharded import _torch
 from tsharded.cargo import Cargo, Landings
+from tsharded.loan import Loan
 from tsharded.param import Param
 from tsharded.same import Same
+from tsharded.weight import mark_freed, mark_restored
 
 Tensors = Sequence[torch.Tensor]
 
@@ -31,6 +33,7 @@ class Weights:
         with _torch.Housekeeping():
             self.memories = cargo.allocate(device)
         self.tensors = [memory.tensor for memory in self.memories]
+        self.loan = Loan(self.memories, is_freed=tracked)
         self.storages = {_torch.storage_id(tensor) for tensor in self.tensors}
         # Pinned weights may be read at times that no hook announces. They are never freed, and
         # go when the last reference to them does.
@@ -56,10 +59,12 @@ class Weights:
             except BaseException:  # Out of memory: all or none must have it.
                 self.free()
                 raise
+            mark_restored(self.loan.ledger)
 
     def prepare(self) -> None:
         """Before they are filled."""
         self.restore()
+        self.loan.refilled()
         versions = list(map(_torch.version, self.cargo.masters))
         if versions != self._versions:
             changes = zip(self.memories, self._versions, versions, strict=False)
@@ -67,11 +72,13 @@ class Weights:
             # A graph that saved the old values now refuses to run, as it would unsharded.
             torch.autograd.graph.increment_version(stale)
             self._versions = versions
+            self.loan.note_versions()
 
     def free(self) -> None:
         if self.pinned or self._freed:
             return
         self._freed = True
+        mark_freed(self.loan.ledger)
         for memory in self.memories:
             memory.free()
 
@@ -84,6 +91,8 @@ class Unit:
         self.exact = Cargo(params, world)  # For `gathered`.
         self.cargo = self.exact  # For the unit's own calls, which may make do with less.
         self.masters = self.exact.masters
+        self.sends_directly = world > 1 and any(param.direct for param in params)
+        self.much_tied = {p for p in params if len(p.places) > 2 and p.dtype.is_floating_point}
         self.user: Any = None  # Whoever's tensors the modules hold now; None for the masters.
         places = [(*place, index) for index, param in enumerate(params) for place in param.places]
         self._places = _torch.Places(places)
@@ -139,7 +148,7 @@ class Unit:
         shown = list(tensors) if self._splits else tensors
         for index, split in self._splits.items():
             if _torch.is_plain(tensors[index]):  # An fp8 layer sees to the split itself.
-                with torch.enable_grad():
+                with torch.inference_mode(False), torch.enable_grad():  # For a version counter.
                     shown[index] = split.wrap(tensors[index])  # type: ignore[index]
         self._installed.append((user, tensors, shown))
         self._put()
@@ -148,14 +157,19 @@ class Unit:
         self._installed = [entry for entry in self._installed if entry[1] is not tensors]
         self._put()
 
-    def notice_edits(self, tensors: Sequence[Any], always: bool) -> None:
+    def notice_edits(self, tensors: Sequence[Any], loan: Loan) -> None:
         """A write to a DTensor moves no version counter of the tensor inside it."""
         for index in self._splits:
             shown = next(entry[2][index] for entry in self._installed if entry[1] is tensors)
-            if shown is not tensors[index] and (
-                always or (not shown.is_inference() and _torch.version(shown))
-            ):
-                tensors[index].data_was_used = True
+            if shown is not tensors[index] and _torch.version(shown):
+                loan.note_write(index)
+
+    def master_changed(self, index: int) -> None:
+        """The gathered weights that are in use must show a write that was made to a master."""
+        loans = (getattr(user, "loan", None) for user, _, _ in self._installed)
+        with _torch.Housekeeping():
+            for loan in dict.fromkeys(filter(None, loans)):
+                loan.master_changed(index)
 
     def trainable(self) -> dict[Param, torch.Tensor]:
         """The masters that want a gradient, once all are checked to be ready for a gather."""

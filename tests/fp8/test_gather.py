@@ -19,6 +19,7 @@ from tests.models import build, loss_of, rows, task_loss
 from tests.ordering import races, recording
 from tests.pool import DEVICE
 from tsharded.fp8.weight import layouts_of
+from tsharded.weight import Gathered
 from tsharded_kernels.suite import SUITES, Suite
 
 pytestmark = [needs_fp8, pytest.mark.both_transports]
@@ -199,7 +200,7 @@ def test_an_fp32_input_is_shared_too():
 def test_streams_do_not_race_when_gathered_is_used_within_a_forward():
     def peek(block, x):
         with tsharded.gathered(model.blocks[2]):
-            assert type(model.blocks[2].up.weight.detach()) is torch.Tensor
+            assert type(model.blocks[2].up.weight) is Gathered
         return block(x)
 
     model = in_fp8(stack())

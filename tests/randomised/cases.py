@@ -25,6 +25,7 @@ CHOICES = {
 # The only pairs that do not work, each with words from its error.
 REFUSED = {
     (("precision", "fp16"), ("master", "bf16")): "does not go with",
+    (("master", "bf16"), ("optimizer", "SGD")): "has a bf16 master",
     **{
         (("mesh", mesh), ("offload", True)): "needs a mesh of one dimension"
         for mesh in ("replicas", "tensor", "replicas+tensor")

@@ -141,12 +141,8 @@ class Comparison:
 
     def _edit(self, name):
         with tsharded.gathered(self.model), torch.no_grad():
-            weight = self.model.get_parameter(name)
-            dtype = weight.dtype
-            weight.mul_(0.5)
-        old = self.masters[name]
-        new = old.to(dtype) * 0.5
-        old.copy_(torch.where(new != old.to(dtype), new, old))
+            self.model.get_parameter(name).mul_(0.5)
+        self.masters[name].mul_(0.5)
         self._check_state("after an edit", buffers=False)
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ from functools import cache
 from itertools import combinations, product
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.fp8.support import CAPABILITY, RECIPES
@@ -68,6 +69,13 @@ def test_every_pair_of_values_is_in_a_quick_case_or_refused():
     assert pairs - set().union(*(case.pairs() for case in quick())) == set(REFUSED)
 
 
+def shard_and_step(case):
+    sharding.shard(case, model := trees.build(case).to(DEVICE))
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param) if param.requires_grad else None
+    torch.optim.SGD(model.parameters()).step()
+
+
 @pytest.mark.ranks(2)
 def test_a_refused_pair_says_why():
     usual = draw(0)._replace(
@@ -75,5 +83,5 @@ def test_a_refused_pair_says_why():
     )
     for pair, words in REFUSED.items():
         case = usual._replace(**{"offload": False} | dict(pair))
-        with pytest.raises(ValueError, match=words):
-            sharding.shard(case, trees.build(case).to(DEVICE))
+        with pytest.raises((ValueError, RuntimeError), match=words):
+            shard_and_step(case)

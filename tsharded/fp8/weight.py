@@ -158,6 +158,8 @@ def _refusal(path: str) -> RuntimeError:
 class Fp8Memory(Memory):
     """Autograd saves no bytes of an fp8 weight, so freeing them is dropping them."""
 
+    editable = False
+
     def __init__(self, weight: Scaled, device: torch.device) -> None:
         self.param, self.layouts = weight.param, Layouts(weight)
         handle = self.layouts.new_handle()
@@ -168,5 +170,5 @@ class Fp8Memory(Memory):
     def landing(self, rank: int, world: int) -> None:
         return None
 
-    def keep_edits(self, edited: torch.Tensor) -> None:
-        raise _refusal(self.param.path)
+    def refusal(self) -> RuntimeError:
+        return _refusal(self.param.path)

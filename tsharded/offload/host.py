@@ -1,7 +1,6 @@
 """What lets torch's own tools work on DTensors in host memory, beside a GPU."""
 
 import atexit
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
-from tsharded.master import Master
 from tsharded.ranks import Ranks
+from tsharded.sharded import Gradient, as_gradient
+from tsharded.writes import Operation
 
 _meshes: WeakKeyDictionary[dist.ProcessGroup, DeviceMesh] = WeakKeyDictionary()
 
@@ -58,31 +57,18 @@ def _stop(group: dist.ProcessGroup) -> None:
         dist.destroy_process_group(group)
 
 
-class _HostGrad(DTensor):
+class _HostGrad(Gradient):
     """GradScaler and fused optimizers send the loss scale from the GPU to a gradient's device, and
     do not wait for it. That is safe only if the gradient is on a GPU too."""
 
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        reads_scale = getattr(func, "__name__", "").startswith(("_amp_", "_fused_"))
-        if reads_scale and torch.cuda.is_initialized():
+    def before(cls, operation: Operation) -> None:
+        if operation.kind.name.startswith(("_amp_", "_fused_")) and torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        if Master in types:
-            return NotImplemented  # A master takes it from here.
-        with _torch.no_torch_function():
-            return func(*args, **(kwargs or {}))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
-        return _torch.distribute_like(_torch.local(self).clone(), self)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _torch.distribute_like(_torch.local(self), self).__reduce_ex__(protocol)
 
 
-def guard_grad(grad: torch.Tensor | None) -> None:
-    if type(grad) is DTensor:
-        grad.__class__ = _HostGrad
+def guard_grad(master: torch.Tensor) -> None:
+    if type(master.grad) in (DTensor, Gradient):
+        as_gradient(master.grad, master, _HostGrad)  # type: ignore[arg-type]

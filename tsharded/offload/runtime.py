@@ -29,7 +29,7 @@ class OffloadRuntime(Runtime):
         with _torch.no_torch_function():
             for unit in self.units:
                 for master in unit.masters:
-                    guard_grad(master.grad)
+                    guard_grad(master)
 
     def _shards(self, cargo: Cargo) -> list[torch.Tensor]:
         assert self._staged is not None

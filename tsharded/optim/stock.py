@@ -1,6 +1,5 @@
 """What other optimizers must be told before a step: they know neither corrections nor codes."""
 
-import warnings
 from functools import cache
 from typing import Any
 
@@ -13,7 +12,8 @@ from tsharded.master import Master
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.state import holds_codes, name_of
 
-_WARNED = "_tsharded_warned"
+# How other libraries name the settings with which they keep small updates of bf16 weights.
+_KEEPS_SMALL_UPDATES = ("kahan", "stochastic")
 
 
 @cache
@@ -31,16 +31,20 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
             f"this {type(optimizer).__name__} was given the 8-bit state of tsharded.AdamW. Load "
             "that into a tsharded.AdamW(state='fp32'), whose state dict torch's AdamW can use."
         )
-    if _WARNED in vars(optimizer):
-        return
     with _torch.no_torch_function():
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
-            if type(param) is Master and param.dtype is torch.bfloat16 and param.grad is not None:
-                vars(optimizer)[_WARNED] = True
-                warnings.warn(
-                    f"{name_of(param)} has a bf16 master, so {type(optimizer).__name__} may lose "
-                    "every update that is below 0.2 to 0.4% of its weight. Use tsharded.AdamW, "
-                    "which keeps a correction, or fp32 masters.",
-                    stacklevel=3,
-                )
-                return
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                if type(param) is Master and param.dtype is torch.bfloat16:
+                    if _keeps_small_updates(vars(optimizer) | group):
+                        break
+                    if param.grad is not None:
+                        raise RuntimeError(
+                            f"{name_of(param)} has a bf16 master, so {type(optimizer).__name__} "
+                            "would lose every update that is below 0.2 to 0.4% of its weight. Use "
+                            "tsharded.AdamW, which keeps a correction, or fp32 masters."
+                        )
+
+
+def _keeps_small_updates(settings: dict[str, Any]) -> bool:
+    on = (name for name, value in settings.items() if value is True)
+    return any(word in name for name in on for word in _KEEPS_SMALL_UPDATES)

@@ -1,0 +1,124 @@
+"""Keeps a unit's masters in step with its gathered weights, while its modules hold those."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tsharded import _torch
+from tsharded.cargo import Memory
+from tsharded.exact import Exact, gather_rows
+from tsharded.param import Param
+
+
+class Ledger:
+    """What has happened to the weights of one `Loan`."""
+
+    def __init__(self, dtypes: set[torch.dtype], marks_freed: bool) -> None:
+        self.dtypes = dtypes  # Those that the weights are gathered in.
+        self.marks_freed = marks_freed  # Whether `aliases` must be told that their memory is gone.
+        self.users = 0  # The calls that have the weights installed.
+        self.versions: list[int] = []  # Any other version comes of a write that was not replayed.
+        self.exposed: set[int] = set()  # Weights that may be written to with no new version.
+        self.written = False  # Since they were last filled.
+        # Tensors on the weights' memory, and those computed from them that carry exact rows.
+        self.aliases: list[weakref.ref[torch.Tensor]] = []
+        self.watched: list[weakref.ref[torch.Tensor]] = []
+
+
+class ExactWeight(Exact):
+    """A gathered weight, whose exact rows are its master."""
+
+    def __init__(self, memory: Memory, index: int, ledger: Ledger) -> None:
+        self.param: Param = memory.param
+        self.memory = memory.data
+        self.rows = self.param.rows
+        self.seen = None
+        self.index = index
+        self.ledger = ledger
+        self._tensor = memory.tensor
+
+    @property
+    def values(self) -> torch.Tensor:
+        return _torch.local(self.param.master)
+
+    @property
+    def finer(self) -> bool:  # type: ignore[override]
+        kept, shown = _torch.shard_in(self.param.master).dtype, self.memory.dtype
+        return kept != shown and torch.promote_types(kept, shown) != shown
+
+    @property
+    def usable(self) -> bool:  # type: ignore[override]
+        return self.ledger.users > 0  # Afterwards, an optimizer may have moved the master.
+
+    def whole(self, from_all_ranks: bool = False) -> torch.Tensor:
+        if not from_all_ranks:
+            return super().whole()
+        whole = gather_rows(self.param.master, self.memory.shape)
+        return whole.to(self.memory.device, copy=True)
+
+    def write(self, operation: Callable[[], Any]) -> Any:
+        before = _torch.version(self._tensor)
+        result = operation()
+        self.ledger.versions[self.index] += _torch.version(self._tensor) - before
+        self.ledger.written = True
+        return result
+
+
+class Loan:
+    """Goes with one set of a unit's gathered weights. See Note [Exact rows] in exact.py."""
+
+    def __init__(self, memories: Sequence[Memory], is_freed: bool) -> None:
+        dtypes = {memory.param.dtype for memory in memories}
+        self.ledger = Ledger(dtypes, is_freed and not _torch.GUARDS_FREED_STORAGE)
+        self._memories = memories
+        self._tensors = [memory.tensor for memory in memories]
+        self.exacts = [
+            ExactWeight(memory, index, self.ledger) if memory.editable else None
+            for index, memory in enumerate(memories)
+        ]
+        self.note_versions()
+
+    def note_versions(self) -> None:
+        self.ledger.versions = list(map(_torch.version, self._tensors))
+
+    def refilled(self) -> None:
+        if self.ledger.written:
+            self.ledger.written = False
+            for exact in filter(None, self.exacts):
+                exact.seen = None
+
+    def master_changed(self, index: int) -> None:
+        """Show a write that was made to the master itself. Every rank must call this."""
+        exact = self.exacts[index]
+        if exact is None:
+            raise self._memories[index].refusal()
+        exact.memory.copy_(exact.whole(from_all_ranks=True))
+        exact.seen = None
+
+    def note_write(self, index: int) -> None:
+        """For one that moved no version counter of the weight itself."""
+        self.ledger.versions[index] -= 1
+
+    def settle(self) -> None:
+        """As a call ends: keep the writes that could not be replayed, or refuse them."""
+        ledger = self.ledger
+        versions = list(map(_torch.version, self._tensors))
+        if versions == ledger.versions and not ledger.exposed:
+            return
+        pairs = enumerate(zip(versions, ledger.versions, strict=True))
+        changed = {index for index, (now, then) in pairs if now != then}
+        exposed, ledger.exposed, ledger.versions = ledger.exposed, set(), versions
+        refused = []
+        with _torch.Housekeeping():
+            for index in sorted(changed | exposed):
+                exact = self.exacts[index]
+                if exact is None or (index in changed and exact.finer):
+                    refused.append(self._memories[index])
+                else:
+                    ledger.written = True
+                    # Under offload, this copy's wait also covers the master's upload.
+                    exact.store(exact.current())
+        if refused:
+            raise refused[0].refusal()

@@ -1,0 +1,497 @@
+"""The DTensors that users are given: masters, their gradients, and what is computed from them.
+
+Note [Writes to shards]
+DTensor makes a "view" across shards, such as `grad[:80]`, by gathering a copy, and a write to that
+copy is lost. It also refuses a plain operand, such as a mask. So these classes see every function.
+They remember how each such copy was made, and apply a write to the rows that this rank owns. A
+plain operand is taken to be the same on every rank.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tsharded import _torch, passes
+from tsharded.checkpoint import lone_shards
+from tsharded.exact import finer_than, whole_of, widened
+from tsharded.layout import own_rows
+from tsharded.writes import Operation, Rerun
+
+ORIGIN = "_tsharded_origin"
+HELD = "_tsharded_held"  # On a gradient: a weak reference to the sum that `no_sync` keeps for it.
+_COPY = "_tsharded_copy"  # On what passes for a view, but has its own memory.
+
+# Writes that depend on where an element is. DTensor refuses some, and gets others wrong.
+_BY_POSITION = (
+    "setitem",
+    "index_",
+    "scatter",
+    "masked_scatter",
+    "put",
+    "tril",
+    "triu",
+    "fill_diag",
+)
+_ACROSS_ROWS = ("cum", "renorm")
+
+# From DTensor's errors for an operator that it cannot run on these shards.
+_UNSUPPORTED = ("sharding strategy", "Sharding propagation failed")
+
+# What training loops ask of every parameter in every step.
+_ATTRIBUTES = {
+    getattr(getattr(torch.Tensor, name), access)
+    for name in ("requires_grad", "dtype", "device", "shape")
+    for access in ("__get__", "__set__")
+}
+_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+_SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+class Origin(NamedTuple):
+    path: str
+    kernels: str
+
+
+def origin(tensor: torch.Tensor) -> Origin | None:
+    return vars(tensor).get(ORIGIN)
+
+
+class _Copy(NamedTuple):
+    """How to find, in the whole of `source`, the view that was asked for."""
+
+    source: "Sharded"
+    view: Callable[[torch.Tensor], torch.Tensor]
+
+
+class Sharded(DTensor):
+    """A DTensor that loses no write, and can name its parameter. See Note [Writes to shards]."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _torch.no_torch_function():
+            if func in _ATTRIBUTES:
+                return func(*args)
+            if func == _GET_GRAD:
+                grad = func(*args)
+                is_ready = grad is None or isinstance(grad, Gradient)
+                return grad if is_ready else _adopt_grad(args[0], grad)
+            if func == _SET_GRAD:
+                return _set_grad(*args)
+            operation = Operation(func, args, kwargs or {})
+            for each in types:
+                if issubclass(each, Sharded):
+                    each.before(operation)
+            try:
+                return _run(operation)
+            except RuntimeError as error:
+                source = _first_sharded(operation.tensors())
+                if source is None or not any(words in str(error) for words in _UNSUPPORTED):
+                    raise
+                raise _unsupported_error(source, operation) from error
+
+    @classmethod
+    def before(cls, operation: Operation) -> None:
+        """Called before each operation in which a tensor of this class takes part."""
+
+    def class_of(self, result: DTensor, operation: Operation) -> "type[Sharded] | None":
+        """For what `operation` has computed from this tensor. None leaves it a plain DTensor."""
+        # Optimizers make their state this way, and every step would pay for its class.
+        is_state = "memory_format" in operation.kwargs and operation.kind.name.endswith("_like")
+        is_number = not result.ndim and result.is_floating_point()  # Such as a norm.
+        return None if is_state or is_number or operation.kind.foreach else type(self)
+
+    @property
+    def data(self) -> torch.Tensor:
+        with _torch.no_torch_function():
+            return _inherit(super().data, self, type(self), is_view=True)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # On a plain DTensor, this assignment changes nothing and says nothing.
+        stands_in = finer_than(value) is not None  # A gathered weight, for its master.
+        if value.shape != self.shape or (value.dtype != self.dtype and not stands_in):
+            raise reshaping_error(_path(self))
+        with torch.no_grad():
+            self.data.copy_(value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = _torch.distribute_like(_torch.local(self).clone(), self)
+        return _inherit(twin, self, type(self), is_view=False)
+
+    def storage(self) -> Any:
+        # safetensors asks for this before it writes, and would fail with a riddle about pointers.
+        raise RuntimeError(
+            f"'{_path(self)}' is sharded, so it has no storage that safetensors could write. "
+            f"{lone_shards.INSTEAD}"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if lone_shards.is_split(self):
+            is_made = type(self) is Sharded  # Such as a clone of the best weights so far.
+            lone_shards.refuse_pickling("a tensor made from " * is_made + f"'{_path(self)}'")
+        # A saved state dict holds plain DTensors, and so opens without this package.
+        return _torch.distribute_like(_torch.local(self), self).__reduce_ex__(protocol)
+
+
+def _register(cls: type[Sharded]) -> None:
+    _torch.allow_foreach(cls)
+    # `dcp.async_save` copies what `__slots__` names. With our own empty one, it would skip the
+    # shard and write uninitialised memory. Set after the class is made, this changes no layout.
+    cls.__slots__ = DTensor.__slots__  # type: ignore[assignment]
+
+
+_register(Sharded)
+
+
+class Gradient(Sharded):
+    """A master's gradient, or what is computed from it. Plain tensors may meet it anywhere."""
+
+    __slots__ = ()
+
+    # Stock optimizers read these of every gradient, which is too often for `__torch_function__`.
+    is_sparse = False
+    dtype = property(lambda self: _torch.shard_in(self).dtype)  # type: ignore[assignment]
+    device = property(lambda self: _torch.shard_in(self).device)  # type: ignore[assignment]
+
+
+def as_gradient(grad: torch.Tensor, master: torch.Tensor, cls: type[Gradient] = Gradient) -> Any:
+    """Gradients are made as plain DTensors, and get their class when a user can see them."""
+    grad.__class__ = cls
+    vars(grad)[ORIGIN] = origin(master)
+    return grad
+
+
+def _adopt_grad(master: DTensor, grad: torch.Tensor) -> Gradient:
+    if not isinstance(grad, DTensor):  # A hook has returned a plain tensor.
+        master.grad = grad = split_like(master, grad)
+    return as_gradient(grad, master)
+
+
+def _set_grad(master: DTensor, grad: torch.Tensor | None) -> None:
+    if grad is not None:
+        if master.grad is not None and grad is not master.grad and _held_for(master.grad):
+            raise _held_error(master)
+        if not isinstance(grad, DTensor) and grad.shape == master.shape:
+            grad = split_like(master, grad)
+    master.grad = grad
+
+
+def _run(operation: Operation) -> Any:
+    written = operation.written
+    if isinstance(written, torch.Tensor):
+        return _write(operation, written)
+    if written is not None and operation.kind.in_place:
+        return _write_all(operation, written)
+    return _read(operation)
+
+
+def _run_on_lists(operation: Operation) -> Any:
+    """DTensor's dispatch is quick only for its own class, and rebuilds each tensor of any other."""
+    lists = (arg for arg in operation.args if type(arg) in (list, tuple))
+    ours = [(each, type(each)) for arg in lists for each in arg if isinstance(each, Sharded)]
+    try:
+        for tensor, _ in ours:
+            tensor.__class__ = DTensor  # type: ignore[assignment]
+        return operation.run()
+    finally:
+        for tensor, cls in ours:
+            tensor.__class__ = cls
+
+
+# Reads
+
+
+def _read(operation: Operation) -> Any:
+    if operation.kind.name == "__getitem__" and _picks_elements(*operation.args):
+        # The first half of `grad[mask] *= 2`, for which DTensor has no rule.
+        source = operation.args[0]
+        picked = _replicated(operation.map(whole_of).run(), source)
+        return _inherit(picked, source, type(source), is_view=False)
+    try:
+        result = _run_on_lists(operation) if operation.kind.foreach else operation.run()
+    except RuntimeError as error:
+        if not _is_mixing(error):
+            raise
+        sources = [tensor for tensor in operation.tensors() if isinstance(tensor, Sharded)]
+        for source in sources:
+            if not isinstance(source, Gradient):
+                raise _mixing_error(source) from error
+        operation = operation.map(lambda tensor: _replicated(tensor, sources[0]))
+        result = operation.run()
+    if operation.kind.foreach and not torch.is_grad_enabled():
+        return result
+    parts = result if type(result) in (tuple, list) else (result,)
+    for index, part in enumerate(parts):
+        if type(part) is DTensor:
+            _follow(part, operation, index if parts is result else None)
+    return result
+
+
+def _picks_elements(tensor: torch.Tensor, index: Any) -> bool:
+    """Whether `tensor[index]` is a copy even for a plain tensor, and needs no gradient."""
+    if not isinstance(tensor, Sharded) or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, list) or getattr(part, "ndim", 0) for part in parts)
+
+
+def _follow(result: DTensor, operation: Operation, index: int | None) -> None:
+    """Give `result`, which is item `index` of what `operation` returned, its class."""
+    source = _first_sharded(operation.args)
+    if source is None:
+        return
+    # DTensor takes a plain scalar here, and only fails in backward.
+    if result.grad_fn is not None and operation.func is not torch.autograd.grad:  # noqa: SIM102
+        if any(type(arg) is torch.Tensor and arg.requires_grad for arg in operation.args):
+            raise _mixing_error(source)
+    is_view = _torch.view_base(result) is not None or operation.kind.name == "detach"
+    if not is_view or source is not operation.args[0]:
+        if (cls := source.class_of(result, operation)) is not None:
+            _inherit(result, source, cls, is_view=False)
+        elif result.ndim:
+            lone_shards.guard_tensor(result, f"a tensor made from '{_path(source)}'")
+        return
+    _inherit(result, source, type(source), is_view=True)
+    copy = vars(source).get(_COPY)
+    if copy is None and _same_memory(result, source):
+        return
+    root, earlier = copy or (source, lambda whole: whole)
+    func, (_, *args), kwargs = operation
+
+    def view(whole: torch.Tensor) -> torch.Tensor:
+        found = func(earlier(whole), *args, **kwargs)
+        return found if index is None else found[index]
+
+    vars(result)[_COPY] = _Copy(root, view)
+
+
+def _first_sharded(value: Any) -> Sharded | None:
+    if isinstance(value, list | tuple):
+        return next((found for item in value if (found := _first_sharded(item)) is not None), None)
+    return value if isinstance(value, Sharded) else None
+
+
+def _inherit(result: torch.Tensor, source: Sharded, cls: type, is_view: bool) -> torch.Tensor:
+    result.__class__ = cls
+    attributes = vars(result)
+    attributes.update(vars(source))
+    for name in (_torch.PARAMETER_MARK,) if is_view else (_torch.PARAMETER_MARK, _COPY, HELD):
+        attributes.pop(name, None)
+    return result
+
+
+def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    ours, theirs = (_torch.awaited(_torch.shard_in(tensor)) for tensor in (first, second))
+    return _torch.storage_id(ours) == _torch.storage_id(theirs)
+
+
+# Writes
+
+
+def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
+    """A foreach or fused write. An optimizer's goes straight through."""
+    usual = not any(_COPY in (marks := vars(each)) or HELD in marks for each in targets)
+    if not operation.kind.foreach or (usual and not Rerun.active):
+        masters = passes.in_use(each for each in targets if isinstance(each, Sharded))
+        try:
+            return _with_notice(masters, lambda: _run_on_lists(operation))
+        except RuntimeError as error:
+            if not (operation.kind.foreach and _is_mixing(error)):
+                raise
+    for target, single in operation.one_by_one():
+        _write(single, target)
+    return targets
+
+
+def _with_notice(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
+    """A forward may write to the masters of a unit that is prefetched, or even gathered."""
+    for runtime, unit, _ in masters:
+        runtime.master_will_change(unit)
+    result = write()
+    for _, unit, index in masters:
+        unit.master_changed(index)
+    return result
+
+
+def _write(operation: Operation, target: torch.Tensor) -> Any:
+    if not isinstance(target, DTensor):
+        return _write_to_plain(operation, target)
+    root = vars(target)[_COPY].source if _COPY in vars(target) else target
+    if (kept := _held_for(target)) is not None:
+        if operation.kind.name != "zero" or target.shape != kept.stand_in.shape:
+            raise _held_error(target)
+        torch.autograd.graph.increment_version(kept.stand_in)  # `.data` has its own counter.
+    masters = passes.in_use([root]) if isinstance(root, Sharded) else []
+    if masters and Rerun.active:
+        return target
+    return _with_notice(masters, lambda: _write_to_shards(operation, target, root))
+
+
+def _write_to_plain(operation: Operation, target: torch.Tensor) -> Any:
+    """As in `total += param.grad`."""
+    for tensor in operation.tensors():
+        if isinstance(tensor, Sharded) and not isinstance(tensor, Gradient):
+            raise _mixing_error(tensor)
+    whole = operation.map(whole_of)
+    if "_exact" not in vars(target):
+        return whole.run()
+    with _torch.torch_function():  # A gathered weight sees to its own writes.
+        return whole.map(lambda tensor: tensor.data if tensor is target else tensor).run()
+
+
+def _write_to_shards(operation: Operation, target: DTensor, root: DTensor) -> Any:
+    kind = operation.kind
+    operands = [tensor for tensor in operation.tensors() if tensor is not target]
+    has_plain = any(
+        not isinstance(tensor, DTensor) and (tensor.ndim or finer_than(tensor))
+        for tensor in operands
+    )
+    by_position = kind.name.startswith(_BY_POSITION)
+    if root is target and not (has_plain or by_position or kind.name.startswith(_ACROSS_ROWS)):
+        return operation.map(lambda t: t if t is target else _same_split(target, t)).run()
+    if torch.is_grad_enabled() and target.requires_grad:
+        raise RuntimeError(
+            f"'{_path(target)}' is sharded, so autograd cannot record this write. Make it under "
+            "torch.no_grad(), or compute a new tensor instead."
+        )
+
+    def plain(tensor: torch.Tensor, from_all_ranks: bool) -> torch.Tensor:
+        if finer_than(tensor) is not None:
+            tensor = widened(tensor, from_all_ranks).to(target.dtype)
+        return whole_of(tensor).to(shard.device)  # Offloaded shards are on the host.
+
+    shard = _torch.local(root)
+    with _torch.Housekeeping():
+        divides = all(type(each) in (Shard, Replicate) for each in root.placements)
+        if root is target and kind.pointwise and divides:
+
+            def part(tensor: torch.Tensor) -> torch.Tensor:
+                whole = plain(tensor, from_all_ranks=not _in_line(tensor, target))
+                return _own_part(whole.expand(target.shape), target) if whole.ndim else whole
+
+            operation.map(lambda t: shard if t is target else part(t)).run()
+        else:
+            if root is target and by_position and divides:  # No other rank's rows are read.
+                whole = shard.new_zeros(root.shape)
+                _own_part(whole, root).copy_(shard)
+            else:
+                whole = whole_of(root)
+            view = whole if root is target else vars(target)[_COPY].view(whole)
+            operation.map(lambda t: view if t is target else plain(t, from_all_ranks=True)).run()
+            if kind.random:
+                _agree_with_replicas(whole, root)
+            shard.copy_(_torch.local(split_like(root, whole)))
+            if root is not target:
+                _torch.local(target).copy_(_torch.local(split_like(target, view)))
+        torch.autograd.graph.increment_version(root)
+    return None if kind.name == "setitem" else target
+
+
+def _in_line(operand: torch.Tensor, target: DTensor) -> bool:
+    """Whether the exact rows of a gathered weight are those that this rank has of `target`."""
+    exact = finer_than(operand)
+    by_rows = target.placements[-1] == Shard(0) and operand.shape == target.shape
+    return exact is not None and by_rows and exact.is_all(operand)
+
+
+def _agree_with_replicas(whole: torch.Tensor, like: DTensor) -> None:
+    """Ranks may have different seeds, and those that hold the same rows must not drift apart."""
+    for dim, placement in enumerate(like.placements):
+        if placement.is_replicate() and like.device_mesh.size(dim) > 1:
+            dist.broadcast(whole, group=like.device_mesh.get_group(dim), group_src=0)
+
+
+def _own_part(whole: torch.Tensor, like: DTensor) -> torch.Tensor:
+    """The view of `whole` that this rank holds of `like`."""
+    mesh = like.device_mesh
+    for dim, placement in enumerate(like.placements):
+        if isinstance(placement, Shard):
+            own = own_rows(whole.shape[placement.dim], mesh.get_local_rank(dim), mesh.size(dim))
+            whole = whole.narrow(placement.dim, own.start, own.stop - own.start)
+    return whole
+
+
+def _replicated(tensor: Any, like: DTensor) -> DTensor:
+    if isinstance(tensor, DTensor):
+        return tensor
+    mesh = like.device_mesh
+    tensor = tensor.to(_torch.shard_in(like).device).contiguous()
+    if tensor.requires_grad:
+        return DTensor.from_local(tensor, mesh, run_check=False)
+    return _torch.distribute(tensor, mesh, [Replicate()] * mesh.ndim, tensor.shape)
+
+
+def split_like(like: DTensor, whole: Any) -> DTensor:
+    """A plain tensor that is the same on every rank, as a DTensor. It takes no collective."""
+    return _replicated(whole, like).redistribute(placements=like.placements)
+
+
+def _same_split(target: DTensor, operand: torch.Tensor) -> torch.Tensor:
+    """An update that was computed on whole matrices, as Muon's is, comes split in any way.
+
+    DTensor would split it again itself, but refuses to if a rank has no rows.
+    """
+    if not isinstance(operand, DTensor) or _torch.same_split(operand, target):
+        return operand
+    fits = (operand.shape, operand.device_mesh) == (target.shape, target.device_mesh)
+    return operand.redistribute(placements=target.placements) if fits else operand
+
+
+# Errors
+
+
+def _path(tensor: torch.Tensor) -> str:
+    return vars(tensor)[ORIGIN].path
+
+
+def _held_for(grad: torch.Tensor) -> Any:
+    """The sum that `no_sync` keeps for `grad`, unless `zero_grad` has discarded it."""
+    kept = vars(grad)[HELD]() if HELD in vars(grad) else None
+    return kept if kept is not None and _torch.version(kept.stand_in) == kept.version else None
+
+
+def _held_error(tensor: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"the gradient of '{_path(tensor)}' has not been reduced, so a write would miss a part of "
+        "it. Write after the last backward, which runs outside `tsharded.no_sync`, or discard the "
+        "gradient with zero_grad()."
+    )
+
+
+def _is_mixing(error: RuntimeError) -> bool:
+    return "mixed torch.Tensor and DTensor" in str(error)
+
+
+def _mixing_error(source: Sharded) -> RuntimeError:
+    return RuntimeError(
+        f"'{_path(source)}' is sharded here, so it cannot be combined with a plain tensor. A "
+        "weight is whole only while its module runs. Put this code inside "
+        "`with tsharded.gathered(module):`, on every rank, and read the weight there. To resize "
+        "or replace a weight, do that before tsharded.shard()."
+    )
+
+
+def _unsupported_error(source: Sharded, operation: Operation) -> RuntimeError:
+    return RuntimeError(
+        f"'{_path(source)}' is sharded here, and DTensor cannot run `{operation.kind.name}` on "
+        "its shards. Call .full_tensor() first, or read the weight inside "
+        "`with tsharded.gathered(module):`, on every rank. To resize or replace a weight, do that "
+        "before tsharded.shard()."
+    )
+
+
+def reshaping_error(path: str) -> ValueError:
+    return ValueError(
+        f"cannot give '{path}' or its gradient another shape or dtype through .data once it is "
+        "sharded. Change it before tsharded.shard()."
+    )
