@@ -392,7 +392,9 @@ def test_backward_inside_a_compiled_function_compiles_none_of_the_runtime():
         pair.train(lambda model, batch: (compiled if model is pair.model else step)(model, batch))
     files = {Path(call.args[0].co_filename) for call in compiles.call_args_list}
     assert Path(__file__) in files
-    assert not [file for file in files if file.is_relative_to(PACKAGE)], files
+    # The frames that a class of block gets to itself hold nothing but the call of its forward.
+    ours = {file for file in files if file.is_relative_to(PACKAGE)}
+    assert ours == {PACKAGE / "frames.py"}, ours
 
 
 @pytest.mark.ranks(1)

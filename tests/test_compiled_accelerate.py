@@ -14,6 +14,10 @@ from tests.test_compiled import WIDTH, Backend, assert_same, stack, stack_loss, 
 DEPTH = 3
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 class Noting(Block):
     """It notes each run that is not compiled, and computes otherwise in evaluation."""
 
@@ -33,15 +37,16 @@ class Outer(nn.Module):
         super().__init__()
         self.inner = stack(Noting, DEPTH)
         self.drop = nn.Dropout(0.0)
+        self.bias = nn.Parameter(torch.ones(1))
         self.scale = 1
 
     def forward(self, x):
-        return self.drop(self.inner(x)) * self.scale * (1 if self.training else 3)
+        return self.drop(self.inner(x) + self.bias) * self.scale * (1 if self.training else 3)
 
 
-def outer():
+def outer(precision="fp32"):
     model = Outer()
-    return sharded(model, units=model.inner.blocks)
+    return sharded(model, units=model.inner.blocks, precision=precision)
 
 
 def assert_runs_compiled(model, eager):
@@ -61,7 +66,7 @@ def prepare(model, **dynamo):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("regional", [False, True], ids=["whole", "regional"])
+@pytest.mark.parametrize("regional", [False, slow(True)], ids=["whole", "regional"])
 def test_the_dynamo_settings_compile_the_model_in_place(regional):
     torch.compiler.reset()
     model = outer()
@@ -77,6 +82,7 @@ def test_the_dynamo_settings_compile_the_model_in_place(regional):
     assert_runs_compiled(model, outer())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1)
 def test_the_dynamo_settings_take_a_model_that_is_compiled_already():
     model = torch.compile(outer(), backend=Backend())
@@ -84,13 +90,13 @@ def test_the_dynamo_settings_take_a_model_that_is_compiled_already():
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("what", ["model", "part", "blocks", "before_shard"])
+@pytest.mark.parametrize("what", ["model", *map(slow, ["part", "blocks", "before_shard"])])
 def test_compile_regions_gives_a_model_that_follows_its_own_attributes(what):
     from accelerate.utils import compile_regions
 
     options = {"backend": Backend(), "fullgraph": True}
-    eager = outer()
-    model = Outer() if what == "before_shard" else outer()
+    eager = outer("bf16")
+    model = Outer() if what == "before_shard" else outer("bf16")
     if what == "part":
         model.inner = compile_regions(model.inner, **options)
     elif what == "blocks":
@@ -98,7 +104,7 @@ def test_compile_regions_gives_a_model_that_follows_its_own_attributes(what):
     else:
         model = compile_regions(model, **options)
     if what == "before_shard":
-        sharded(model, units=model.inner.blocks)
+        sharded(model, units=model.inner.blocks, precision="bf16")
     model.scale = eager.scale = 0.5
     assert_runs_compiled(model, eager)
     torch.testing.assert_close(tsharded.full_state_dict(model), tsharded.full_state_dict(eager))

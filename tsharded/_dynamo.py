@@ -26,6 +26,7 @@ break_graph: Callable[[], None] = torch._dynamo.graph_break
 # What Dynamo is watching with, or None. `watch_with` sets it, and returns the one before.
 watcher: Callable[[], Any] = _frames.get_eval_frame_callback
 watch_with: Callable[[Any], Any] = _frames.set_eval_frame
+COMPILES_NO_MORE = False  # The watcher that only runs what has been compiled before.
 
 
 def inside_wrapper(module: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, wraps
-from types import FunctionType
+from contextvars import ContextVar
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -13,9 +13,13 @@ from tsharded import _dynamo, _torch
 from tsharded.accelerated import expect_prepare
 from tsharded.caches import has_cache
 from tsharded.call import Call
+from tsharded.master import Master
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Dynamo's watcher at the nearest call of a sharded module that is still running.
+_outer_watcher: ContextVar[Any] = ContextVar("outer_watcher", default=None)
 
 
 class Compiles:
@@ -105,37 +109,43 @@ def call(
 
 @_dynamo.skip
 def watched(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if watcher is _dynamo.COMPILES_NO_MORE:
+        # A frame in between has reached its limit, which must not leave the blocks below it eager.
+        # See Note [Dynamo's limit].
+        watcher = _outer_watcher.get() or watcher
     if watcher and _dynamo.records_cuda_graphs(watcher):
         raise RuntimeError(
             "CUDA graphs hold the addresses of weights, and a sharded model's change at every "
             'gather. Compile in the default mode, or with mode="max-autotune-no-cudagraphs".'
         )
+    token = _outer_watcher.set(watcher)
     before = _dynamo.watch_with(watcher)
     try:
         return method(*args, **kwargs)
     finally:
         _dynamo.watch_with(before)
-
-
-@_dynamo.skip
-def traced(kind: type, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method of a `kind` of module from a frame that Dynamo compiles."""
-    return _frame_for(kind)(method, args, kwargs)
-
-
-@cache
-@_dynamo.skip_all
-def _frame_for(kind: type) -> Callable[..., Any]:
-    """The limit on recompilations is for each code object, so each class gets its own."""
-    name = f"{kind.__name__}_forward"
-    return FunctionType(_frame.__code__.replace(co_name=name, co_qualname=name), globals())
-
-
-def _frame(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return method(*args, **kwargs)
+        _outer_watcher.reset(token)
 
 
 def watch_inside(call: Call, module: nn.Module, outputs: list[torch.Tensor]) -> None:
     """Have backward open `call` at any of its nodes, as traced layers could not see to that."""
     kept = [value for below in module.modules() for value in vars(below).values()]
     call.watch_all([*outputs, *(v for v in kept if isinstance(v, torch.Tensor))])
+
+
+@_dynamo.skip
+def refuse_compiled_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Before a step. Dynamo cannot trace a master, and would fail with an error of its own."""
+    if torch.compiler.is_dynamo_compiling():
+        _dynamo.break_graph()  # It then runs this for real.
+    if _dynamo.watcher() and _holds_masters(optimizer):
+        raise RuntimeError(
+            "torch.compile cannot compile an optimizer's step for a sharded model. Call "
+            "optimizer.step() outside the compiled function. tsharded.AdamW is fused already."
+        )
+
+
+@_dynamo.skip_all
+def _holds_masters(optimizer: torch.optim.Optimizer) -> bool:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return any(isinstance(param, Master) for param in params)

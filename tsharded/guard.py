@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tsharded import _torch, agreement, tensor_check
+from tsharded.compiled import refuse_compiled_step
 from tsharded.config import Options
 from tsharded.crowd import Crowd
 from tsharded.master import Master
@@ -177,6 +178,7 @@ def watch_steps(runtime: Runtime) -> None:
 
 @cache
 def guard_optimizers() -> None:
+    register_optimizer_step_pre_hook(refuse_compiled_step)
     register_optimizer_step_pre_hook(_before_step)
 
 

@@ -192,6 +192,12 @@ class Entry:
         return method(*args, **kwargs)
 
     @cached_property
+    def has_units_inside(self) -> bool:
+        """Whether a submodule gathers more than this module does."""
+        entries = filter(None, map(entry_of, self.module.modules()))
+        return any(unit not in self.needs for entry in entries for unit in entry.needs)
+
+    @cached_property
     def _makes_cache(self) -> bool:
         return caches.makes_cache(self.module)
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from tsharded import _dynamo, _torch
 from tsharded.casts import is_torch_layer
-from tsharded.compiled import note_tracing, traced, watched
+from tsharded.compiled import note_tracing, watched
+from tsharded.frames import in_own_frame, past_decorators
 
 if TYPE_CHECKING:
     from tsharded.hooks import Entry
@@ -58,11 +59,20 @@ class Method:
             module = entry.module
             # A lone layer would gain nothing, so it is compiled only if it was asked for.
             wanted = _torch.own_children(module) or entry.wrapped or _dynamo.compiled_call(module)
-            if wanted and (self.hides or is_torch_layer(module)):  # Dynamo starts at neither.
-                own = partial(traced, type(module), own)
+            if wanted:
+                own = self._for_dynamo(own)
             if entry.running == _torch.CALL_METHOD:
                 return watched(watcher, own, args, kwargs)
         return entry.run(name, own, args, kwargs, watcher)
+
+    def _for_dynamo(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """`forward`, so that Dynamo starts at a frame of this class. See Note [Dynamo's limit]."""
+        module = self._entry.module
+        can_start_there = not (self.hides or is_torch_layer(module))
+        if can_start_there and self._entry.has_units_inside:
+            # The graph breaks at those units, so any frame above `forward` would be traced in vain.
+            return past_decorators(forward)
+        return in_own_frame(type(module), forward)
 
     def _trace(self, args: Any, kwargs: Any) -> Any:
         """All that this reads becomes a guard, so it must be the same for equal blocks."""
