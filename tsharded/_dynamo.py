@@ -79,6 +79,7 @@ class NoTorchFunction(classmethod):  # type: ignore[type-arg]
     def __init__(self, stand_in: Callable[..., Any]) -> None:
         super().__init__(stand_in)
 
+    @skip_all
     def __get__(self, *_: Any) -> Any:
         return torch._C._disabled_torch_function_impl
 

@@ -37,6 +37,7 @@ class Task:
         # The engine has no callback for failure, but it then drops this one without calling it.
         weakref.finalize(succeeded, self._dropped).atexit = False
 
+    @_dynamo.skip_all
     def _dropped(self) -> None:
         try:
             if self._key in _tasks:

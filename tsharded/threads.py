@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tsharded import _torch
+from tsharded import _dynamo, _torch
 
 
 class _Hold:
@@ -27,6 +27,7 @@ class _Hold:
         key = id(call)
         self.calls[key] = weakref.ref(call, lambda _: self.remove(key))
 
+    @_dynamo.skip_all  # A graph may be freed inside a compiled function.
     def remove(self, key: int) -> None:
         self.calls.pop(key, None)
         self.end_if_unused()
