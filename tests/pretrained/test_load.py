@@ -53,6 +53,19 @@ def test_gives_the_model_that_from_pretrained_gives(name, tmp_path):
     assert_close(task_loss(name, model, 0, 0), task_loss(name, reference, 0, 0))
 
 
+@pytest.mark.parametrize("indexed", [False, True])
+def test_reads_files_under_the_names_of_diffusers(indexed, tmp_path):
+    state = Stack().state_dict()
+    name = f"diffusion_pytorch_model{'-00001-of-00001' if indexed else ''}.safetensors"
+    on_first_rank(save_file, state, tmp_path / name)
+    if indexed:
+        index = tmp_path / "diffusion_pytorch_model.safetensors.index.json"
+        on_first_rank(index.write_text, json.dumps({"weight_map": dict.fromkeys(state, name)}))
+    with torch.device("meta"):
+        model = Stack()
+    assert_same(tsharded.full_state_dict(tsharded.shard(model, weights=tmp_path)), state)
+
+
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_each_rank_reads_only_its_own_rows(name, tmp_path):
     saved(source := make(name), tmp_path)

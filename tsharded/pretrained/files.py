@@ -14,6 +14,13 @@ from tsharded.agreement import report_progress
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# The first of these in a folder holds its weights or lists them. The last two are diffusers'.
+ENTRY_FILES = (
+    SINGLE,
+    INDEX,
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+)
 _WEIGHT_FILE = re.compile(r"(?!adapter_)(.+?)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 _DTYPES = {
@@ -62,19 +69,22 @@ def weights_stem(name: str) -> str | None:
 
 def files_in(folder: Path) -> list[str]:
     """The names of the files with the weights. One whole file comes before an index."""
-    if (folder / SINGLE).is_file():
-        return [SINGLE]
-    if not (folder / INDEX).is_file():
-        return []
+    for name in ENTRY_FILES:
+        if (folder / name).is_file():
+            return _indexed_by(folder / name) if name.endswith(".json") else [name]
+    return []
+
+
+def _indexed_by(index: Path) -> list[str]:
     try:
-        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"{folder / INDEX} is not an index of weights ({error!r}). Fetch or save it again."
+            f"{index} is not an index of weights ({error!r}). Fetch or save it again."
         ) from error
     if outside:
-        raise ValueError(f"{folder / INDEX} names {outside[0]!r}, which is outside its folder.")
+        raise ValueError(f"{index} names {outside[0]!r}, which is outside its folder.")
     return names
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tsharded.agreement import report_progress
-from tsharded.pretrained.files import INDEX, SINGLE, files_in
+from tsharded.pretrained.files import ENTRY_FILES, INDEX, SINGLE, files_in
 
 # What tokenizers and processors of images and sound save.
 TOKENIZER_FILES = (
@@ -35,9 +35,9 @@ def weight_files(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
     if not (names := files_in(folder)):
         raise FileNotFoundError(
             errno.ENOENT,
-            f"weights={os.fspath(source)!r} has neither {SINGLE} nor {INDEX}. Other formats are "
-            "pickles, which are not read. Open it with from_pretrained and shard that model, or "
-            "use tsharded.load for a checkpoint.",
+            f"weights={os.fspath(source)!r} has neither {SINGLE} nor {INDEX}, nor diffusers' "
+            "files of those kinds. Other formats are pickles, which are not read. Open it with "
+            "from_pretrained and shard that model, or use tsharded.load for a checkpoint.",
         )
     return folder, [folder / name for name in names]
 
@@ -59,7 +59,7 @@ def _download(name: str) -> Path:
             return super().update(n)
 
     # Many repositories hold the weights twice, so the index chooses the files.
-    patterns = ["config.json", "generation_config.json", SINGLE, INDEX, *TOKENIZER_FILES]
+    patterns = ["config.json", "generation_config.json", *ENTRY_FILES, *TOKENIZER_FILES]
     try:
         folder = Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
         if absent := [file for file in files_in(folder) if not (folder / file).exists()]:
