@@ -1,0 +1,81 @@
+"""Takes a model's gradients, unsharded and sharded, and leaves them in files under one folder."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+import tsharded
+from tests.architectures.shrinking import WIDTH
+from tests.architectures.subjects import backward
+from tests.pool import DEVICE
+from tsharded.hooks import runtimes_in
+
+RANKS = 2
+_MOST_PARAMETERS = 3_000_000
+
+
+def run_unsharded(subject, folder):
+    """Saves the model, and its gradients in fp32 and in its own bf16 mode."""
+    built = _with_random_weights(subject)
+    built.save_pretrained(folder / "saved")
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        model = subject.open(folder / "saved", dtype).to(DEVICE)
+        # `from_pretrained` thaws what the constructor froze, such as a table of sines.
+        for path, param in built.named_parameters():
+            model.get_parameter(path).requires_grad_(param.requires_grad)
+        means = {}
+        for rank in range(RANKS):
+            model.zero_grad()
+            backward(subject, model, rank, dtype)
+            for path, grad in _gradients(model).items():
+                means[path] = means.get(path, 0) + grad.float() / RANKS
+        assert means, "no parameter has a gradient"
+        assert all(mean.isfinite().all() for mean in means.values()), f"not finite in {name}"
+        _save(means, folder / f"unsharded-{name}")
+
+
+def _with_random_weights(subject):
+    with torch.device("meta"):
+        size = sum(param.numel() for param in subject.build().parameters())
+    assert size <= _MOST_PARAMETERS, f"it still has {size:,} parameters"
+    torch.manual_seed(0)
+    model = subject.build()
+    # Norms start at one and biases at zero, where a wrong row or a rounded value would not show.
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor += 0.05 * torch.randn(tensor.shape)
+    return model
+
+
+def run_sharded(subject, folder):
+    """On every rank. Saves its shards of the gradients in fp32 and by default, and exports."""
+    # Large models go direct, and tiny ones by default do not.
+    for name, options in (("fp32", {"precision": "fp32", "transport": "direct"}), ("default", {})):
+        model = subject.blank(folder / "saved")
+        # The model gets the units that it has at its real size.
+        limits = {"MIN_ELEMENTS": WIDTH**2, "VOCABULARY_ELEMENTS": WIDTH**2}
+        with mock.patch.multiple("tsharded.blocks", **limits):
+            tsharded.shard(model, weights=folder / "saved", **options)
+        (runtime,) = runtimes_in(model, "the test")
+        blocks = [unit for unit in runtime.units if unit.path and len(unit.params) > 2]
+        assert blocks, "no block is a unit"
+
+        if name == "default":  # Before the forward, which moves running statistics.
+            tsharded.export(folder / "exported", model)
+        # The second pass prefetches, and skips the conversions that the first found no need for.
+        for _ in range(2):
+            backward(subject, model, dist.get_rank())
+        shards = {path: grad.to_local() / 2 for path, grad in _gradients(model).items()}
+        _save(shards, folder / f"sharded-{name}-{dist.get_rank()}")
+
+
+def _gradients(model):
+    """A tied parameter is there under each of its names."""
+    params = model.named_parameters(remove_duplicate=False)
+    return {path: param.grad for path, param in params if param.grad is not None}
+
+
+def _save(tensors, path):
+    save_file({name: each.cpu().contiguous().clone() for name, each in tensors.items()}, path)
