@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tsharded
+from tests.fp8 import support as fp8
 from tests.models import WIDTH, Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, sharded, whole
 from tests.pool import DEVICE
@@ -416,3 +417,17 @@ def test_the_methods_that_watch_for_writes_compile(precision):
         weight = model.stem.weight
         for view in (weight.t(), weight.data):
             assert torch.equal(product(weight, view), (weight * view).sin())
+
+
+@fp8.needs_fp8
+@pytest.mark.slow
+def test_a_write_in_a_forward_renews_fp8_scales():
+    def grow(block, x):
+        block.down.weight.data.mul_(4)
+        return block(x)
+
+    pair = Pair(fp8.stack(), precision="fp8")
+    for _ in range(2):  # The second forward prefetches.
+        ours, theirs = (model(rows(width=fp8.WIDTH), call=grow) for model in pair.models)
+        assert fp8.error(ours, theirs) < 0.2
+    pair.check_weights()

@@ -29,6 +29,7 @@ from tsharded.monitor.out_of_memory import while_sharding
 from tsharded.offload.host import on_host
 from tsharded.offload.runtime import OffloadRuntime
 from tsharded.optim.stock import watch_other_optimizers
+from tsharded.origin import Origin
 from tsharded.param import Param
 from tsharded.partition import Claim, Partition, partition
 from tsharded.pretrained._transformers import declared_ties
@@ -36,7 +37,6 @@ from tsharded.pretrained.load import Pretrained
 from tsharded.ranks import Ranks
 from tsharded.regions import watch_copies
 from tsharded.runtime import Runtime
-from tsharded.sharded import Origin
 from tsharded.tensor_parallel import check_ties
 from tsharded.unit import Unit
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from tsharded import _torch
+from tsharded.origin import HELD
 from tsharded.param import Param
 from tsharded.reduce import Grads
-from tsharded.sharded import HELD
 from tsharded.unit import Unit
 
 

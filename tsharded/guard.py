@@ -17,10 +17,10 @@ from tsharded.compiled import refuse_compiled_step
 from tsharded.config import Options
 from tsharded.crowd import Crowd
 from tsharded.master import Master
+from tsharded.origin import origin
 from tsharded.param import REPLACED
 from tsharded.partition import Partition
 from tsharded.runtime import Runtime
-from tsharded.sharded import origin
 from tsharded.tensor_parallel import Split
 
 # Before sharding

@@ -283,13 +283,13 @@ def lend(runtime: Runtime, units: Sequence[Unit]) -> Iterator[None]:
             missing = [u for u in units if u.user is None or u.user.cargo is not u.exact]
             if missing and runtime.depth > 1:
                 stack.callback(runtime.masters_changed, missing)
-            for unit in missing:
-                _start(stack, Call(runtime, unit, unit.exact, tracked=False))
+            calls = [_start(stack, Call(runtime, u, u.exact, tracked=False)) for u in missing]
         finally:
             runtime.end_pass()
         outer, runtime.lent = runtime.lent, [*runtime.lent, *units]
         watch_steps(runtime)
         try:
             yield
+            runtime.voice.announce_edit([param for call in calls for param in call.loan.edited()])
         finally:
             runtime.lent = outer

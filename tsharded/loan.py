@@ -21,7 +21,7 @@ class Ledger:
         self.users = 0  # The calls that have the weights installed.
         self.versions: list[int] = []  # Any other version comes of a write that was not replayed.
         self.exposed: set[int] = set()  # Weights that may be written to with no new version.
-        self.written = False  # Since they were last filled.
+        self.written: set[int] = set()  # Since they were last filled.
         # Tensors on the weights' memory, and those computed from them that carry exact rows.
         self.aliases: list[weakref.ref[torch.Tensor]] = []
         self.watched: list[weakref.ref[torch.Tensor]] = []
@@ -62,7 +62,7 @@ class ExactWeight(Exact):
         before = _torch.version(self._tensor)
         result = operation()
         self.ledger.versions[self.index] += _torch.version(self._tensor) - before
-        self.ledger.written = True
+        self.ledger.written.add(self.index)
         return result
 
 
@@ -85,9 +85,12 @@ class Loan:
 
     def refilled(self) -> None:
         if self.ledger.written:
-            self.ledger.written = False
+            self.ledger.written = set()
             for exact in filter(None, self.exacts):
                 exact.seen = None
+
+    def edited(self) -> list[Param]:
+        return [self._memories[index].param for index in sorted(self.ledger.written)]
 
     def master_changed(self, index: int) -> None:
         """Show a write that was made to the master itself. Every rank must call this."""
@@ -117,7 +120,7 @@ class Loan:
                 if exact is None or (index in changed and exact.finer):
                     refused.append(self._memories[index])
                 else:
-                    ledger.written = True
+                    ledger.written.add(index)
                     # Under offload, this copy's wait also covers the master's upload.
                     exact.store(exact.current())
         if refused:

@@ -7,7 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
-from tsharded.sharded import ORIGIN, Origin, Sharded
+from tsharded.origin import ORIGIN, Origin
+from tsharded.sharded import Sharded
 from tsharded.writes import Operation
 
 # What code does to a weight on its way into an operator. `Module.to` and `to_empty` go through

@@ -13,8 +13,8 @@ from tsharded import _torch
 from tsharded.layout import own_rows
 from tsharded.master import Master, as_master
 from tsharded.mixed import KEPT
+from tsharded.origin import Origin
 from tsharded.ranks import Ranks
-from tsharded.sharded import Origin
 from tsharded.tensor_parallel import Split
 
 REPLACED = "_tsharded_replaced"  # Set, to its path, on a parameter that `shard` has replaced.

@@ -1,7 +1,7 @@
 """Finds the models whose weights are in use, for code that is given nothing but a tensor."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tsharded.runtime import Runtime
     from tsharded.unit import Unit
 
+Place = tuple["Runtime", "Unit", int]
+
 runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 
@@ -20,19 +22,26 @@ def running() -> bool:
     return any(runtime.depth for runtime in runtimes)
 
 
-def in_use(tensors: Iterable[torch.Tensor]) -> list[tuple["Runtime", "Unit", int]]:
+def in_use(tensors: Iterable[torch.Tensor]) -> list[Place]:
     """The masters that `tensors` lie in, where a gathered copy may have been made of them.
 
     Each is given by its unit and its index there, in the order of `tensors`.
     """
     busy = [runtime for runtime in runtimes if runtime.depth or runtime.lent or runtime.keeping]
-    found = []
-    for tensor in tensors if busy else ():
-        storage = _torch.storage_id(_torch.shard_in(tensor))
-        for runtime in busy:
-            if (place := runtime.find_master(tensor)) is not None:
-                unit, index = place
-                # A copy of a model has the same paths.
-                if _torch.storage_id(_torch.shard_in(unit.masters[index])) == storage:
-                    found.append((runtime, unit, index))
-    return found
+    return [place for tensor in tensors for place in _places(tensor, busy)] if busy else []
+
+
+def announce_edit(tensor: torch.Tensor) -> None:
+    """If `tensor` lies in a master, all ranks must make this write, as each has only its rows."""
+    for runtime, unit, index in _places(tensor, runtimes):
+        runtime.voice.announce_edit([unit.params[index]])
+
+
+def _places(tensor: torch.Tensor, among: Iterable["Runtime"]) -> Iterator[Place]:
+    storage = _torch.storage_id(_torch.awaited(_torch.shard_in(tensor)))
+    for runtime in among:
+        if (place := runtime.find_master(tensor)) is not None:
+            unit, index = place
+            # A gradient has the same path as its master, and so has a copy of the model.
+            if _torch.storage_id(_torch.shard_in(unit.masters[index])) == storage:
+                yield runtime, unit, index

@@ -21,7 +21,7 @@ from tsharded.inbox import Inbox
 from tsharded.layout import pack
 from tsharded.param import Param, as_real
 from tsharded.ranks import Ranks
-from tsharded.sharded import split_like
+from tsharded.shard_writes import split_like
 from tsharded_kernels.suite import Suite
 
 # Whole gradients. Every rank lists the same parameters, with None for those it did not use.

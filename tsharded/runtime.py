@@ -18,11 +18,11 @@ from tsharded.monitor.memory import note_runtime
 from tsharded.monitor.meter import Meter
 from tsharded.monitor.out_of_memory import explain
 from tsharded.monitor.ranges import action_range
+from tsharded.origin import origin
 from tsharded.param import Param
 from tsharded.ranks import Ranks
 from tsharded.reduce import Grads, Plan, Reduction
 from tsharded.schedule import Action, Actions, Schedule, Stream, Verb
-from tsharded.sharded import origin
 from tsharded.unit import Unit, Weights
 from tsharded_kernels.suite import suite
 

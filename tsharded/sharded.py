@@ -11,31 +11,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from tsharded import _torch, passes
 from tsharded.checkpoint import lone_shards
-from tsharded.exact import finer_than, whole_of, widened
-from tsharded.layout import own_rows
+from tsharded.exact import finer_than, whole_of
+from tsharded.origin import (
+    HELD,
+    ORIGIN,
+    held_error,
+    held_for,
+    mixing_error,
+    origin,
+    path_of,
+    reshaping_error,
+    unsupported_error,
+)
+from tsharded.shard_writes import is_native, replicated, split_like, write_natively, write_to_shards
 from tsharded.writes import Operation, Rerun
 
-ORIGIN = "_tsharded_origin"
-HELD = "_tsharded_held"  # On a gradient: a weak reference to the sum that `no_sync` keeps for it.
 _COPY = "_tsharded_copy"  # On what passes for a view, but has its own memory.
-
-# Writes that depend on where an element is. DTensor refuses some, and gets others wrong.
-_BY_POSITION = (
-    "setitem",
-    "index_",
-    "scatter",
-    "masked_scatter",
-    "put",
-    "tril",
-    "triu",
-    "fill_diag",
-)
-_ACROSS_ROWS = ("cum", "renorm")
 
 # From DTensor's errors for an operator that it cannot run on these shards.
 _UNSUPPORTED = ("sharding strategy", "Sharding propagation failed")
@@ -48,15 +43,6 @@ _ATTRIBUTES = {
 }
 _GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
-
-
-class Origin(NamedTuple):
-    path: str
-    kernels: str
-
-
-def origin(tensor: torch.Tensor) -> Origin | None:
-    return vars(tensor).get(ORIGIN)
 
 
 class _Copy(NamedTuple):
@@ -97,7 +83,7 @@ class Sharded(DTensor):
                 source = _first_sharded(operation.tensors())
                 if source is None or not any(words in str(error) for words in _UNSUPPORTED):
                     raise
-                raise _unsupported_error(source, operation) from error
+                raise unsupported_error(source, operation) from error
 
     @classmethod
     def before(cls, operation: Operation) -> None:
@@ -120,7 +106,7 @@ class Sharded(DTensor):
         # On a plain DTensor, this assignment changes nothing and says nothing.
         stands_in = finer_than(value) is not None  # A gathered weight, for its master.
         if value.shape != self.shape or (value.dtype != self.dtype and not stands_in):
-            raise reshaping_error(_path(self))
+            raise reshaping_error(path_of(self))
         with torch.no_grad():
             self.data.copy_(value)
 
@@ -131,14 +117,14 @@ class Sharded(DTensor):
     def storage(self) -> Any:
         # safetensors asks for this before it writes, and would fail with a riddle about pointers.
         raise RuntimeError(
-            f"'{_path(self)}' is sharded, so it has no storage that safetensors could write. "
+            f"'{path_of(self)}' is sharded, so it has no storage that safetensors could write. "
             f"{lone_shards.INSTEAD}"
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if lone_shards.is_split(self):
             is_made = type(self) is Sharded  # Such as a clone of the best weights so far.
-            lone_shards.refuse_pickling("a tensor made from " * is_made + f"'{_path(self)}'")
+            lone_shards.refuse_pickling("a tensor made from " * is_made + f"'{path_of(self)}'")
         # A saved state dict holds plain DTensors, and so opens without this package.
         return _torch.distribute_like(_torch.local(self), self).__reduce_ex__(protocol)
 
@@ -179,8 +165,8 @@ def _adopt_grad(master: DTensor, grad: torch.Tensor) -> Gradient:
 
 def _set_grad(master: DTensor, grad: torch.Tensor | None) -> None:
     if grad is not None:
-        if master.grad is not None and grad is not master.grad and _held_for(master.grad):
-            raise _held_error(master)
+        if master.grad is not None and grad is not master.grad and held_for(master.grad):
+            raise held_error(master)
         if not isinstance(grad, DTensor) and grad.shape == master.shape:
             grad = split_like(master, grad)
     master.grad = grad
@@ -215,7 +201,7 @@ def _read(operation: Operation) -> Any:
     if operation.kind.name == "__getitem__" and _picks_elements(*operation.args):
         # The first half of `grad[mask] *= 2`, for which DTensor has no rule.
         source = operation.args[0]
-        picked = _replicated(operation.map(whole_of).run(), source)
+        picked = replicated(operation.map(whole_of).run(), source)
         return _inherit(picked, source, type(source), is_view=False)
     try:
         result = _run_on_lists(operation) if operation.kind.foreach else operation.run()
@@ -225,8 +211,8 @@ def _read(operation: Operation) -> Any:
         sources = [tensor for tensor in operation.tensors() if isinstance(tensor, Sharded)]
         for source in sources:
             if not isinstance(source, Gradient):
-                raise _mixing_error(source) from error
-        operation = operation.map(lambda tensor: _replicated(tensor, sources[0]))
+                raise mixing_error(source) from error
+        operation = operation.map(lambda tensor: replicated(tensor, sources[0]))
         result = operation.run()
     if operation.kind.foreach and not torch.is_grad_enabled():
         return result
@@ -253,13 +239,13 @@ def _follow(result: DTensor, operation: Operation, index: int | None) -> None:
     # DTensor takes a plain scalar here, and only fails in backward.
     if result.grad_fn is not None and operation.func is not torch.autograd.grad:  # noqa: SIM102
         if any(type(arg) is torch.Tensor and arg.requires_grad for arg in operation.args):
-            raise _mixing_error(source)
+            raise mixing_error(source)
     is_view = _torch.view_base(result) is not None or operation.kind.name == "detach"
     if not is_view or source is not operation.args[0]:
         if (cls := source.class_of(result, operation)) is not None:
             _inherit(result, source, cls, is_view=False)
         elif result.ndim:
-            lone_shards.guard_tensor(result, f"a tensor made from '{_path(source)}'")
+            lone_shards.guard_tensor(result, f"a tensor made from '{path_of(source)}'")
         return
     _inherit(result, source, type(source), is_view=True)
     copy = vars(source).get(_COPY)
@@ -326,22 +312,25 @@ def _with_notice(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
 def _write(operation: Operation, target: torch.Tensor) -> Any:
     if not isinstance(target, DTensor):
         return _write_to_plain(operation, target)
-    root = vars(target)[_COPY].source if _COPY in vars(target) else target
-    if (kept := _held_for(target)) is not None:
+    root, find = vars(target).get(_COPY) or (target, lambda whole: whole)
+    if (kept := held_for(target)) is not None:
         if operation.kind.name != "zero" or target.shape != kept.stand_in.shape:
-            raise _held_error(target)
+            raise held_error(target)
         torch.autograd.graph.increment_version(kept.stand_in)  # `.data` has its own counter.
     masters = passes.in_use([root]) if isinstance(root, Sharded) else []
     if masters and Rerun.active:
         return target
-    return _with_notice(masters, lambda: _write_to_shards(operation, target, root))
+    if root is target and is_native(operation):
+        return _with_notice(masters, lambda: write_natively(operation, target))
+    passes.announce_edit(root)
+    return _with_notice(masters, lambda: write_to_shards(operation, target, root, find))
 
 
 def _write_to_plain(operation: Operation, target: torch.Tensor) -> Any:
     """As in `total += param.grad`."""
     for tensor in operation.tensors():
         if isinstance(tensor, Sharded) and not isinstance(tensor, Gradient):
-            raise _mixing_error(tensor)
+            raise mixing_error(tensor)
     whole = operation.map(whole_of)
     if "_exact" not in vars(target):
         return whole.run()
@@ -349,149 +338,5 @@ def _write_to_plain(operation: Operation, target: torch.Tensor) -> Any:
         return whole.map(lambda tensor: tensor.data if tensor is target else tensor).run()
 
 
-def _write_to_shards(operation: Operation, target: DTensor, root: DTensor) -> Any:
-    kind = operation.kind
-    operands = [tensor for tensor in operation.tensors() if tensor is not target]
-    has_plain = any(
-        not isinstance(tensor, DTensor) and (tensor.ndim or finer_than(tensor))
-        for tensor in operands
-    )
-    by_position = kind.name.startswith(_BY_POSITION)
-    if root is target and not (has_plain or by_position or kind.name.startswith(_ACROSS_ROWS)):
-        return operation.map(lambda t: t if t is target else _same_split(target, t)).run()
-    if torch.is_grad_enabled() and target.requires_grad:
-        raise RuntimeError(
-            f"'{_path(target)}' is sharded, so autograd cannot record this write. Make it under "
-            "torch.no_grad(), or compute a new tensor instead."
-        )
-
-    def plain(tensor: torch.Tensor, from_all_ranks: bool) -> torch.Tensor:
-        if finer_than(tensor) is not None:
-            tensor = widened(tensor, from_all_ranks).to(target.dtype)
-        return whole_of(tensor).to(shard.device)  # Offloaded shards are on the host.
-
-    shard = _torch.local(root)
-    with _torch.Housekeeping():
-        divides = all(type(each) in (Shard, Replicate) for each in root.placements)
-        if root is target and kind.pointwise and divides:
-
-            def part(tensor: torch.Tensor) -> torch.Tensor:
-                whole = plain(tensor, from_all_ranks=not _in_line(tensor, target))
-                return _own_part(whole.expand(target.shape), target) if whole.ndim else whole
-
-            operation.map(lambda t: shard if t is target else part(t)).run()
-        else:
-            if root is target and by_position and divides:  # No other rank's rows are read.
-                whole = shard.new_zeros(root.shape)
-                _own_part(whole, root).copy_(shard)
-            else:
-                whole = whole_of(root)
-            view = whole if root is target else vars(target)[_COPY].view(whole)
-            operation.map(lambda t: view if t is target else plain(t, from_all_ranks=True)).run()
-            if kind.random:
-                _agree_with_replicas(whole, root)
-            shard.copy_(_torch.local(split_like(root, whole)))
-            if root is not target:
-                _torch.local(target).copy_(_torch.local(split_like(target, view)))
-        torch.autograd.graph.increment_version(root)
-    return None if kind.name == "setitem" else target
-
-
-def _in_line(operand: torch.Tensor, target: DTensor) -> bool:
-    """Whether the exact rows of a gathered weight are those that this rank has of `target`."""
-    exact = finer_than(operand)
-    by_rows = target.placements[-1] == Shard(0) and operand.shape == target.shape
-    return exact is not None and by_rows and exact.is_all(operand)
-
-
-def _agree_with_replicas(whole: torch.Tensor, like: DTensor) -> None:
-    """Ranks may have different seeds, and those that hold the same rows must not drift apart."""
-    for dim, placement in enumerate(like.placements):
-        if placement.is_replicate() and like.device_mesh.size(dim) > 1:
-            dist.broadcast(whole, group=like.device_mesh.get_group(dim), group_src=0)
-
-
-def _own_part(whole: torch.Tensor, like: DTensor) -> torch.Tensor:
-    """The view of `whole` that this rank holds of `like`."""
-    mesh = like.device_mesh
-    for dim, placement in enumerate(like.placements):
-        if isinstance(placement, Shard):
-            own = own_rows(whole.shape[placement.dim], mesh.get_local_rank(dim), mesh.size(dim))
-            whole = whole.narrow(placement.dim, own.start, own.stop - own.start)
-    return whole
-
-
-def _replicated(tensor: Any, like: DTensor) -> DTensor:
-    if isinstance(tensor, DTensor):
-        return tensor
-    mesh = like.device_mesh
-    tensor = tensor.to(_torch.shard_in(like).device).contiguous()
-    if tensor.requires_grad:
-        return DTensor.from_local(tensor, mesh, run_check=False)
-    return _torch.distribute(tensor, mesh, [Replicate()] * mesh.ndim, tensor.shape)
-
-
-def split_like(like: DTensor, whole: Any) -> DTensor:
-    """A plain tensor that is the same on every rank, as a DTensor. It takes no collective."""
-    return _replicated(whole, like).redistribute(placements=like.placements)
-
-
-def _same_split(target: DTensor, operand: torch.Tensor) -> torch.Tensor:
-    """An update that was computed on whole matrices, as Muon's is, comes split in any way.
-
-    DTensor would split it again itself, but refuses to if a rank has no rows.
-    """
-    if not isinstance(operand, DTensor) or _torch.same_split(operand, target):
-        return operand
-    fits = (operand.shape, operand.device_mesh) == (target.shape, target.device_mesh)
-    return operand.redistribute(placements=target.placements) if fits else operand
-
-
-# Errors
-
-
-def _path(tensor: torch.Tensor) -> str:
-    return vars(tensor)[ORIGIN].path
-
-
-def _held_for(grad: torch.Tensor) -> Any:
-    """The sum that `no_sync` keeps for `grad`, unless `zero_grad` has discarded it."""
-    kept = vars(grad)[HELD]() if HELD in vars(grad) else None
-    return kept if kept is not None and _torch.version(kept.stand_in) == kept.version else None
-
-
-def _held_error(tensor: torch.Tensor) -> RuntimeError:
-    return RuntimeError(
-        f"the gradient of '{_path(tensor)}' has not been reduced, so a write would miss a part of "
-        "it. Write after the last backward, which runs outside `tsharded.no_sync`, or discard the "
-        "gradient with zero_grad()."
-    )
-
-
 def _is_mixing(error: RuntimeError) -> bool:
     return "mixed torch.Tensor and DTensor" in str(error)
-
-
-def _mixing_error(source: Sharded) -> RuntimeError:
-    return RuntimeError(
-        f"'{_path(source)}' is sharded here, so it cannot be combined with a plain tensor. A "
-        "weight is whole only while its module runs. Put this code inside "
-        "`with tsharded.gathered(module):`, on every rank, and read the weight there. To resize "
-        "or replace a weight, do that before tsharded.shard()."
-    )
-
-
-def _unsupported_error(source: Sharded, operation: Operation) -> RuntimeError:
-    return RuntimeError(
-        f"'{_path(source)}' is sharded here, and DTensor cannot run `{operation.kind.name}` on "
-        "its shards. Call .full_tensor() first, or read the weight inside "
-        "`with tsharded.gathered(module):`, on every rank. To resize or replace a weight, do that "
-        "before tsharded.shard()."
-    )
-
-
-def reshaping_error(path: str) -> ValueError:
-    return ValueError(
-        f"cannot give '{path}' or its gradient another shape or dtype through .data once it is "
-        "sharded. Change it before tsharded.shard()."
-    )

@@ -16,7 +16,8 @@ from tsharded.cargo import freed_message
 from tsharded.exact import EXACT, Exact, derive, exact_of, outlived, replay
 from tsharded.loan import ExactWeight, Ledger
 from tsharded.mixed import read_attribute
-from tsharded.sharded import Sharded, reshaping_error
+from tsharded.origin import reshaping_error
+from tsharded.sharded import Sharded
 from tsharded.writes import Operation, Rerun, kind_of
 
 _VIEWS = (
@@ -36,6 +37,7 @@ DESCRIPTIONS = {
     *("requires_grad", "is_floating_point", "is_cuda", "is_meta", "__hash__"),
 }
 _MORE_DESCRIPTIONS = {"layout", "stride", "untyped_storage", "grad_fn", "is_leaf", "_version"}
+_MORE_DESCRIPTIONS |= {"_base", "is_inference", "is_complex", "is_sparse", "storage_offset"}
 
 
 class Alias(torch.Tensor):
@@ -163,7 +165,7 @@ def as_gathered(tensor: torch.Tensor, master: torch.Tensor, exact: Exact | None)
 def mark_freed(ledger: Ledger) -> None:
     alive = []
     for reference in ledger.aliases:
-        if isinstance(alias := reference(), Alias) and alias._exact is not None:
+        if isinstance(alias := reference(), Alias | Freed) and vars(alias)[EXACT] is not None:
             alias.__class__ = Freed
             alive.append(reference)
     ledger.aliases = alive
@@ -235,6 +237,8 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
                 "be lost. Write inside the `with tsharded.gathered(module):` block, or read the "
                 "weight from its module again."
             )
+        if operation.kind.name in ("set", "resize", "resize_as", "as_strided"):
+            raise reshaping_error(exact.param.path)
         if Rerun.active:
             return target
     return replay(operation, target, exact)

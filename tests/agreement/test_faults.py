@@ -51,6 +51,21 @@ def test_a_unit_that_one_replica_skips(tmp_path):
     assert_all(errors, "ranks 0-2 were calling 'blocks.1'; rank 3 was calling 'blocks.2'")
 
 
+def edit_on_the_first_rank(rank, inside):
+    job = Job()
+    with tsharded.gathered(job.model) if inside else nullcontext():
+        if rank == 0:
+            weight = next(job.model.blocks[1].parameters())
+            weight.data.copy_(torch.ones(weight.shape, device=DEVICE))
+    job.step()
+
+
+@pytest.mark.parametrize("inside", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_edit_on_one_rank_only(tmp_path, inside):
+    errors = outcomes(tmp_path, edit_on_the_first_rank, inside)
+    assert_all(errors, r"rank 0 was editing 'blocks\.1\..*make these calls on all")
+
+
 def defer_the_average_on_one_rank(rank):
     job = Job(mesh=init_device_mesh(DEVICE, (2, 1)))
     with tsharded.no_sync(job.model, replicas_only=True) if rank else nullcontext():

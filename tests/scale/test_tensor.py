@@ -58,6 +58,18 @@ def test_whole_states_and_edits_reach_each_ranks_part():
     torch.testing.assert_close(run.state(), state, rtol=0, atol=0, check_device=False)
 
 
+def test_an_edit_that_would_round_a_split_master_is_refused_and_its_shards_take_it():
+    run = Run(LAYOUT, make_model(7, 17), precision="bf16")
+    model, state = run.parts[0], run.state()
+    with pytest.raises(RuntimeError, match="under tensor parallelism"), tsharded.gathered(model):
+        model.layers["0"].down.weight.data.mul_(0.999)
+    for name in ("layers.0.up.weight", "layers.0.down.weight"):
+        for weight in (model.get_parameter(name).data, state[name]):
+            weight[3:6] = 0.123
+            weight.mul_(torch.arange(weight.shape[1], device=weight.device))
+    torch.testing.assert_close(run.state(), state, rtol=0, atol=0)
+
+
 def test_a_gathered_split_weight_is_a_parameter_with_its_attributes():
     model = Run(LAYOUT, make_model()).parts[0]
     model.layers["0"].up.weight.role = "up"

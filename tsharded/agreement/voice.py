@@ -77,6 +77,12 @@ class Voice:
                 self._tags[params] = Tag(doing, self._name, _summary(params))
             self.ledger.announce(self._tags[params])
 
+    def announce_edit(self, params: Sequence[Param]) -> None:
+        """Each rank keeps an edit of its own rows, so one that rank 0 alone makes would be lost."""
+        if self.ledger is not None and params:
+            doing = f"editing '{params[0].path}'" + (" and other weights" if params[1:] else "")
+            self.ledger.announce(Tag(doing, detail=_summary(params)))
+
     def _introduce_copy(self) -> Ledger:
         """Copies are numbered as they are first used, since one rank may make one on its own.
 

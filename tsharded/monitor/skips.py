@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from tsharded.sharded import origin
+from tsharded.origin import origin
 from tsharded_kernels.grad_norm import Squares
 
 Batches = Sequence[tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # Parameters, gradients.

@@ -12,9 +12,9 @@ from torch import nn
 
 from tsharded import _torch, agreement
 from tsharded.guard import check_gradients_complete
+from tsharded.origin import origin
 from tsharded.ranks import Ranks
 from tsharded.reduce import dense, placed_grad
-from tsharded.sharded import origin
 from tsharded.stages import is_follower, pipeline_of
 from tsharded.weight import Gathered
 from tsharded_kernels.grad_norm import Squares

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
 from tsharded.layout import own_rows
-from tsharded.sharded import origin
+from tsharded.origin import origin
 from tsharded_kernels.operands import CORRECTION, MOMENTS, Format, state_shape, width_of
 from tsharded_kernels.small.moments import GROUP
 from tsharded_kernels.small.twin import recode
