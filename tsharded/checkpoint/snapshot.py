@@ -107,8 +107,8 @@ class Snapshot:
         for piece in (*self.pieces, *self.extra_pieces):
             if isinstance(piece.data, torch.Tensor):
                 piece.data = _host_copy(piece.data)
-            else:
-                piece.data = bytes(piece.serialized())
+            elif isinstance(piece.data, dict):
+                piece.data = {name: _host_copy(tensor) for name, tensor in piece.data.items()}
             report_progress()
 
     def release(self) -> None:
