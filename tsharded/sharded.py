@@ -14,6 +14,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded import _torch, passes
+from tsharded.callers import callers
 from tsharded.checkpoint import lone_shards
 from tsharded.exact import finer_than, whole_of
 from tsharded.origin import (
@@ -113,6 +114,19 @@ class Sharded(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = _torch.distribute_like(_torch.local(self).clone(), self)
         return _inherit(twin, self, type(self), is_view=False)
+
+    @classmethod
+    def __tensor_unflatten__(cls, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
+        """Makes what stands for a tensor while it is traced. A graph takes only that class.
+
+        torchao's optimizers always compile their update, which works on whole shards. Other graphs
+        might write to some of the rows and lose that, so they go on refusing these classes.
+        """
+        tensor = DTensor.__tensor_unflatten__(*args, **kwargs)
+        if any(module.startswith("torchao.optim.") for module, _ in callers()):
+            tensor.__class__ = cls
+            vars(tensor)[ORIGIN] = Origin("a traced parameter", "torch")
+        return tensor
 
     def storage(self) -> Any:
         # safetensors asks for this before it writes, and would fail with a riddle about pointers.

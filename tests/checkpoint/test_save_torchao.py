@@ -1,5 +1,7 @@
 """torchao's low-bit optimizers, whose moments are tensors of its own classes."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,10 @@ from tests.models import loss_of, rows
 from tests.parity import sharded
 from tsharded import _torch
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [
+    pytest.mark.ranks(2),
+    pytest.mark.skipif(not find_spec("torchao"), reason="needs torchao"),
+]
 
 
 def start(name, **options):
@@ -57,6 +62,18 @@ def test_a_resumed_run_goes_on_bit_for_bit(name, background, tmp_path):
     tsharded.load(tmp_path, *second)
     assert list(map(type, moments(second[1]))) == kinds
     torch.testing.assert_close(train(*second, range(2, 4)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_compiled_step_takes_loaded_state(tmp_path):
+    """Unless it is told not to, torchao compiles its update."""
+    first, second = start("AdamW8bit"), start("AdamW8bit")
+    compiled = {"force_backend": "aot_eager"}
+    train(*first, range(1), compiled)
+    tsharded.save(tmp_path, *first)
+    tsharded.load(tmp_path, *second)
+    expected = train(*first, [1], compiled)
+    torch.testing.assert_close(train(*second, [1], compiled), expected, rtol=0, atol=0)
 
 
 def test_other_ranks_quantize_the_moments_again(tmp_path):

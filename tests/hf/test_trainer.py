@@ -239,8 +239,9 @@ def test_a_compiled_model_trains_evaluates_and_saves_as_the_one_inside(given, tm
         return torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
 
     torch._dynamo.reset()
+    options = {"bf16": True} if given == "whole" else {}
     with launched():
-        args = arguments(tmp_path)
+        args = arguments(tmp_path, **options)
         if given == "model_init":
             trainer = trainer_for(None, args, model_init=make)
         else:
@@ -250,7 +251,7 @@ def test_a_compiled_model_trains_evaluates_and_saves_as_the_one_inside(given, tm
         with torch.compiler.set_stance("force_eager"):
             assert trainer.evaluate()["eval_loss"] > 0
         trainer.save_model()
-    assert_same_logs(trainer, reference())
+    assert_same_logs(trainer, reference(**options), tolerance=1e-2 if options else 2e-5)
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     torch.testing.assert_close(opened, tsharded.full_state_dict(trainer.model), rtol=0, atol=0)
 

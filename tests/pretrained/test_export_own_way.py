@@ -1,6 +1,7 @@
 """`export` of classes that have a `save_pretrained` of their own, and ignore `state_dict=`."""
 
 import copy
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests.pretrained.support import assert_same, on_first_rank
 
 pytestmark = pytest.mark.ranks(2)
 
+needs_diffusers = pytest.mark.skipif(not find_spec("diffusers"), reason="needs diffusers")
+
 
 def transformer():
     from diffusers import DiTTransformer2DModel
@@ -21,6 +24,7 @@ def transformer():
     return DiTTransformer2DModel(**sizes, num_layers=2, num_embeds_ada_norm=5)
 
 
+@needs_diffusers
 def test_a_diffusers_model_replaces_older_weights_in_several_files(tmp_path):
     on_first_rank(lambda: transformer().save_pretrained(tmp_path, max_shard_size="20KB"))
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
@@ -33,6 +37,7 @@ def test_a_diffusers_model_replaces_older_weights_in_several_files(tmp_path):
     assert all(a is b for a, b in zip(masters, model.parameters(), strict=True))
 
 
+@needs_diffusers
 def test_a_diffusers_model_with_its_adapter_merged(tmp_path):
     import peft
 
