@@ -45,7 +45,7 @@ def tunes(count):
 
 for step in range(1, args.steps + 1):
     features, labels = tunes(args.batch_size)
-    # The features are cast to bf16 on their way in. Autocast keeps the loss in fp32.
+    # Autocast keeps the loss in fp32.
     with torch.autocast(model.device.type, torch.bfloat16):
         loss = model(input_features=features, labels=labels).loss
     loss.backward()

@@ -44,7 +44,7 @@ def stripes(count):
 
 for step in range(1, args.steps + 1):
     images, labels = stripes(args.batch_size)
-    logits = model(pixel_values=images).logits  # The model moves and casts its inputs.
+    logits = model(pixel_values=images).logits  # The model moves its inputs to the GPU.
     loss = F.cross_entropy(logits.float(), labels)
     scaler.scale(loss).backward()
     scaler.step(optimizer)  # Unscales and clips. If one rank overflows, all skip the step.

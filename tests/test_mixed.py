@@ -242,8 +242,21 @@ def test_a_submodule_takes_fp32_on_its_own_and_inside_gathered():
     model = in_bf16(Stack())
     alone = model.blocks[0].up(rows())
     with tsharded.gathered(model):
-        assert torch.equal(model.blocks[0].up(rows()), alone)
+        up = model.blocks[0].up
+        assert torch.equal(up(rows()), alone)
+        assert torch.equal(F.linear(rows(), up.weight, up.bias), alone)
+    assert not is_on()
     assert alone.dtype == torch.bfloat16
+
+
+def test_fp32_values_that_are_written_to_a_weight_reach_its_master_unrounded():
+    model = in_bf16(Stack())
+    values = 2000 + rows()
+    index = torch.arange(2, device=DEVICE)
+    with tsharded.gathered(model), torch.no_grad():
+        model.stem.weight.data[index] = values[:2]
+        model.stem.weight.index_copy_(0, index + 2, values[2:])
+    assert torch.equal(model.stem.weight.to_local()[:4], values)
 
 
 def test_without_cast_inputs_nothing_is_converted():

@@ -232,8 +232,9 @@ def no_sync(model: nn.Module, *, replicas_only: bool = False) -> Iterator[None]:
 def gathered(module: nn.Module) -> Iterator[None]:
     """Make the weights of `module` and all below it whole, in the compute dtype, on every rank.
 
-    Gradients flow to the sharded parameters. An edit is also made to the masters, in their own
-    precision. Each rank keeps those to its own rows, so make the same edit on all.
+    They meet tensors of other dtypes as in a forward, and gradients flow to the sharded parameters.
+    An edit is also made to the masters, in their own precision. Each rank keeps those to its own
+    rows, so make the same edit on all.
     """
     entries = entries_in(module, "gathered")
     with ExitStack() as stack:
@@ -243,6 +244,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
                     listener.before_gathered(module)
             units = {unit for entry in entries if entry.runtime is runtime for unit in entry.needs}
             stack.enter_context(lend(runtime, sorted(units, key=lambda unit: unit.index)))
+        stack.enter_context(entries[0].converting())
         yield
 
 

@@ -94,13 +94,10 @@ class Casts:
         kwargs: Any,
     ) -> Any:
         mode = self._mode
-        given = any(tensor.dtype != mode.dtype for tensor in floats_in(args, kwargs))
+        given = self._is_given_other_dtype(args, kwargs, outermost)
         training = self._module.training
         # A compiled module would be compiled a second time once it was no longer watched.
         watched = inherited is None and training in self._watched and not compiled
-        # In fp32 nothing is watched, and another dtype may come in any container.
-        if outermost and mode.dtype == torch.float32:
-            given = any(t.dtype in self._other_dtypes for t in find_tensors((args, kwargs)))
         if not (given or watched or (self._always if inherited is None else inherited)):
             return self._call(method, args, kwargs)
 
@@ -111,6 +108,8 @@ class Casts:
             output = self._call(method, args, kwargs)
         if watched and mode.conversions == conversions:
             self._watched.discard(training)
+        elif watched and not given:
+            self._always = True
         if mode.conversions_to_repeat != to_repeat and not inherited:
             mode.conversions_to_repeat = to_repeat  # The callers need not see to them again.
             if torch.is_grad_enabled():
@@ -118,6 +117,17 @@ class Casts:
             else:
                 mode.conversions_to_repeat += 1  # A reentrant checkpoint's node is yet to come.
         return output
+
+    def _is_given_other_dtype(self, args: Any, kwargs: Any, outermost: bool) -> bool:
+        if outermost and self._mode.dtype == torch.float32:
+            tensors = find_tensors((args, kwargs))  # In fp32, nothing else turns the mode on.
+        else:
+            # No deeper, since a cache holds the tensors of every block.
+            tensors = floats_in(args, kwargs)
+            for value in (*args, *kwargs.values()):
+                if type(value) is dict:
+                    tensors += floats_in((), value)
+        return any(tensor.dtype in self._other_dtypes for tensor in tensors)
 
     def trace(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """What is left of `run` in a graph."""

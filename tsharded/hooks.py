@@ -19,7 +19,7 @@ from tsharded.guard import Structure, watch_steps
 from tsharded.inputs import Moves, call_on
 from tsharded.marks import mark
 from tsharded.method import Method, stand_before
-from tsharded.mixed import Mixed, is_on
+from tsharded.mixed import Mixed, entering_model, is_on
 from tsharded.monitor.out_of_memory import explain
 from tsharded.monitor.ranges import forward_range
 from tsharded.nested import find_tensors
@@ -178,6 +178,16 @@ class Entry:
         if self._holds_weights:
             call.watch(self._reachable(output))
         return output
+
+    @contextmanager
+    def converting(self) -> Iterator[None]:
+        """For code that uses the weights itself, as a fused loss does with fp32 hidden states."""
+        with ExitStack() as stack:
+            if self._casts is not None and self._dtype != torch.float32 and not is_on():
+                if not self.runtime.depth:
+                    stack.enter_context(entering_model())
+                stack.enter_context(self._mixed)
+            yield
 
     def is_ready(self) -> bool:
         """Whether a call is within a pass, and has nothing to gather."""

@@ -53,7 +53,7 @@ class Mixed(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in RULES:
             floats = operands.floats_in(args, kwargs)
-            if operands.are_mixed(floats):
+            if operands.are_mixed(floats) and not _edits_a_weight(name, floats[0]):
                 return self._convert(RULES[name], name, func, args, kwargs, floats)
         if is_dynamo_compiling():
             result = func(*args, **kwargs)
@@ -187,6 +187,13 @@ def _viewed(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_kept(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, KEPT) or hasattr(_viewed(tensor), KEPT)
+
+
+def _edits_a_weight(name: str, target: torch.Tensor) -> bool:
+    """Such an edit is also made to the master, which must get the operands unrounded."""
+    if RULES[name] is not Rule.WRITE or is_dynamo_compiling():
+        return False
+    return getattr(target, "_exact", None) is not None
 
 
 def _master_behind(tensor: torch.Tensor) -> torch.Tensor | None:
