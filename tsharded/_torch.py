@@ -442,7 +442,7 @@ def sum_gradients_in(ctx: Any, dtypes: Sequence[torch.dtype]) -> None:
 
 def references(tensor: torch.Tensor) -> int:
     """Counts those in C++, and the Python object once."""
-    return tensor._use_count()
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def tensors_on_storage(tensor: torch.Tensor) -> int:

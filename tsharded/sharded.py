@@ -41,7 +41,7 @@ _ATTRIBUTES = {
     getattr(getattr(torch.Tensor, name), access)
     for name in ("requires_grad", "dtype", "device", "shape")
     for access in ("__get__", "__set__")
-}
+} | {torch.is_complex, torch.Tensor.is_complex, torch.Tensor.numel}
 _GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
@@ -67,7 +67,7 @@ class Sharded(DTensor):
     ) -> Any:
         with _torch.no_torch_function():
             if func in _ATTRIBUTES:
-                return func(*args)
+                return func(*args, **kwargs or {})
             if func == _GET_GRAD:
                 grad = func(*args)
                 is_ready = grad is None or isinstance(grad, Gradient)
@@ -195,19 +195,6 @@ def _run(operation: Operation) -> Any:
     return _read(operation)
 
 
-def _run_on_lists(operation: Operation) -> Any:
-    """DTensor's dispatch is quick only for its own class, and rebuilds each tensor of any other."""
-    lists = (arg for arg in operation.args if type(arg) in (list, tuple))
-    ours = [(each, type(each)) for arg in lists for each in arg if isinstance(each, Sharded)]
-    try:
-        for tensor, _ in ours:
-            tensor.__class__ = DTensor  # type: ignore[assignment]
-        return operation.run()
-    finally:
-        for tensor, cls in ours:
-            tensor.__class__ = cls
-
-
 # Reads
 
 
@@ -218,7 +205,7 @@ def _read(operation: Operation) -> Any:
         picked = replicated(operation.map(whole_of).run(), source)
         return _inherit(picked, source, type(source), is_view=False)
     try:
-        result = _run_on_lists(operation) if operation.kind.foreach else operation.run()
+        result = operation.run()
     except RuntimeError as error:
         if not _is_mixing(error):
             raise
@@ -300,11 +287,11 @@ def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
     """A foreach or fused write. An optimizer's goes straight through."""
-    usual = not any(_COPY in (marks := vars(each)) or HELD in marks for each in targets)
+    usual = all(map({_COPY, HELD}.isdisjoint, map(vars, targets)))
     if not operation.kind.foreach or (usual and not Rerun.active):
         masters = passes.in_use(each for each in targets if isinstance(each, Sharded))
         try:
-            return _with_notice(masters, lambda: _run_on_lists(operation))
+            return _with_notice(masters, operation.run)
         except RuntimeError as error:
             if not (operation.kind.foreach and _is_mixing(error)):
                 raise
