@@ -20,6 +20,7 @@ from tsharded.exact import finer_than, whole_of
 from tsharded.origin import (
     HELD,
     ORIGIN,
+    Origin,
     held_error,
     held_for,
     mixing_error,
