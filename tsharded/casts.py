@@ -68,7 +68,7 @@ class Casts:
 
     def meets_other_dtype(self, args: Any) -> bool:
         """The quick test for a layer within a block. A hook may have given it an fp32 input."""
-        return bool(args) and getattr(args[0], "dtype", None) in self._other_dtypes
+        return len(args) > 0 and getattr(args[0], "dtype", None) in self._other_dtypes
 
     def run(
         self,

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tsharded import _torch, agreement, tensor_check
+from tsharded import _dynamo, _torch, agreement, tensor_check
 from tsharded.compiled import refuse_compiled_step
 from tsharded.config import Options
 from tsharded.crowd import Crowd
@@ -182,6 +182,7 @@ def guard_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@_dynamo.skip_all  # Another model's optimizer may be compiled.
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for param in params:

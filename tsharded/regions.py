@@ -23,7 +23,8 @@ from tsharded.method import Method
 
 @cache
 def watch_copies() -> None:
-    register_module_module_registration_hook(_choose_child)
+    # torch documents that the hook may return a module, but its annotation says otherwise.
+    register_module_module_registration_hook(_choose_child)  # type: ignore[arg-type]
 
 
 @_dynamo.skip_all
