@@ -92,7 +92,7 @@ class Mixed(TorchFunctionMode):
             return operands.call_in(operands.widest(floats), func, args, kwargs)
 
         device = floats[0].device
-        if any(map(_is_kept, floats)) or self._is_exact(name, floats):
+        if any(_is_kept(tensor) for tensor in floats) or self._is_exact(name, floats):
             with without_autocast(device):
                 return operands.call_in(operands.widest(floats), func, args, kwargs)
         dtype = torch.get_autocast_dtype(device.type) if under_autocast(device) else self.dtype
