@@ -4,6 +4,7 @@ Each step starts from the sharded model's own weights, and the reference optimiz
 gradients once they are checked. So rounding does not compound, and the bounds can stay tight.
 """
 
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -67,9 +68,9 @@ class Comparison:
 
     # Setting up
 
-    def _player(self, model, dtype):
+    def _player(self, model, dtype, casts_itself=True):
         batch = sharding.place_of(self.case).batch
-        return programs.Player(model, dtype, batch, self.program.input_grad)
+        return programs.Player(model, dtype, batch, self.program.input_grad, casts_itself)
 
     def _references(self, plain):
         case, dtype = self.case, DTYPES[self.case.compute]
@@ -111,13 +112,13 @@ class Comparison:
         assert list(self.params) == list(self.masters)
         state = "8bit" if case.optimizer == "AdamW-8bit" else "fp32"
         self.optimizer = self._optimizer(tsharded.AdamW, self.params.values(), state=state)
-        self.player = self._player(model, DTYPES["fp32" if case.cast_inputs else case.compute])
+        self.player = self._player(model, DTYPES[case.compute], casts_itself=not case.cast_inputs)
 
     # One step
 
     def _step(self, step):
-        if step.edited:
-            self._edit(step.edited)
+        if step.weight_write:
+            self._write_to_weight(step.weight_write)
         players = [self.player, *(reference.player for reference in self.references)]
         for player in players:
             for name, param in player.model.named_parameters():
@@ -139,11 +140,16 @@ class Comparison:
         if step.reloads:
             self._reload()
 
-    def _edit(self, name):
-        with tsharded.gathered(self.model), torch.no_grad():
-            self.model.get_parameter(name).mul_(0.5)
-        self.masters[name].mul_(0.5)
-        self._check_state("after an edit", buffers=False)
+    @torch.no_grad()
+    def _write_to_weight(self, write):
+        """It must do to the master just what it does to a whole tensor of the master's dtype."""
+        dtype = self.params[write.name].dtype
+        with tsharded.gathered(self.model) if write.place == "gathered" else nullcontext():
+            write.apply(self.model.get_parameter(write.name))
+        master = self.masters[write.name]
+        write.apply(expected := master.to(dtype))
+        master.copy_(expected)
+        self._check_state(f"after {write}", buffers=False)
 
     @torch.no_grad()
     def _reset_references(self):
@@ -156,8 +162,13 @@ class Comparison:
     def _backward(self, step):
         """Returns the whole gradients, checked."""
         zeroed = {name for name, param in self.params.items() if param.grad is not None}
-        ours = [self.player.microbatch(microbatch) for microbatch in step.microbatches]
-        grads = wholes({n: grad for n, p in self.params.items() if (grad := p.grad) is not None})
+        write = step.gradient_write
+        hooked = write and write.place == "hook" and write.name not in step.frozen
+        with ExitStack() as hooks:
+            if hooked:
+                hooks.enter_context(self.params[write.name].register_hook(write.as_hook))
+            ours = [self.player.microbatch(microbatch) for microbatch in step.microbatches]
+        grads = self._whole_gradients()
         for player, for_outputs, bound in self.references:
             sums = Gradients(player.model)
             for microbatch, (outputs, slopes) in zip(step.microbatches, ours, strict=True):
@@ -167,13 +178,29 @@ class Comparison:
                     check("an output", actual, expected, for_outputs * size(expected))
                 for actual, expected in zip(slopes, theirs[1], strict=True):
                     check("an input's gradient", actual, expected, bound * size(expected))
-            self._check_gradients(grads, sums.means(), zeroed, bound)
+            means = sums.means()
+            if hooked and write.name in means:  # Each such write is linear.
+                write.apply(means[write.name][0])
+            self._check_gradients(grads, means, zeroed, bound)
+        if write and write.place == "grad" and write.name in grads:
+            self._write_to_gradient(write, grads)
         # The user's checkpoints update running statistics again, unless they stop early.
         # And `gathered` gives the other ranks the first rank's, partway through the step.
         forwards = [forward for each in step.microbatches for forward in each.forwards]
         if not any(f.way.checkpoint or (f.lent and dist.get_rank()) for f in forwards):
             self._check_buffers(self.references[0].outputs)
         return grads
+
+    def _whole_gradients(self):
+        return wholes({n: grad for n, p in self.params.items() if (grad := p.grad) is not None})
+
+    def _write_to_gradient(self, write, grads):
+        grad = self.params[write.name].grad
+        write.apply(grad)
+        write.apply(expected := grads[write.name].to(grad.dtype))
+        grads[write.name] = expected.float()
+        for name, actual in self._whole_gradients().items():
+            check(f"the gradient of {name} after {write}", actual, grads[name], 0)
 
     def _check_gradients(self, grads, means, zeroed, bound):
         assert set(grads) == set(means) | zeroed, f"gradients of {set(grads) ^ set(means)}"

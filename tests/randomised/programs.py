@@ -8,7 +8,9 @@ import torch
 import tsharded
 from tests.models import generator, loss_of
 from tests.pool import DEVICE
+from tests.randomised import writes
 from tests.randomised.trees import Group, PlannedError, Way, gathered
+from tests.randomised.writes import Write
 from tsharded.hooks import entry_of
 
 ROWS = 6
@@ -30,7 +32,8 @@ class Microbatch(NamedTuple):
 
 class Step(NamedTuple):
     frozen: frozenset[str]
-    edited: str | None  # A parameter that is halved inside `gathered`.
+    weight_write: Write | None  # Before the step.
+    gradient_write: Write | None  # In its backwards, or after them.
     evaluation: Forward | None
     microbatches: tuple[Microbatch, ...]
     clip: str | None  # By "torch", "tsharded" or the "optimizer".
@@ -105,7 +108,8 @@ def write(case, model):
         clip = pick(torch=not case.has_tensor_parallelism, tsharded=7, optimizer=9)
         return Step(
             frozen,
-            edited=source.choice(names) if chance(0.08) else None,
+            weight_write=writes.draw(source, names, writes.TO_WEIGHTS) if chance(0.3) else None,
+            gradient_write=writes.draw(source, names, writes.TO_GRADIENTS) if chance(0.3) else None,
             evaluation=forward(pick(no_grad=1, inference_mode=1)) if chance(0.15) else None,
             microbatches=tuple(microbatch(index == count - 1) for index in range(count)),
             clip=None if clip == "optimizer" and case.optimizer == "SGD" else clip,
@@ -128,14 +132,18 @@ class Player(NamedTuple):
     dtype: torch.dtype  # Of the inputs.
     batch: int
     input_grad: bool
+    casts_itself: bool = True
 
     def forward(self, forward):
-        """The input, and the output unless the forward failed."""
+        """The input, and unless the forward failed, the output with the penalties added."""
         model, source = self.model, generator(forward.number, self.batch)
         x = torch.randn(ROWS, model.embedding.embedding_dim, generator=source)
         x = x.to(DEVICE, self.dtype).requires_grad_(self.input_grad)
         tokens = torch.randint(model.embedding.num_embeddings, (ROWS,), generator=source)
-        way = forward.way._replace(batch=self.batch)
+        times = (500 + 500 * torch.rand(ROWS, generator=source)).to(DEVICE)
+        way = forward.way._replace(
+            batch=self.batch, times=times, penalties=[times], casts_itself=self.casts_itself
+        )
         modes = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
         # `torch.manual_seed` takes a stack trace for each kind of device that is not in use.
         for dropout in (torch.default_generator, *torch.cuda.default_generators):
@@ -146,8 +154,10 @@ class Player(NamedTuple):
             gathered(model) if forward.lent else nullcontext(),
         ):
             if forward.alone:
-                return x, model.blocks[way.order[0]](x, way)
-            return x, model(x, way, tokens=tokens.to(DEVICE))
+                output = model.blocks[way.order[0]](x, way)
+            else:
+                output = model(x, way, tokens=tokens.to(DEVICE))
+            return x, output + sum(way.penalties[1:]) / 8
         return x, None
 
     def microbatch(self, microbatch):

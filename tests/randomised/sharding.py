@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tsharded
-from tests.randomised.trees import Group, Mlp, Odd, Optional, Statistics
+from tests.randomised.trees import Group, Mlp, Odd, Optional, Penalised, Statistics, Timed
 from tests.scale.layouts import mesh_for
 from tsharded import blocks, layout
 from tsharded.config import FP8_FORMATS
@@ -92,7 +92,8 @@ def shard(case, model, weights=None):
 def _units(kind, model, source):
     if kind == "classes":
         present = {type(module) for module in model.modules()}
-        classes = [c for c in (Mlp, Odd, Statistics, Optional, Group) if c in present]
+        kinds = (Mlp, Odd, Statistics, Optional, Timed, Penalised, Group)
+        classes = [kind for kind in kinds if kind in present]
         return source.sample(classes, source.randint(1, len(classes)))
     called_by_all = [
         module

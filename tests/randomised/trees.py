@@ -22,6 +22,9 @@ class Way(NamedTuple):
     takers: tuple[bool, ...]  # By batch, whether it uses the optional parameters.
     fails: bool  # After the first block.
     batch: int = 0
+    times: torch.Tensor | None = None  # fp32 data that 16 bits cannot hold, one for each row.
+    penalties: list | None = None  # The caller's. It starts with `times`, and parts add to it.
+    casts_itself: bool = True  # Whether the model must convert fp32 data for its own weights.
 
 
 class PlannedError(Exception):
@@ -88,6 +91,34 @@ class Optional(nn.Module):
         return x + self.gain * self.expert(x) if way.takers[way.batch] else x.sin()
 
 
+class Timed(nn.Module):
+    """As a diffusion model's embedding of timesteps. Rounded times would give other waves."""
+
+    def __init__(self, source, width):
+        super().__init__()
+        self.mix = nn.Linear(width, width)
+        self.register_buffer("rates", torch.empty(width))
+
+    def forward(self, x, way):
+        waves = (way.times[:, None] * self.rates).sin()
+        return x + self.mix(waves.to(x.dtype) if way.casts_itself else waves).tanh()
+
+
+class Penalised(nn.Module):
+    """Leaves an auxiliary loss in the caller's list, after its output has been computed."""
+
+    def __init__(self, source, width):
+        super().__init__()
+        self.gain = nn.Parameter(torch.empty(width))
+        self.reads_weight = source.random() < 0.5
+
+    def forward(self, x, way):
+        output = x + (x * self.gain).tanh()
+        term = output * self.gain if self.reads_weight else output
+        way.penalties.append(term.float().square().mean())
+        return output
+
+
 class Group(nn.Module):
     def __init__(self, source, width, parts):
         super().__init__()
@@ -131,7 +162,16 @@ def build(case, device="cpu"):
     def part(depth):
         if made and source.random() < 0.12:
             return source.choice(made)
-        kind = source.choices([Mlp, Odd, Statistics, Optional, Group], [5, 2, 1, 2, 3 - depth])[0]
+        odds = {
+            Mlp: 5,
+            Odd: 2,
+            Statistics: 1,
+            Optional: 2,
+            Timed: 3,
+            Penalised: 3,
+            Group: 3 - depth,
+        }
+        (kind,) = source.choices(list(odds), list(odds.values()))
         parts = [[part(depth + 2) for _ in range(source.randint(1, 2))]] if kind is Group else []
         made.append(kind(source, width, *parts))
         return made[-1]
