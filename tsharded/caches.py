@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tsharded.nested import find_tensors
+
 
 def is_cache(value: Any) -> bool:
     """A cache, or a layer of one."""
@@ -31,3 +33,8 @@ def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     if unasked and len(args) < 2 and module.training and torch.is_grad_enabled():
         return args, kwargs | {"use_cache": False}
     return args, kwargs
+
+
+def tensors_in_arguments(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """All that a call is given, in any container. A cache would add those of every other block."""
+    return find_tensors([value for value in (*args, *kwargs.values()) if not is_cache(value)])

@@ -225,6 +225,8 @@ class Entry:
             return output  # Its backward reads no weight, so nothing need gather for it.
         if (calls or self._holds_weights) and torch.is_grad_enabled():
             tensors = self._reachable(output, hooked=True)
+            if calls:  # A block may have left an auxiliary loss in a list that it was given.
+                tensors += caches.tensors_in_arguments(args, kwargs)
             for unit in self.needs:
                 unit.user.watch(tensors)
             for call in calls if compiled.Compiles.has_traced else ():

@@ -66,7 +66,8 @@ def choose_kept(model: nn.Module, plan: Partition, precision: Precision) -> Kept
         built_wide = arrives_narrow and _comes_from(claim.places[0][0], "transformers")
         if id(claim.tensor) in named or (is_table and built_wide):
             declared.add(claim.path)
-        elif is_table and not claim.tensor.requires_grad:
+        # Where nothing is converted, what is computed from an fp32 table could meet no layer.
+        elif is_table and not claim.tensor.requires_grad and precision.cast_inputs:
             frozen.add(claim.path)
     return Kept(frozenset(declared), frozenset(frozen))
 

@@ -44,8 +44,13 @@ def _changed(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> An
     for key, old in items:
         if (new := _changed(function, old)) is not None:
             changes.append((key, new))
-    if not changes:
-        return None
+    return copy_with(value, changes, put) if changes else None
+
+
+def copy_with(
+    value: Any, changes: list[tuple[Any, Any]], put: Callable[[Any, Any, Any], None]
+) -> Any:
+    """A copy of a container, in which `put` has given these keys new values."""
     if type(value) in (dict, list):
         result = value.copy()
     else:

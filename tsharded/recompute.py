@@ -5,6 +5,7 @@ The second run happens inside the block's backward, so it uses the weights gathe
 
 import copy
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,9 +16,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tsharded import _dynamo, _torch
-from tsharded.caches import is_cache, makes_cache, without_cache
+from tsharded.caches import is_cache, makes_cache, tensors_in_arguments, without_cache
 from tsharded.hooks import entry_of
-from tsharded.nested import find_tensors
+from tsharded.nested import copy_with, entries_of
 from tsharded.partition import Partition
 from tsharded.recipes import te_class_names
 from tsharded.writes import Rerun
@@ -85,13 +86,24 @@ class _Recomputed:
             if first:
                 args, kwargs = first.pop()
                 return self.__wrapped__(*args, **kwargs)
+            if versions[: len(tensors)] != list(map(_torch.version, tensors)):
+                raise RuntimeError(
+                    f"an input of '{self._path}' has been modified by an inplace operation since "
+                    "its forward, so recompute=True cannot run it again. Work on a copy."
+                )
             with state.restored(), Rerun.running():
                 return self._run_again(range(start, end), *_copy(inputs))
 
-        tensors = find_tensors([v for v in (*args, *kwargs.values()) if not is_cache(v)])
-        read = [tensor for tensor in (*tensors, *state.shared) if not tensor.is_inference()]
+        given = tensors_in_arguments(args, kwargs)
+        tensors = [tensor for tensor in given if not tensor.is_inference()]
+        read = [*tensors, *(buffer for buffer in state.shared if not buffer.is_inference())]
         versions = list(map(_torch.version, read))
-        output = checkpoint(run, *tensors, use_reentrant=False)
+        # torch goes by its arguments only to know whose random state to restore. It also saves
+        # them, and a checkpoint around this one would find more the second time if blocks have
+        # added to a list since.
+        devices = dict.fromkeys(tensor.device for tensor in given)
+        stand_ins = [torch.empty(0, device=device) for device in devices]
+        output = checkpoint(run, *stand_ins, use_reentrant=False)
         end = _torch.sequence_number()
         if versions != list(map(_torch.version, read)):
             raise RuntimeError(
@@ -148,11 +160,11 @@ def _put(modes: dict[nn.Module, bool], buffers: Sequence[Any]) -> None:
 
 def _copy(value: Any) -> Any:
     """New containers around the same tensors."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
-    if type(value) is dict:
-        return {key: _copy(item) for key, item in value.items()}
     if is_cache(value):
         value = copy.copy(value)
         vars(value).update(_copy(vars(value)))
-    return value
+        return value
+    items, put = entries_of(value)
+    changes = [(key, new) for key, old in items if (new := _copy(old)) is not old]
+    can_grow = isinstance(value, list | dict | UserDict)
+    return copy_with(value, changes, put) if changes or can_grow else value

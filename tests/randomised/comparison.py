@@ -77,17 +77,15 @@ class Comparison:
         rounding = ROUNDING[case.compute]
         # Without tensor parallelism, a forward has the same terms in the same order.
         outputs = rounding if case.has_tensor_parallelism or case.compute == "fp32" else 0
+        tables = references.frozen_tables(plain, self.program.frozen if case.cast_inputs else ())
         if not case.in_fp8:
-            return [
-                Reference(
-                    self._player(references.unsharded(plain, dtype), dtype), outputs, rounding
-                )
-            ]
+            player = self._player(references.unsharded(plain, dtype, tables), dtype)
+            return [Reference(player, outputs, rounding)]
         exact = self._player(references.unsharded(plain, torch.float32), torch.float32)
         loose = Reference(exact, FP8_ROUNDING, FP8_ROUNDING)
         if case.has_tensor_parallelism:  # Each rank scales its own part of an activation.
             return [loose]
-        alone = self._player(references.on_one_rank(plain, case), dtype)
+        alone = self._player(references.on_one_rank(plain, case, tables), dtype)
         return [Reference(alone, outputs, rounding), loose]
 
     def _optimizer(self, adamw, params, **options):

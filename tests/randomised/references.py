@@ -57,20 +57,34 @@ def wholes(tensors):
     return result
 
 
-def unsharded(model, dtype):
+def frozen_tables(model, frozen):
+    """Of the `frozen` parameters, those in fp32 that no matmul, embedding or norm holds."""
+    layers = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.BatchNorm1d)
+    of_layers = {id(p) for m in model.modules() if isinstance(m, layers) for p in m.parameters()}
+    return {
+        name
+        for name, param in model.named_parameters()
+        if name in frozen and param.dtype is torch.float32 and id(param) not in of_layers
+    }
+
+
+def unsharded(model, dtype, in_fp32=()):
     model = copy.deepcopy(model).to(DEVICE)
+    kept = {id(model.get_parameter(name)) for name in in_fp32}
     for module in model.modules():
         for param in module.parameters(recurse=False):
-            param.data = param.data.to(torch.float32 if type(module) is nn.BatchNorm1d else dtype)
+            is_wide = type(module) is nn.BatchNorm1d or id(param) in kept
+            param.data = param.data.to(torch.float32 if is_wide else dtype)
     return model
 
 
-def on_one_rank(model, case):
+def on_one_rank(model, case, in_fp32):
     """In the same recipe, with the other options at their defaults."""
     precision = precision_of(case._replace(master="fp32", cast_inputs=True))
-    return tsharded.shard(
-        unsharded(model, torch.float32), precision=precision, mesh=this_rank_alone()
-    )
+    model = unsharded(model, torch.float32)
+    for name in in_fp32:
+        model.get_parameter(name).requires_grad_(False)
+    return tsharded.shard(model, precision=precision, mesh=this_rank_alone())
 
 
 class Gradients:

@@ -1,4 +1,7 @@
-"""Random models. Every part keeps its input's shape, so parts can be called in any order."""
+"""Random models. Every part keeps its input's shape, so parts can be called in any order.
+
+They keep its dtype too, although a frozen gain may be in fp32.
+"""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -67,7 +70,7 @@ class Odd(nn.Module):
 
     def forward(self, x, way):
         weight = self.weight.flatten(0, -2).sum(0) if self.weight.ndim > 1 else self.weight
-        return x + (x * weight + self.shift.to(x.dtype)).tanh()
+        return x + (x * weight + self.shift.to(x.dtype)).tanh().to(x.dtype)
 
 
 class Statistics(nn.Module):
@@ -88,7 +91,7 @@ class Optional(nn.Module):
         self.expert = nn.Sequential(nn.Linear(width, width, bias=False), nn.Tanh())
 
     def forward(self, x, way):
-        return x + self.gain * self.expert(x) if way.takers[way.batch] else x.sin()
+        return x + (self.gain * self.expert(x)).to(x.dtype) if way.takers[way.batch] else x.sin()
 
 
 class Timed(nn.Module):
@@ -113,7 +116,7 @@ class Penalised(nn.Module):
         self.reads_weight = source.random() < 0.5
 
     def forward(self, x, way):
-        output = x + (x * self.gain).tanh()
+        output = x + (x * self.gain).tanh().to(x.dtype)
         term = output * self.gain if self.reads_weight else output
         way.penalties.append(term.float().square().mean())
         return output
@@ -130,7 +133,7 @@ class Group(nn.Module):
         for part in self.parts:
             x = call(part, x, way, depth=1)
             if self.gain is not None and (self.for_all or way.takers[way.batch]):
-                x = x + x.tanh() * self.gain
+                x = x + (x.tanh() * self.gain).to(x.dtype)
         return x
 
 
