@@ -1,6 +1,8 @@
 """A master: the DTensor that a module holds outside its calls."""
 
 import copy
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
 from tsharded.origin import ORIGIN, Origin
-from tsharded.sharded import Sharded
+from tsharded.sharded import Gradient, Sharded
 from tsharded.writes import Operation
 
 # What code does to a weight on its way into an operator. `Module.to` and `to_empty` go through
@@ -31,6 +33,19 @@ class Master(Sharded):
         if result.grad_fn is not None or operation.func in _STILL_THE_WEIGHT:
             return Master
         return super().class_of(result, operation) and Sharded
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        """Autograd adds up several calls' gradients to a plain DTensor, which loses writes."""
+        source = vars(self)[ORIGIN]  # Not `self`, which holds the hook.
+
+        @wraps(hook)
+        def with_gradient(grad: Any) -> Any:
+            if type(grad) is DTensor:
+                grad.__class__ = Gradient
+                vars(grad)[ORIGIN] = source
+            return hook(grad)
+
+        return super().register_hook(with_gradient)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Master":
         twin = _torch.distribute_like(_torch.local(self).clone(), self)

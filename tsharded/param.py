@@ -163,6 +163,7 @@ class Param:
         setattr(master, _torch.PARAMETER_MARK, True)
         vars(master).update(vars(like))
         vars(master).pop(REPLACED, None)
+        master = as_master(master, self._origin)
         for register, hook in _torch.grad_hooks(like):
             getattr(master, register)(hook)
-        return as_master(master, self._origin)
+        return master

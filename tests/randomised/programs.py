@@ -103,13 +103,17 @@ def write(case, model):
         sync = "always" if last else pick(always=1, no_sync=2, replicas_only=1)
         return Microbatch(tuple(forwards), pick(sum=6, each=3, twice=not short), sync)
 
+    def maybe_write(places):
+        write = writes.draw(source, names, places, case.has_tensor_parallelism)
+        return write if chance(0.3) else None
+
     def step(frozen, last):
         count = 1 if short else source.choices([1, 2, 3], [14, 5, 1])[0]
         clip = pick(torch=not case.has_tensor_parallelism, tsharded=7, optimizer=9)
         return Step(
             frozen,
-            weight_write=writes.draw(source, names, writes.TO_WEIGHTS) if chance(0.3) else None,
-            gradient_write=writes.draw(source, names, writes.TO_GRADIENTS) if chance(0.3) else None,
+            weight_write=maybe_write(writes.TO_WEIGHTS),
+            gradient_write=maybe_write(writes.TO_GRADIENTS),
             evaluation=forward(pick(no_grad=1, inference_mode=1)) if chance(0.15) else None,
             microbatches=tuple(microbatch(index == count - 1) for index in range(count)),
             clip=None if clip == "optimizer" and case.optimizer == "SGD" else clip,
