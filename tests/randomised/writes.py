@@ -66,7 +66,6 @@ class Write(NamedTuple):
 
 def draw(source, names, places, tensor_parallel):
     name, place = source.choice(names), source.choice(places)
-    # Inside `gathered`, a weight that tensor parallelism has split is torch's own DTensor. It takes
-    # no plain mask and no write to its rows, with or without sharding.
-    is_split = tensor_parallel and place == "gathered" and (".up." in name or ".down." in name)
-    return Write(name, source.choice(_OF_ANY_SHAPE + _OF_ROWS * (not is_split)).__name__, place)
+    if tensor_parallel and place == "gathered" and (".up." in name or ".down." in name):
+        place = "master"  # A write to a gathered weight that is split is refused.
+    return Write(name, source.choice(list(_KINDS)), place)
