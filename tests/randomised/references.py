@@ -61,6 +61,9 @@ def frozen_tables(model, frozen):
     """Of the `frozen` parameters, those in fp32 that no matmul, embedding or norm holds."""
     layers = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.BatchNorm1d)
     of_layers = {id(p) for m in model.modules() if isinstance(m, layers) for p in m.parameters()}
+    # A matrix that is called `weight` counts as a matmul's, whichever module holds it.
+    matrices = (getattr(module, "weight", None) for module in model.modules())
+    of_layers |= {id(param) for param in matrices if param is not None and param.ndim > 1}
     return {
         name
         for name, param in model.named_parameters()
