@@ -5,10 +5,13 @@
 #define DESCRIBES(name) \
   int name() { return 0; }
 
-#define CREATES(name)           \
-  int name(void **handle) {     \
-    *handle = (void *)#name;    \
-    return 0;                   \
+// No two handles are the same, since torch keeps a workspace for each.
+static std::atomic<sim::Address> handles_created = 0;
+
+#define CREATES(name)                     \
+  int name(sim::Address *handle) {        \
+    *handle = ++handles_created;          \
+    return 0;                             \
   }
 
 #define LAUNCHES(name) \
