@@ -3,6 +3,7 @@
 from .draft import BITS, HALVES, INTEGERS, TYPES, Draft
 from .errors import PtxError
 from .native import Space
+from .parser import Address
 
 _SPACES = {
     "global": Space.GLOBAL,
@@ -65,8 +66,30 @@ def _take_cache_hints(draft: Draft) -> None:
 def load(draft: Draft) -> str:
     type_name, count = _take_access(draft, _STORABLE)
     draft.result(count)
+    if draft.instruction.space == Space.PARAMETER and _addresses_an_argument(draft):
+        return _load_argument(draft, type_name, count)
     draft.address()
     return f"ld.{count * TYPES[type_name].bits // 8}"
+
+
+def _addresses_an_argument(draft: Draft) -> bool:
+    """Whether it is an argument or result of a call, and not one of the kernel's parameters."""
+    address = draft.operands[0] if draft.operands else None
+    if not isinstance(address, Address):
+        return False
+    return address.base in draft.scope.owner_of(address.base).registers
+
+
+def _load_argument(draft: Draft, type_name: str, count: int) -> str:
+    address = draft.address_operand()
+    if address.offset or count > 1:
+        raise PtxError("expected a whole argument of a call")
+    draft.numbers.append(draft.registers.input(address.base, draft.scope))
+    # Like any load, it widens the value to the size of its register.
+    kind = "s" if TYPES[type_name].is_signed else "u"
+    draft.instruction.source = TYPES[f"{kind}{TYPES[type_name].bits}"]
+    draft.instruction.type = TYPES[f"{kind}64"]
+    return "cvt.integer.integer"
 
 
 def store(draft: Draft) -> str:

@@ -41,7 +41,7 @@ def leave(draft: Draft) -> str:
 def call(draft: Draft) -> str:
     draft.optional("uni")
     if draft.operand() != "__assertfail":
-        raise PtxError("unknown function: only __assertfail can be called")
+        raise PtxError("unknown function: only __assertfail and the module's own can be called")
     draft.input(5)
     return "assertfail"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from .errors import PtxError
+from .inlining import inline_functions
 
 # Where kernels see the module's own variables. No host memory has such an address.
 VARIABLES_ADDRESS = 0x7A << 56
@@ -102,6 +103,7 @@ _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,]+")
 def parse(text: str) -> Kernel:
     files = {number: PurePath(path).name for number, path in _FILE.findall(text)}
     text = _DEBUG_SECTION.sub("", _COMMENT.sub("", _FILE.sub("", text)))
+    text = inline_functions(text)
     entry = _ENTRY.search(text)
     if entry is None or text.count(".entry") != 1:
         raise PtxError("a module must have exactly one .entry")
@@ -184,7 +186,7 @@ def _parse_body(text: str, kernel: Kernel, module: Scope, files: dict[str, str])
             scope = Scope(scope)
         elif item["brace"] == "}":
             if scope.outer is None or scope.outer is module:
-                raise PtxError("a module must hold one kernel and no other function")
+                raise PtxError("a brace closes a scope that is not open")
             scope = scope.outer
         elif item["label"]:
             label = item["label"]
