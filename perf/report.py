@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import sys
 import time
 from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
@@ -45,8 +46,17 @@ def _cell(value: Any) -> str:
 
 def save(name: str, device: torch.device, folder: Path, **results: Any) -> None:
     path = path_of(name, device, folder)
+    # What the simulator counts, such as memory, may be kept if it is labelled so.
+    if results.get("method") != "simulated":
+        refuse_a_rehearsal(folder)
     write(path, describe(device) | results)
     print(f"Saved {path}")
+
+
+def refuse_a_rehearsal(folder: Path) -> None:
+    """Exits if this is the simulator, whose times would pass for measurements in `folder`."""
+    if SIMULATED and folder.resolve().is_relative_to(RESULTS.resolve()):
+        sys.exit(f"A rehearsal measures nothing, so it cannot write to {RESULTS}. Pass --out.")
 
 
 def path_of(name: str, device: torch.device, folder: Path) -> Path:

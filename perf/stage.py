@@ -12,7 +12,7 @@ from typing import Any
 
 from perf import runner
 from perf.journal import FAILED, OPTION, PASSED
-from perf.report import RESULTS, add_out, describe, path_of, write
+from perf.report import add_out, describe, path_of, refuse_a_rehearsal, write
 from perf.runner import Batch
 from perf.timing import DEVICE, ON_GPU, SIMULATED, measured
 
@@ -53,8 +53,7 @@ class Stage:
         always: Collection[str] = (),
     ) -> None:
         """A resumed run must have the same `settings`. `--only` leaves the jobs `always` in."""
-        if SIMULATED and options.out.resolve().is_relative_to(RESULTS.resolve()):
-            sys.exit(f"A rehearsal measures nothing, so it cannot write to {RESULTS}. Pass --out.")
+        refuse_a_rehearsal(options.out)
         self.deadline = time.monotonic() + options.seconds
         self.path = path_of(name, DEVICE, options.out)
         self.rows: dict[str, dict[str, Any]] = {}

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from perf import bandwidth, long_run, overlap, profiling, sweep
+from perf import bandwidth, long_run, overlap, profiling, report, sweep
 from perf.fake_ranks import filled_reductions
 from perf.fp8_jobs import FP8_JOBS
 from perf.jobs import JOBS
@@ -166,3 +166,16 @@ def test_loss_curves_are_summed_up_and_drawn(tmp_path):
     assert curves.summary(losses)[1] == row
     curves.draw(losses, tmp_path / "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_simulator_saves_no_times_among_the_results(monkeypatch, tmp_path):
+    results = tmp_path / "results"
+    monkeypatch.setattr(report, "SIMULATED", True)
+    monkeypatch.setattr(report, "RESULTS", results)
+    device = torch.device("cpu")
+    with pytest.raises(SystemExit, match="Pass --out"):
+        report.save("times", device, results, rows=[])
+    assert not results.exists()
+    report.save("times", device, tmp_path, rows=[])
+    report.save("memory", device, results, method="simulated", rows=[])
+    assert {path.name for path in tmp_path.rglob("*.json")} == {"times-cpu.json", "memory-cpu.json"}
