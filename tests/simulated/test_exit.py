@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from tests.agreement.groups import LEFT_TO_US, Job, kill_self, shorten_timeout
 from tests.pool import PATIENCE, _context, prepare_process
-from tsharded.agreement import _c10d, departure
+from tsharded.agreement import _c10d, departure, standby
 
 
 def ends(folder, ending, starts_group=True):
@@ -50,6 +50,7 @@ def _run(rank, port, folder, ending, starts_group):
     Finalize(None, note_states, exitpriority=-1)  # After tsharded's own.
     if starts_group:
         dist.init_process_group("nccl")
+    standby._REFUSED_AT_EXIT = ending is refuse_new_threads
     job = Job(steps=0, kernels="torch")
     job.step()  # The host never waits for this step's collectives.
     ending(rank)
@@ -62,6 +63,16 @@ def just_return(rank):
 @pytest.mark.parametrize("starts_group", [True, False])
 def test_a_clean_exit_shuts_down_whoever_started_the_group(tmp_path, starts_group):
     assert ends(tmp_path, just_return, starts_group) == [(0, "destroyed")] * 2
+
+
+def refuse_new_threads(rank):
+    """As the first releases of Python 3.12 do in an exit handler."""
+    error = RuntimeError("can't create new thread at interpreter shutdown")
+    mock.patch.object(threading.Thread, "start", side_effect=error).start()
+
+
+def test_a_clean_exit_needs_no_new_thread(tmp_path):
+    assert ends(tmp_path, refuse_new_threads) == [(0, "destroyed")] * 2
 
 
 def work_on_alone(rank):

@@ -1,6 +1,6 @@
 """What agreement needs of process groups, and torch has no public API for."""
 
-import threading
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
 from types import FrameType
@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _ProcessGroupWrapper
 from torch.distributed import distributed_c10d
+
+from tsharded.agreement import standby
 
 _POINT_TO_POINT = ("send", "recv")
 _UNUSED_TAGS = range(2**30, 2**30 + 8)  # gloo picks a network interface by the tag.
@@ -83,11 +85,7 @@ def abort_all() -> None:
 
 def abort_gpu_backends() -> None:
     # All at once: an abort can wait for a kernel that only another one would end.
-    aborts = [threading.Thread(target=backend.abort, daemon=True) for backend in gpu_backends()]
-    for abort in aborts:
-        abort.start()
-    for abort in aborts:
-        abort.join()
+    wait([standby.start(backend.abort) for backend in gpu_backends()])
 
 
 def shut_down_gpu_backends() -> None:

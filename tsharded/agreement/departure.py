@@ -14,16 +14,16 @@ A rank that is failing takes only the second step, so that its launcher hears of
 import logging
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from multiprocessing.util import Finalize
 
 import torch
 import torch.distributed as dist
 
-from tsharded.agreement import _c10d, registry
+from tsharded.agreement import _c10d, registry, standby
 from tsharded.agreement.ledger import Ledger
 
 GRACE_SECONDS = 10.0  # For the other ranks to reach their own exit.
@@ -31,20 +31,6 @@ GRACE_SECONDS = 10.0  # For the other ranks to reach their own exit.
 _POLL_SECONDS = 0.02
 _TOGETHER = "together"
 _APART = "apart"
-
-
-class _Call(threading.Thread):
-    """A call that may never return. Its result is False until it does, and if it fails."""
-
-    def __init__(self, call: Callable[[], bool]) -> None:
-        super().__init__(name="tsharded-exit", daemon=True)
-        self._call = call
-        self.result = False
-        self.start()
-
-    def run(self) -> None:
-        with suppress(RuntimeError, OSError):  # Of a device that has failed, or a lost store.
-            self.result = self._call()
 
 
 class _Departure:
@@ -83,12 +69,12 @@ class _Departure:
         of_group = _c10d.timeout_of(dist.group.WORLD, next(iter(self.gpus)))
         timeouts = [ledger.timeout + registry.MARGIN for ledger in ledgers]
         seconds = max(timeouts, default=registry.default_timeout(of_group))
-        call = _Call(synchronize)
+        call = standby.start(synchronize)
         with ExitStack() as stack:
             for ledger in ledgers:  # Their watchdogs find out whom the device is waiting for.
                 stack.enter_context(ledger)
-            _poll(lambda: not call.is_alive() or _has_fault(ledgers), seconds)
-        if call.result and not _has_fault(ledgers):
+            _poll(lambda: call.done() or _has_fault(ledgers), seconds)
+        if _returned_true(call) and not _has_fault(ledgers):
             return True
         if not _has_fault(ledgers):  # After a fault, a watchdog logs it and aborts.
             logging.getLogger("tsharded").error(
@@ -98,7 +84,7 @@ class _Departure:
             )
             _c10d.abort_gpu_backends()
         # The abort ends the call. A thread that came out of torch any later could crash the exit.
-        call.join(GRACE_SECONDS)
+        wait([call], GRACE_SECONDS)
         return False
 
 
@@ -113,6 +99,7 @@ def prepare_exit(device: torch.device, owns_group: bool = False) -> None:
     departure.owns_group |= owns_group
     if device.type == "cuda":
         departure.gpus.add(device)
+        standby.prepare()
 
 
 def _is_failing() -> bool:
@@ -143,9 +130,14 @@ def _all_ranks_exit(ledgers: Sequence[Ledger]) -> bool:
             _poll(lambda: store.add("heard", 0) == store.add("come", 0), GRACE_SECONDS)
         return way == _TOGETHER
 
-    call = _Call(vote)  # A call to a store whose host is stopped never returns.
-    call.join(3 * GRACE_SECONDS)
-    return call.result
+    call = standby.start(vote)  # A call to a store whose host is stopped never returns.
+    wait([call], 3 * GRACE_SECONDS)
+    return _returned_true(call)
+
+
+def _returned_true(call: Future[bool]) -> bool:
+    """Not if it is still running, or has met a device that has failed or a store that is lost."""
+    return call.done() and call.exception() is None and call.result()
 
 
 def _has_fault(ledgers: Sequence[Ledger]) -> bool:
