@@ -120,7 +120,10 @@ class Kernel:
         kinds = zip(args, self._is_constant, strict=True)
         key = (device, tiling.warps, *[arg if constant else _kind(arg) for arg, constant in kinds])
         if (variant := self._variants.get(key)) is None:
-            general = [(_ANY_INT64,) * len(arg) if type(arg) is tuple else arg for arg in args]
+            general = [
+                (_ANY_INT64,) * len(arg) if type(arg) is tuple and not constant else arg
+                for arg, constant in zip(args, self._is_constant, strict=True)
+            ]
             variant = self.source.warmup(*general, grid=grid, **self.options)
             self._variants[key] = variant
         variant[(*grid, 1, 1)[:3]](*args)

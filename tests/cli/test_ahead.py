@@ -138,6 +138,7 @@ def test_the_mask_answers_from_the_host_only_while_it_is_all_ones():
 
     mask = NoPadding.like(torch.zeros(2, 3, dtype=torch.int64))
     assert not (1 - mask).all()
+    assert not mask.view(torch.uint8).all()
     assert mask.sum(1).tolist() == [3, 3]
     mask[:, 0] = 0
     assert not mask.all()

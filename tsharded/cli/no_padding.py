@@ -37,7 +37,8 @@ class NoPadding(torch.Tensor):
             return torch.tensor(True if func in _ALL else args[0].numel(), device="cpu")
         # `Tensor` as the class makes the result a plain tensor: it need not be all ones.
         result = torch.Tensor.__torch_function__(func, (), args, kwargs)
-        if func in _KEEP_THE_VALUES and _is_all_ones(args[0]):
+        reinterprets = func is torch.Tensor.view and result.dtype != args[0].dtype
+        if func in _KEEP_THE_VALUES and not reinterprets and _is_all_ones(args[0]):
             return result.as_subclass(NoPadding)
         return result
 
