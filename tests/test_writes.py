@@ -431,3 +431,19 @@ def test_a_write_in_a_forward_renews_fp8_scales():
         ours, theirs = (model(rows(width=fp8.WIDTH), call=grow) for model in pair.models)
         assert fp8.error(ours, theirs) < 0.2
     pair.check_weights()
+
+
+class Shrinking(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+@pytest.mark.ranks(2)
+def test_a_write_through_data_in_compiled_code_is_refused():
+    model = tsharded.shard(nn.Sequential(Shrinking(4, 4)).to(DEVICE), units=[Shrinking])
+    before = tsharded.full_state_dict(model)["0.weight"]
+    model[0].compile(backend="aot_eager")
+    with pytest.raises(RuntimeError, match=r"'0\.weight' is gathered in .* compiled code"):
+        model(torch.ones(1, 4))
+    assert torch.equal(tsharded.full_state_dict(model)["0.weight"], before)

@@ -29,6 +29,11 @@ watch_with: Callable[[Any], Any] = _frames.set_eval_frame
 COMPILES_NO_MORE = False  # The watcher that only runs what has been compiled before.
 
 
+def graphs_compiled() -> int:
+    """A number that changes whenever Dynamo has compiled a graph."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def inside_wrapper(module: Any) -> Any:
     """What `torch.compile(module)` was given. Anything else is returned as it is."""
     while isinstance(module, OptimizedModule):

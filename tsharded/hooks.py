@@ -214,8 +214,11 @@ class Entry:
     def _compute(
         self, method: Callable[..., Any], args: Any, kwargs: Any, calls: Sequence[Call]
     ) -> Any:
+        graphs = _dynamo.graphs_compiled()
         output = method(*args, **kwargs)
         for call in calls:
+            if graphs != _dynamo.graphs_compiled():
+                call.loan.refuse_unseen_writes()
             output = call.secure(output)
         if self._is_unit or self.runtime.depth == 1:
             for unit in self.needs:

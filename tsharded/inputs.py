@@ -31,7 +31,8 @@ class Moves:
             stays = self._only_put_back and value not in self.put_back
             return value if stays else value.to(self._device)
         if isinstance(value, PackedSequence):
-            return value.to(device=self._device)  # Its `batch_sizes` must stay on the host.
+            # Its `batch_sizes` must stay on the host.
+            return value.to(device=self._device)  # type: ignore[call-arg, unused-ignore]
         entries, put = entries_of(value)
         changes = [(key, old, new) for key, old in entries if (new := self.apply(old)) is not old]
         if not changes:

@@ -104,6 +104,21 @@ class Loan:
         """For one that moved no version counter of the weight itself."""
         self.ledger.versions[index] -= 1
 
+    def refuse_unseen_writes(self) -> None:
+        """After a new graph's first run: one that writes through `.data` moves no version counter.
+
+        Only the values show such a write, and comparing them waits for the device.
+        """
+        accounted_for = self.ledger.written | self.ledger.exposed
+        with _torch.Housekeeping():
+            for index, exact in enumerate(self.exacts):
+                if exact is None or index in accounted_for or not _has_values(exact.memory):
+                    continue
+                shown = exact.memory[exact.rows]
+                gathered = exact.values.to(shown.device, shown.dtype)
+                if ((shown != gathered) & (gathered == gathered)).any():  # NaN is no write.
+                    raise self._memories[index].refusal()
+
     def settle(self) -> None:
         """As a call ends: keep the writes that could not be replayed, or refuse them."""
         ledger = self.ledger
@@ -125,3 +140,8 @@ class Loan:
                     exact.store(exact.current())
         if refused:
             raise refused[0].refusal()
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    """Not on the meta device, where fake tensors live too."""
+    return tensor.untyped_storage().device.type != "meta"
