@@ -13,12 +13,13 @@ from unittest import mock
 
 import torch
 import transformers
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tsharded
 from perf.fake_ranks import fake_group, idle_collectives
 from perf.llamas import llama
+from perf.operators import dispatches_itself
 from perf.report import add_out, print_table, save
 from tsharded.nested import find_tensors
 from tsharded_kernels.launch import Kernel
@@ -47,7 +48,7 @@ class Held(TorchDispatchMode):
         self.bytes -= self._sizes.pop(key)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(cls not in (torch.Tensor, FakeTensor) for cls in types):
+        if any(map(dispatches_itself, types)):
             return NotImplemented
         if func is torch.ops.c10d.allgather_into_tensor_coalesced_.default:
             # It has no fake version. The plain all-gather has, and also allocates nothing.

@@ -186,6 +186,11 @@ version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Not on the meta device, where the storages of fake tensors are too."""
+    return tensor.untyped_storage().device.type != "meta"
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -112,7 +112,7 @@ class Loan:
         accounted_for = self.ledger.written | self.ledger.exposed
         with _torch.Housekeeping():
             for index, exact in enumerate(self.exacts):
-                if exact is None or index in accounted_for or not _has_values(exact.memory):
+                if exact is None or index in accounted_for or not _torch.has_values(exact.memory):
                     continue
                 shown = exact.memory[exact.rows]
                 gathered = exact.values.to(shown.device, shown.dtype)
@@ -140,8 +140,3 @@ class Loan:
                     exact.store(exact.current())
         if refused:
             raise refused[0].refusal()
-
-
-def _has_values(tensor: torch.Tensor) -> bool:
-    """Not on the meta device, where fake tensors live too."""
-    return tensor.untyped_storage().device.type != "meta"

@@ -28,6 +28,8 @@ def unshared(grads: Grads, sent: Sequence[bool]) -> Grads:
 def _is_shared(grad: torch.Tensor, grads: Grads, alone: int) -> bool:
     if not _torch.is_plain(grad):  # A sparse one is copied anyway.
         return False
+    if not _torch.has_values(grad):  # Fake tensors have further references, of torch's own.
+        return False
     if _torch.references(grad) > alone:
         return True
     base, tensors = _torch.view_base(grad), _torch.tensors_on_storage(grad)
