@@ -57,6 +57,17 @@ def test_a_models_declaration_means_what_it_does_to_from_pretrained(
     assert gathered_in_fp32(holder["inner"]) == expected
 
 
+def test_what_a_constructor_makes_fp32_is_kept_though_nothing_declares_it():
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = hf.HunYuanMoEV1Config(**sizes, num_attention_heads=2, head_dim=8)
+    model = nn.Sequential(hf.HunYuanMoEV1ForCausalLM(config))
+    state = torch.get_rng_state()
+    assert gathered_in_fp32(tsharded.shard(model)) == {"0.model.layers.0.mlp.gate.wg.weight"}
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_default_dtype() == torch.float32
+    assert config.dtype is None
+
+
 def test_a_declaration_holds_under_adapters():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(t5(), peft.LoraConfig(r=2, target_modules=["wo", "q"]))

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from tsharded.built_in_fp32 import built_in_fp32
 from tsharded.casts import DTYPES, has_statistics
 from tsharded.config import Precision
 from tsharded.operands import FLOATS
@@ -53,6 +54,7 @@ def choose_kept(model: nn.Module, plan: Partition, precision: Precision) -> Kept
         return Kept(frozenset(), frozenset())
     for module in plan.paths:
         named.update(map(id, _declared_by(module, precision.compute)))
+    named.update(map(id, built_in_fp32(model)))
     claims = [c for claims in plan.units.values() for c in claims if c.tensor.dtype in FLOATS]
     arrives_narrow = any(claim.tensor.itemsize == 2 for claim in claims)
 

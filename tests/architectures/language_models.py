@@ -6,14 +6,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.architectures.shrinking import WIDTH
-from tests.architectures.subjects import (
-    LENGTH,
-    SEQUENCES,
-    OldTransformer,
-    Transformer,
-    text,
-    tokens,
-)
+from tests.architectures.subjects import LENGTH, SEQUENCES, Transformer, text, tokens
 
 # These fail without tsharded, which a test checks. No other reason may leave a model out.
 LEFT_OUT = {
@@ -132,8 +125,8 @@ def _language_models():
         # BERT and its kin are causal only on request.
         changes = {"is_decoder": True} | _CHANGES.get(name, {})
         inputs = _INPUTS.get(name, text)
-        kind = OldTransformer if name in ("Reformer", "XLNet") else Transformer
-        yield name, kind(class_name, inputs, changes, _REQUIRED.get(name, {}))
+        needs_cast = name in ("Reformer", "XLNet")
+        yield name, Transformer(class_name, inputs, changes, _REQUIRED.get(name, {}), needs_cast)
 
 
 LANGUAGE_MODELS = dict(_language_models())

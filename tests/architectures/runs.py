@@ -1,5 +1,6 @@
 """Takes a model's gradients, unsharded and sharded, and leaves them in files under one folder."""
 
+import json
 from unittest import mock
 
 import torch
@@ -25,6 +26,9 @@ def run_unsharded(subject, folder):
         # `from_pretrained` thaws what the constructor froze, such as a table of sines.
         for path, param in built.named_parameters():
             model.get_parameter(path).requires_grad_(param.requires_grad)
+        (folder / f"wide-in-{name}").write_text(json.dumps(_in_fp32(model)))
+        if subject.needs_cast:
+            model.to(dtype)
         means = {}
         for rank in range(RANKS):
             model.zero_grad()
@@ -69,6 +73,24 @@ def run_sharded(subject, folder):
             backward(subject, model, dist.get_rank())
         shards = {path: grad.to_local() / 2 for path, grad in _gradients(model).items()}
         _save(shards, folder / f"sharded-{name}-{dist.get_rank()}")
+
+    _check_weights_in_fp32(model, set(json.loads((folder / "wide-in-bf16").read_text())))
+
+
+def _check_weights_in_fp32(model, expected):
+    """They are those of the model's own bf16 mode. Frozen tables and batch norms may be too."""
+    optional = {path for path, param in model.named_parameters() if not param.requires_grad}
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            optional.update(name for name, _ in module.named_parameters(path))
+    with tsharded.gathered(model):
+        actual = set(_in_fp32(model))
+    assert expected <= actual, f"{expected - actual} should be in fp32"
+    assert actual <= expected | optional, f"{actual - expected - optional} should be in bf16"
+
+
+def _in_fp32(model):
+    return [path for path, param in model.named_parameters() if param.dtype == torch.float32]
 
 
 def _gradients(model):

@@ -35,6 +35,7 @@ class Transformer:
     inputs: Callable[[], dict] = text
     changes: dict = field(default_factory=dict)  # To the config, where `shrink` falls short.
     required: dict = field(default_factory=dict)  # By a config whose defaults are not valid.
+    needs_cast: bool = False  # Unsharded, it cannot run with the weights that it keeps in fp32.
 
     @property
     def _class(self):
@@ -57,18 +58,12 @@ class Transformer:
         return output.loss if "loss" in output else _distance_from_noise(output.logits)
 
 
-class OldTransformer(Transformer):
-    """It builds some weights in fp32 whatever the dtype, and cannot run until they are cast."""
-
-    def open(self, folder, dtype):
-        return super().open(folder, dtype).to(dtype)
-
-
 @dataclass(frozen=True)
 class Diffuser:
     class_name: str
     inputs: Callable[[], dict]
     config: dict
+    needs_cast = False
 
     @property
     def _class(self):
