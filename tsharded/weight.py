@@ -237,6 +237,12 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
                 "be lost. Write inside the `with tsharded.gathered(module):` block, or read the "
                 "weight from its module again."
             )
+        if (
+            operation.kind.name == "set"
+            and len(operation.args) == 2
+            and operation.args[1] is target
+        ):
+            return target  # `register_parametrization` does this, and peft calls it in a forward.
         if operation.kind.name in ("set", "resize", "resize_as", "as_strided"):
             raise reshaping_error(exact.param.path)
         if Rerun.active:
