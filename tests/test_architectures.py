@@ -91,7 +91,10 @@ def test_bf16_gradients_are_those_of_an_unsharded_bf16_model():
     for each in (model, narrow):
         task_step("t5", each, (0, dist.get_rank()))
     for ours, theirs in zip(model.parameters(), narrow.parameters(), strict=True):
-        assert torch.equal(whole(ours.grad), mean_over_ranks(theirs.grad))
+        expected = mean_over_ranks(theirs.grad)
+        # The embedding has three uses, whose gradients we add in fp32 and the bf16 model does not.
+        tolerance = 2**-7 * expected.abs().max().item() if ours is model.shared.weight else 0
+        assert_close(whole(ours.grad), expected, tolerance=tolerance)
 
 
 @pytest.mark.ranks(2)

@@ -148,8 +148,7 @@ class Call:
             self.unit.untracked.append((nodes, self.cargo))
         try:
             self.unit.check_held()
-            self.unit.notice_edits(installed, self.loan)
-            self.loan.settle()
+            self.unit.settle(installed, self.loan, in_forward=self.runtime.depth > 0)
         finally:
             self._uninstall(installed)
             self._let_go()

@@ -104,20 +104,26 @@ class Loan:
         """For one that moved no version counter of the weight itself."""
         self.ledger.versions[index] -= 1
 
-    def refuse_unseen_writes(self) -> None:
-        """After a new graph's first run: one that writes through `.data` moves no version counter.
+    def has_unseen_write(self, index: int) -> bool:
+        """Whether only its values show that a weight was written to. This waits for the device.
 
-        Only the values show such a write, and comparing them waits for the device.
+        A write through `.data` is such a one in compiled code, and under tensor parallelism.
         """
-        accounted_for = self.ledger.written | self.ledger.exposed
+        exact, ledger = self.exacts[index], self.ledger
+        if exact is None or index in ledger.written or index in ledger.exposed:
+            return False
+        if not _torch.has_values(exact.memory):
+            return False
         with _torch.Housekeeping():
-            for index, exact in enumerate(self.exacts):
-                if exact is None or index in accounted_for or not _torch.has_values(exact.memory):
-                    continue
-                shown = exact.memory[exact.rows]
-                gathered = exact.values.to(shown.device, shown.dtype)
-                if ((shown != gathered) & (gathered == gathered)).any():  # NaN is no write.
-                    raise self._memories[index].refusal()
+            shown = exact.memory[exact.rows]
+            gathered = exact.values.to(shown.device, shown.dtype)
+            return bool(((shown != gathered) & (gathered == gathered)).any())  # NaN is no write.
+
+    def refuse_unseen_writes(self) -> None:
+        """After the first run of code that could make them. Later runs must not wait."""
+        for index, memory in enumerate(self._memories):
+            if self.has_unseen_write(index):
+                raise memory.refusal()
 
     def settle(self) -> None:
         """As a call ends: keep the writes that could not be replayed, or refuse them."""

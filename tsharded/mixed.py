@@ -85,6 +85,8 @@ class Mixed(TorchFunctionMode):
             if not torch.is_grad_enabled() or _torch.has_saved_tensor_hooks():
                 self.conversions_to_repeat += 1
         if rule is Rule.NORM:
+            if self.dtype == torch.float32 and under_autocast(floats[0].device):
+                return func(*args, **kwargs)  # The caller's autocast chooses, as it does unsharded.
             return operands.call_norm(name, func, args, kwargs)
         if rule is Rule.WRITE:
             return operands.call_in(floats[0].dtype, func, args, kwargs)

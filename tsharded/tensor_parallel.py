@@ -76,21 +76,8 @@ class Split:
     def wrap(self, part: torch.Tensor) -> torch.Tensor:
         with _torch.no_torch_function():
             whole = _Wrap.apply(part, self)
-        whole.__class__ = _SplitWeight
         vars(whole).update(vars(part))  # The master's attributes, and what makes it a parameter.
         return whole
-
-
-class _SplitWeight(DTensor):
-    __slots__ = ()
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()  # It shares the version counter, so an edit is noticed.
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        self.detach().copy_(value)
 
 
 class _Wrap(torch.autograd.Function):

@@ -97,6 +97,7 @@ class Unit:
         places = [(*place, index) for index, param in enumerate(params) for place in param.places]
         self._places = _torch.Places(places)
         self._splits = {index: param.split for index, param in enumerate(params) if param.split}
+        self._has_run = False
         # Each user, its tensors, and those as the modules see them.
         self._installed: list[tuple[Any, Tensors, Tensors]] = [(None, self.masters, self.masters)]
         self._put()
@@ -157,12 +158,19 @@ class Unit:
         self._installed = [entry for entry in self._installed if entry[1] is not tensors]
         self._put()
 
-    def notice_edits(self, tensors: Sequence[Any], loan: Loan) -> None:
-        """A write to a DTensor moves no version counter of the tensor inside it."""
+    def settle(self, tensors: Sequence[Any], loan: Loan, in_forward: bool) -> None:
+        """As a call or a `gathered` block ends: keep or refuse the writes to its `tensors`."""
         for index in self._splits:
+            # A write to a DTensor moves no version counter of the tensor inside it.
             shown = next(entry[2][index] for entry in self._installed if entry[1] is tensors)
-            if shown is not tensors[index] and _torch.version(shown):
+            if shown is not tensors[index] and (
+                _torch.version(shown) or (not in_forward and loan.has_unseen_write(index))
+            ):
                 loan.note_write(index)
+        loan.settle()
+        if self._splits and in_forward and not self._has_run:
+            self._has_run = True
+            loan.refuse_unseen_writes()
 
     def master_changed(self, index: int) -> None:
         """The gathered weights that are in use must show a write that was made to a master."""

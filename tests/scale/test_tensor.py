@@ -150,3 +150,16 @@ def test_a_norm_over_a_share_of_the_heads_must_be_in_the_plan(planned, tmp_path)
     else:
         with pytest.raises(RuntimeError, match=f"'{name}' has different gradients"):
             optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_forward_that_writes_through_the_data_of_a_split_weight_is_refused():
+    def double(module, _):
+        module.weight.data.mul_(2)
+
+    mesh = mesh_for(1, 1, 1, 2)
+    layer = parallelize_module(torch.nn.Linear(4, 4).to(DEVICE), mesh["tp"], ColwiseParallel())
+    tsharded.shard(layer, mesh=mesh["shard"], precision="fp32")
+    layer.register_forward_pre_hook(double)
+    with pytest.raises(RuntimeError, match=r"'weight' is gathered .* tensor parallelism"):
+        layer(torch.ones(1, 4, device=DEVICE))
