@@ -21,7 +21,7 @@ from tsharded.backlog import add
 from tsharded.cargo import Cargo
 from tsharded.nested import find_tensors, map_tensors
 from tsharded.reduce import Grads
-from tsharded.runtime import Runtime
+from tsharded.runtime import Runtime, has_hooks
 from tsharded.sharded import as_gradient
 from tsharded.unit import Unit
 from tsharded.weight import Gathered, as_gathered, own_grad, stop_watching
@@ -237,7 +237,8 @@ class Call:
         """Close a call whose node does not run: it is frozen, or nobody wants its gradients."""
         grads = self.close()
         if any(grad is not None for grad in grads):
-            self.runtime.reduce(self.unit, dict(zip(self.trainable, grads, strict=True)))
+            whole = dict(zip(self.trainable, grads, strict=True))
+            self.runtime.reduce_beside_graph(self.unit, whole)
 
     def reduce(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """Close the call, and return what autograd should pass on to the masters."""
@@ -253,7 +254,7 @@ class Call:
         fills_grads = _torch.backward_fills_all_grads()
         if torch.is_grad_enabled():
             return list(_Reduce.apply(self, *whole.values()))
-        if fills_grads and not (runtime.syncing and self._has_hooks()):
+        if fills_grads and not (runtime.syncing and has_hooks(self.trainable.values())):
             # The usual case. Nobody sees `.grad` before backward ends, so the reduction overlaps.
             runtime.reduce(unit, whole)
             return [None] * len(whole)
@@ -262,10 +263,6 @@ class Call:
             as_gradient(shards[param], master) if param in shards else None
             for param, master in self.trainable.items()
         ]
-
-    def _has_hooks(self) -> bool:
-        with _torch.no_torch_function():
-            return any(map(_torch.has_grad_hooks, self.trainable.values()))
 
     def _take_leaves(self) -> list[Gathered]:
         """The last backward's, unless an attribute of a master has been set since."""

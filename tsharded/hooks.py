@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from tsharded import _dynamo, _torch, backward, caches, compiled
 from tsharded.call import Call
@@ -24,6 +25,7 @@ from tsharded.monitor.out_of_memory import explain
 from tsharded.monitor.ranges import forward_range
 from tsharded.nested import find_tensors
 from tsharded.runtime import Runtime
+from tsharded.tensor_parallel import LentWeight
 from tsharded.unit import Unit
 
 _ENTRY = "_tsharded_entry"
@@ -120,6 +122,8 @@ class Entry:
             for listener in runtime.before_forward:
                 listener(self.path)
         if self.compiles.found:
+            for unit in runtime.lent:
+                unit.show_splits_as(DTensor)
             if self._makes_cache and name != "generate":
                 args, kwargs = caches.without_cache(self.module, args, kwargs)
             # transformers' blocks have that attribute if they checkpoint themselves.
@@ -301,6 +305,8 @@ def lend(runtime: Runtime, units: Sequence[Unit]) -> Iterator[None]:
             calls = [_start(stack, Call(runtime, u, u.exact, tracked=False)) for u in missing]
         finally:
             runtime.end_pass()
+        for unit in missing:
+            unit.show_splits_as(LentWeight)
         outer, runtime.lent = runtime.lent, [*runtime.lent, *units]
         watch_steps(runtime)
         try:

@@ -1,6 +1,6 @@
 """Carries out the schedule's actions for one sharded model."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -188,6 +188,16 @@ class Runtime:
             with _torch.Housekeeping():
                 self.backlog.keep(unit, grads)
 
+    def reduce_beside_graph(self, unit: Unit, grads: Grads) -> None:
+        """As `reduce`, for gradients that no node of the running backward passes to the masters.
+
+        Their hooks would miss these, and a hook that masks rows would let those rows train.
+        """
+        if not (self.syncing and has_hooks(unit.masters)):
+            self.reduce(unit, grads)
+        elif shards := self.reduce_now(unit, grads, backlog=True):
+            torch.autograd.backward([param.master for param in shards], list(shards.values()))
+
     def reduce_now(self, unit: Unit, grads: Grads, backlog: bool) -> dict[Param, DTensor]:
         """The mean of `grads` over the ranks. Those that no rank has are left out."""
         reduction = self._start_reduction(unit, grads, backlog, accumulate=False)
@@ -201,7 +211,7 @@ class Runtime:
     def finish_gradients(self, succeeded: bool) -> None:
         if succeeded and self.syncing:
             for unit in self.backlog.units():  # Those that this backward did not reach.
-                self.reduce(unit, {})
+                self.reduce_beside_graph(unit, {})
         if not succeeded and self._reduction is not None:
             # The error may be reported first, so `.grad` could have been reset by now.
             self._reduction.accumulate = False
@@ -312,6 +322,11 @@ class Runtime:
             gather.release()
         self._inbox.free()
         self._gathers, self._reduction = {}, None
+
+
+def has_hooks(masters: Iterable[torch.Tensor]) -> bool:
+    with _torch.no_torch_function():
+        return any(map(_torch.has_grad_hooks, masters))
 
 
 def _handlers_of(kind: type[Runtime]) -> dict[Verb, Callable[[Runtime, Action, Any], None]]:

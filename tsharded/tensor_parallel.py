@@ -80,6 +80,20 @@ class Split:
         return whole
 
 
+class LentWeight(DTensor):
+    """A split weight inside `gathered`. A compiled graph refuses this class as its input."""
+
+    __slots__ = ()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()  # It shares the version counter, so an edit is noticed.
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.detach().copy_(value)
+
+
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, split: Split) -> torch.Tensor:

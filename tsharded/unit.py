@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from tsharded import _torch
 from tsharded.cargo import Cargo, Landings
@@ -157,6 +158,13 @@ class Unit:
     def uninstall(self, tensors: Sequence[torch.Tensor]) -> None:
         self._installed = [entry for entry in self._installed if entry[1] is not tensors]
         self._put()
+
+    def show_splits_as(self, cls: type[DTensor]) -> None:
+        """Set the class of the installed weights that tensor parallelism has split."""
+        user, tensors, shown = self._installed[-1]
+        for index in self._splits if user is not None else ():
+            if shown[index] is not tensors[index]:
+                shown[index].__class__ = cls
 
     def settle(self, tensors: Sequence[Any], loan: Loan, in_forward: bool) -> None:
         """As a call or a `gathered` block ends: keep or refuse the writes to its `tensors`."""

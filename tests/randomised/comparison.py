@@ -142,6 +142,9 @@ class Comparison:
     def _write_to_weight(self, write):
         """It must do to the master just what it does to a whole tensor of the master's dtype."""
         dtype = self.params[write.name].dtype
+        if self.case.master == "bf16" and dtype is torch.float32 and "shrink" in write.kind:
+            # If it is frozen now, it is rounded once it is trained. This write's result is not.
+            write = write._replace(kind="assign_data")
         with tsharded.gathered(self.model) if write.place == "gathered" else nullcontext():
             write.apply(self.model.get_parameter(write.name))
         master = self.masters[write.name]
