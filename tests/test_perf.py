@@ -29,6 +29,7 @@ def rows_of(folder, name, *arguments):
     return record["rows"]
 
 
+@pytest.mark.slow
 def test_the_kernel_benchmark_covers_every_job(tmp_path):
     rows = rows_of(tmp_path, "kernels", "-m", "perf", "kernels")
     assert [row["kernel"] for row in rows if row.get("us", 0) > 0] == [*JOBS, *FP8_JOBS]
@@ -107,7 +108,7 @@ def test_the_host_benchmark_runs(tmp_path):
     assert [row["runtime"] for row in rows] == ["FSDP2", "packed", "direct"]
 
 
-@pytest.mark.parametrize("ranks", ["2", "fake"])
+@pytest.mark.parametrize("ranks", [pytest.param("2", marks=pytest.mark.slow), "fake"])
 def test_the_step_benchmark_runs_every_runtime(tmp_path, ranks):
     sizes = ["--block", "minute", "--layers", 1, "--seq-len", 16, "--steps", 1, "--warm-up", 1]
     only = ["--only", "tsharded"] if ranks == "fake" else []
