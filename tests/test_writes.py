@@ -453,7 +453,8 @@ def test_a_write_through_data_in_compiled_code_is_refused():
 def test_a_hook_sees_what_no_sync_kept_for_a_unit_that_the_last_backward_misses():
     model = sharded(Stack())
     weight = model.blocks[1].up.weight
-    weight.register_hook(lambda grad: None if grad is None else grad * 0 + 1)
+    zeros = torch.zeros(weight.shape, device=DEVICE)
+    weight.register_hook(lambda grad: None if grad is None else grad * zeros + 1)
     with tsharded.no_sync(model):
         loss_of(model(rows())).backward()
     loss_of(model(rows(), order=[0, 2])).backward()

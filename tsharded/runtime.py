@@ -196,7 +196,10 @@ class Runtime:
         if not (self.syncing and has_hooks(unit.masters)):
             self.reduce(unit, grads)
         elif shards := self.reduce_now(unit, grads, backlog=True):
-            torch.autograd.backward([param.master for param in shards], list(shards.values()))
+            # Given the masters themselves, backward would run with their class's methods off.
+            with torch.enable_grad(), _torch.no_torch_function():
+                root = _Deliver.apply(list(shards.values()), *(param.master for param in shards))
+            root.backward()
 
     def reduce_now(self, unit: Unit, grads: Grads, backlog: bool) -> dict[Param, DTensor]:
         """The mean of `grads` over the ranks. Those that no rank has are left out."""
@@ -322,6 +325,19 @@ class Runtime:
             gather.release()
         self._inbox.free()
         self._gathers, self._reduction = {}, None
+
+
+class _Deliver(torch.autograd.Function):
+    """A scalar whose backward hands the masters their gradients, as any graph would."""
+
+    @staticmethod
+    def forward(ctx: Any, shards: list[DTensor], *masters: torch.Tensor) -> torch.Tensor:
+        ctx.shards = shards
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        return None, *ctx.shards
 
 
 def has_hooks(masters: Iterable[torch.Tensor]) -> bool:

@@ -290,9 +290,19 @@ def _intercepts(alias: Alias) -> bool:
     return enabled and alias._exact is not None
 
 
+def __rmul__(weight: torch.Tensor, other: Any) -> torch.Tensor:
+    """Python sends `x * weight` here, and torch's own method would swap the factors.
+
+    On a CPU that rounds an fp32 scalar to the dtype of `x`.
+    """
+    if isinstance(other, torch.Tensor):
+        return torch.mul(other, weight)
+    return torch.Tensor.__rmul__(weight, other)
+
+
 def _intercept(name: str, wanted: Callable[..., bool]) -> None:
     """Give `Alias` its own method `name`, for the calls that are `wanted`."""
-    func = getattr(torch.Tensor, name)
+    func = __rmul__ if name == "__rmul__" else getattr(torch.Tensor, name)
 
     @_dynamo.skip_all
     def method(self: Alias, *args: Any, **kwargs: Any) -> Any:
