@@ -20,6 +20,10 @@ constexpr uint64_t QUEUE_DEPTH = 1024;
 constexpr int POLLS_OF_A_LOOP = 100;
 constexpr double PATIENCE_MS = 200;  // So is one that goes on asking for this long.
 
+// torch's NCCL watchdog asks all the time, so any pause of the host would look like a wait. What it
+// hears must still be true: torch 2.16 skips the wait for a collective that it has seen finish.
+constexpr double WATCHDOG_PATIENCE_MS = 3000;
+
 constexpr size_t UNUSED = SIZE_MAX;
 
 struct Stream {
@@ -136,15 +140,15 @@ static bool on_watchdog_thread() {
 // The device is as slow as it can be, since "finished" orders all later work and would hide races.
 // It catches up only for a host that keeps asking and issues nothing, or does so for a while.
 static cudaError_t poll(Event &event) {
-  // torch's watchdog asks ten times a second, and the program never hears the answer.
-  if (on_watchdog_thread() || host_knows(event.clock)) return cudaSuccess;
+  if (host_knows(event.clock)) return cudaSuccess;
   if (event.polled_at != issued) {
     event.polled_at = issued;
     event.polls = 0;
     event.first_poll = milliseconds_now();
   }
+  double patience = on_watchdog_thread() ? WATCHDOG_PATIENCE_MS : PATIENCE_MS;
   bool is_waiting =
-      ++event.polls >= POLLS_OF_A_LOOP || milliseconds_now() - event.first_poll > PATIENCE_MS;
+      ++event.polls >= POLLS_OF_A_LOOP || milliseconds_now() - event.first_poll > patience;
   if (!is_waiting && issued - event.recorded_at < QUEUE_DEPTH) return cudaErrorNotReady;
   host_learns(event.clock);
   return cudaSuccess;
@@ -247,7 +251,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
   Locked locked;
   const Event &first = *reinterpret_cast<Event *>(start);
   const Event &second = *reinterpret_cast<Event *>(end);
-  if (!on_watchdog_thread() && !(host_knows(first.clock) && host_knows(second.clock)))
+  if (!(host_knows(first.clock) && host_knows(second.clock)))
     return cudaError_t(refuse(cudaErrorNotReady, "an event was timed before it had finished"));
   *milliseconds = second.milliseconds - first.milliseconds;
   return cudaSuccess;
