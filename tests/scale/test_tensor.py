@@ -28,16 +28,17 @@ LAYOUT = Layout(shards=2, tensor=2)
 
 
 def test_a_llama_trains_and_exports_with_the_mesh_left_out(tmp_path):
-    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
+    # DTensor's caches would swap in an earlier test's equal mesh "tp", which has another root.
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("batch", "split"))
     model, reference = build("llama", hidden=402), build("llama", hidden=402)
     plan = {f"*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
     plan |= {f"*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
     for layer in model.model.layers:
         for part in (layer.self_attn, layer.mlp):
             own = {path[2:]: style for path, style in plan.items() if hasattr(part, path[2:])}
-            parallelize_module(part, mesh["tp"], own)
+            parallelize_module(part, mesh["split"], own)
     tsharded.shard(model, precision="fp32")
-    task_loss("llama", model, 0, mesh["dp"].get_local_rank()).backward()
+    task_loss("llama", model, 0, mesh["batch"].get_local_rank()).backward()
     (sum(task_loss("llama", reference, 0, rank) for rank in (0, 1)) / 2).backward()
     for each in (model, reference):
         torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1)
