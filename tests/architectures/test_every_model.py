@@ -7,6 +7,7 @@ Each is saved, loaded by rows on two ranks, compared with the unsharded model an
 import shutil
 
 import pytest
+import torch
 
 from tests.architectures import comparison
 from tests.architectures.language_models import LANGUAGE_MODELS, LEFT_OUT
@@ -16,6 +17,15 @@ from tests.architectures.runs import RANKS, run_sharded, run_unsharded
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 MODELS = LANGUAGE_MODELS | OTHER_MODELS
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """As on the ranks. In bf16, a CPU's norm sums its weight's gradient in one part a thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def test_at_least_150_language_models_take_part():
