@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
+from tsharded import _torch
 from tsharded.origin import origin
 from tsharded_kernels.grad_norm import Squares
 
@@ -49,7 +50,7 @@ class _Stretch:
     def count(self) -> int:
         if self._copied is not None:
             self._copied.synchronize()
-        has_value = self.skipped.untyped_storage().device.type != "meta"  # A dry run's has none.
+        has_value = _torch.has_values(self.skipped)  # A dry run's has none.
         return int(self.skipped) if has_value else 0
 
     def culprits(self) -> list[str]:
