@@ -58,7 +58,7 @@ INTERPRETER_TILING = Tiling(block=1 << 18, edge=1 << 13)
 # The most tensors in one launch. Every launch pads its arguments to that many, so each kernel is
 # compiled for one length, and a longer list takes several launches.
 UNIT_ROWS = 32  # For kernels over the tensors of one unit.
-MODEL_ROWS = 64  # For kernels over those of a whole model.
+MODEL_ROWS = 128  # For kernels over those of a whole model.
 
 _DTYPE = operator.attrgetter("dtype")
 
