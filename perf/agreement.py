@@ -15,8 +15,8 @@ from perf.contenders import ours
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import BLOCKS
 from perf.timing import DEVICE, ON_GPU
-from tsharded.agreement import Voice
-from tsharded.agreement.ledger import Ledger
+from tsharded.desync.tracker import SequenceTracker
+from tsharded.runtime.tags import CollectiveTagger
 
 
 def _say_nothing(*_: object, **__: object) -> None:
@@ -37,7 +37,7 @@ def _in_checks(step: Callable[[], object], repeats: int) -> float:
         return call
 
     with ExitStack() as stack:
-        for owner in Voice, Ledger:
+        for owner in CollectiveTagger, SequenceTracker:
             stack.enter_context(mock.patch.object(owner, "announce", timed(owner.announce)))
         for _ in range(repeats):
             step()
@@ -57,7 +57,7 @@ def measure(block: str, layers: int, tokens: int, repeats: int) -> Row:
     for repeat in range(repeats):
         for checked in (repeat % 2, 1 - repeat % 2):
             with ExitStack() as stack:
-                for owner in () if checked else (Voice, Ledger):
+                for owner in () if checked else (CollectiveTagger, SequenceTracker):
                     stack.enter_context(mock.patch.object(owner, "announce", _say_nothing))
                 began = time.perf_counter()
                 step(batch).item()

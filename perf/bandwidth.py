@@ -10,7 +10,7 @@ from perf.jobs import JOBS, Call, Job, Shapes
 from perf.journal import failure
 from perf.shapes import BLOCKS
 from perf.timing import DEVICE, ON_GPU, measure
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.registry import SUITES
 
 
 def jobs() -> dict[str, Callable[[Shapes, int], Job]]:

@@ -21,7 +21,7 @@ from perf.fake_ranks import fake_group, idle_collectives
 from perf.llamas import llama
 from perf.operators import dispatches_itself
 from perf.report import add_out, print_table, save
-from tsharded.nested import find_tensors
+from tsharded.pytree import find_tensors
 from tsharded_kernels.launch import Kernel
 
 WORLD, TOKENS, GIB = 8, 4096, 1 << 30

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeProcessGroup, FakeStore
 
-from tsharded import _torch
+from tsharded._compat import _collectives
 
 
 @contextmanager
@@ -55,6 +55,6 @@ def filled_reductions() -> Iterator[None]:
     for_fsdp2: dict[str, Any] = dict.fromkeys(names, scatter)
     with (
         mock.patch.multiple(dist, **for_fsdp2),
-        mock.patch.multiple(_torch, reduce_scatter=scatter, all_to_all_each=exchange),
+        mock.patch.multiple(_collectives, reduce_scatter=scatter, all_to_all_each=exchange),
     ):
         yield

@@ -15,9 +15,9 @@ from perf.fake_ranks import fake_group
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import Block
 from perf.traffic import counting
-from tsharded import _torch
-from tsharded.config import FP8_FORMATS
-from tsharded.fp8 import on_cpu
+from tsharded._compat import _collectives, _tensors
+from tsharded.config.options import FP8_FORMATS
+from tsharded.fp8 import gemm_cpu
 
 WORLD, TOKENS, WIDTH = 8, 512, 512
 
@@ -41,7 +41,9 @@ def gathered_bytes(name: str, precision: str) -> int:
     model, block = one_block(name)
     with (
         fake_group(WORLD),
-        mock.patch.object(_torch, "all_gather_each", wraps=_torch.all_gather_each) as gather,
+        mock.patch.object(
+            _collectives, "all_gather_each", wraps=_collectives.all_gather_each
+        ) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):
         tsharded.shard(model, precision=precision, units=[block], transport="packed")
@@ -64,7 +66,7 @@ def saved_bytes(precision: str) -> int:
     block.register_forward_hook(lambda *_: hooks.__exit__())
     with fake_group(WORLD):
         _forward(tsharded.shard(model, precision=precision, units=[block]), TOKENS)
-    return sum({_torch.storage_id(t): t.untyped_storage().nbytes() for t in saved}.values())
+    return sum({_tensors.storage_id(t): t.untyped_storage().nbytes() for t in saved}.values())
 
 
 def _step(layer: nn.Module, device: str) -> Any:
@@ -83,9 +85,9 @@ def our_quantization_bytes(precision: str) -> int:
         with counting() as traffic:
             names = ("scaled_mm", "block_scaled_mm")
             matmuls: dict[str, Any] = {
-                name: traffic.opaque(getattr(on_cpu, name), lambda *_: "") for name in names
+                name: traffic.opaque(getattr(gemm_cpu, name), lambda *_: "") for name in names
             }
-            with mock.patch.multiple(on_cpu, **matmuls):
+            with mock.patch.multiple(gemm_cpu, **matmuls):
                 step()
     return traffic.bytes.total() - traffic.bytes["_grad_pack"]
 

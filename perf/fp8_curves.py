@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from perf.report import add_out, print_table, save
-from tsharded.config import FP8_FORMATS
+from tsharded.config.options import FP8_FORMATS
 
 PRECISIONS = ("bf16", *FP8_FORMATS)
 PICTURE = Path(__file__).parent.parent / "docs" / "fp8-curves.png"

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from perf.jobs import Call, Job, Shapes, returning
-from tsharded.layout import pack
-from tsharded_kernels.fp8.matrix import SIDE, Grain
-from tsharded_kernels.fp8.pieces import Piece
+from tsharded.runtime.layout import pack
 from tsharded_kernels.fp8.rounding import Scaling, encode_twin
-from tsharded_kernels.suite import Suite
+from tsharded_kernels.fp8.scaled_tensor import SIDE, ScaleGranularity
+from tsharded_kernels.fp8.weight_shard import WeightShard
+from tsharded_kernels.registry import KernelSet
 
 _SCALING = Scaling(torch.float8_e4m3fn, power_of_two=False, floor=1e-12)
 
@@ -29,10 +29,13 @@ def pack_job(shapes: Shapes, world: int) -> Job:
     shards = [torch.randn(rows // world, columns) for rows, columns in _matrices(shapes)]
     layout, device = pack(tuple((s, 1) for s in _matrices(shapes)), world), shards[0].device
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         scales, inverses = torch.zeros(2, len(shards), device=device)
         grids = scales.view(-1, 1, 1)
-        pieces = [Piece(s, Grain.TENSOR, 0, grid) for s, grid in zip(shards, grids, strict=True)]
+        pieces = [
+            WeightShard(s, ScaleGranularity.TENSOR, 0, grid)
+            for s, grid in zip(shards, grids, strict=True)
+        ]
         slot = torch.empty(layout.size, dtype=torch.uint8, device=device)
 
         def run() -> None:
@@ -53,7 +56,7 @@ def transpose_job(shapes: Shapes, world: int) -> Job:
     wholes = [torch.randint(256, shape, dtype=torch.uint8) for shape in _matrices(shapes)]
     spans = [pack(((whole.shape, 1),), world).spans[0] for whole in wholes]
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         ours = [whole.new_empty(whole.shape[::-1]) for whole in wholes]
         buffers = [whole.view(world, -1) for whole in wholes]
         return returning(ours, kernels.unflatten_transposed, buffers, spans, ours)
@@ -62,11 +65,11 @@ def transpose_job(shapes: Shapes, world: int) -> Job:
     return Job(size, call, lambda: [whole.t().contiguous() for whole in wholes])
 
 
-def quantize_job(grain: Grain, shapes: Shapes, world: int) -> Job:
+def quantize_job(grain: ScaleGranularity, shapes: Shapes, world: int) -> Job:
     """The MLP's hidden activation in both layouts, at as many tokens as the model is wide."""
     x = torch.randn(max(shapes)[::-1], dtype=torch.bfloat16)
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         def run() -> object:
             both = kernels.quantize(x, grain, _SCALING, True, True)
             return [result.data.view(torch.uint8) for result in both if result is not None]
@@ -74,20 +77,22 @@ def quantize_job(grain: Grain, shapes: Shapes, world: int) -> Job:
         return run
 
     def aten() -> object:
-        if grain is Grain.STRIP:
+        if grain is ScaleGranularity.BLOCK_1x128:
             plain = _cast(x.view(len(x), -1, SIDE), (2,))
             other = _cast(x.view(-1, SIDE, x.shape[1]), (1,))
         else:
-            plain, other = (_cast(x, (0, 1) if grain is Grain.TENSOR else (dim,)) for dim in (1, 0))
+            plain, other = (
+                _cast(x, (0, 1) if grain is ScaleGranularity.TENSOR else (dim,)) for dim in (1, 0)
+            )
         return [plain.view(x.shape), other.view(x.shape).t().contiguous()]
 
-    return Job((4 if grain is Grain.STRIP else 6) * x.numel(), call, aten)
+    return Job((4 if grain is ScaleGranularity.BLOCK_1x128 else 6) * x.numel(), call, aten)
 
 
 FP8_JOBS: dict[str, Callable[[Shapes, int], Job]] = {
     "fp8 amax and pack": pack_job,
     "fp8 unflatten, transposed": transpose_job,
-    "fp8 quantize, tensorwise": partial(quantize_job, Grain.TENSOR),
-    "fp8 quantize, rowwise": partial(quantize_job, Grain.ROW),
-    "fp8 quantize, blockwise": partial(quantize_job, Grain.STRIP),
+    "fp8 quantize, tensorwise": partial(quantize_job, ScaleGranularity.TENSOR),
+    "fp8 quantize, rowwise": partial(quantize_job, ScaleGranularity.ROW),
+    "fp8 quantize, blockwise": partial(quantize_job, ScaleGranularity.BLOCK_1x128),
 }

@@ -14,7 +14,7 @@ from perf.runner import Batch
 from perf.stage import Stage, conclude, parser_for, patience
 
 # The kernels, the main job, the runtime and fp8 come first, in this order.
-FIRST = ("tests/kernels/", "tests/cli/", "tests/test_", "tests/fp8/")
+FIRST = ("tests/kernels/", "tests/cli/", "tests/runtime/", "tests/hooks/", "tests/fp8/")
 
 _PYTEST = ["-m", "pytest", "-m", "cuda", "-p", "perf.pytest_journal", "--tb=short"]
 # Longer than tests/pool.py waits for a rank, since that names the ranks that hang.

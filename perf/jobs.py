@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from tsharded.layout import pack
-from tsharded_kernels.operands import MOMENTS, Format, Operands, Settings, state_shape
-from tsharded_kernels.suite import Suite
+from tsharded.runtime.layout import pack
+from tsharded_kernels.optim.operands import MOMENTS, Hyperparams, Operands, StateFormat, state_shape
+from tsharded_kernels.registry import KernelSet
 
 Shapes = Sequence[tuple[int, ...]]
 Call = Callable[[], object]
@@ -18,7 +18,7 @@ class Job(NamedTuple):
     """Each call returns its result, in memory of its own, so that they can be compared."""
 
     bytes: int  # The least that the job can read and write.
-    call: Callable[[Suite], Call]  # By the kernels, or by their twins.
+    call: Callable[[KernelSet], Call]  # By the kernels, or by their twins.
     aten: Call
     traceable: Call | None = None  # For `torch.compile`, if it cannot trace the twin.
 
@@ -44,7 +44,7 @@ def cast_job(shapes: Shapes, world: int) -> Job:
     flat = torch.zeros(layout.size, dtype=torch.uint8)
     targets = [flat[s.offset : s.offset + s.chunk].view(torch.bfloat16) for s in layout.spans]
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         slot = torch.zeros_like(flat)
         cast = kernels.cast_pack([torch.bfloat16] * len(shards), layout.spans)
         return returning(slot, cast, shards, [slot] * len(shards))
@@ -59,7 +59,7 @@ def unflatten_job(shapes: Shapes, world: int) -> Job:
     sizes = [span.chunk for span in layout.spans]
     theirs = [buffer.new_empty(world, size) for size in sizes]
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         ours = list(map(torch.empty_like, theirs))
         return returning(ours, kernels.unflatten, [buffer] * len(ours), layout.spans, ours)
 
@@ -72,7 +72,7 @@ def grad_pack_job(shapes: Shapes, world: int) -> Job:
     grads = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
     theirs = torch.empty(world, layout.size // 4)
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         ours = torch.empty_like(theirs)
         # FSDP2 leaves its scaling to NCCL.
         return returning(ours, kernels.grad_pack, grads, layout.spans, 1.0, ours)
@@ -85,7 +85,7 @@ def grad_sum_job(shapes: Shapes, world: int) -> Job:
     theirs = _shards(shapes, world)
     received = [torch.randn(world, *shard.shape, dtype=torch.bfloat16) for shard in theirs]
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         ours = list(map(torch.empty_like, theirs))
         return returning(ours, kernels.grad_sum(world, 1.0), received, ours, [False] * len(ours))
 
@@ -105,11 +105,11 @@ def norm_job(shapes: Shapes, world: int) -> Job:
     )
 
 
-SETTINGS = Settings(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
+SETTINGS = Hyperparams(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
 
 
 def fresh_operands(
-    params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], form: Format
+    params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], form: StateFormat
 ) -> Operands:
     """Copies of the tensors, with the state of a new optimizer."""
     dtype = torch.bfloat16 if form.corrected else torch.float32
@@ -148,11 +148,11 @@ def small_adamw_job(shapes: Shapes, world: int) -> Job:
     grads = [grad.bfloat16() for grad in _shards(shapes, world)]
     start = list(map(torch.zeros_like, grads))
 
-    def call(kernels: Suite) -> Call:
-        operands = fresh_operands(start, grads, Format(corrected=True, coded=True))
+    def call(kernels: KernelSet) -> Call:
+        operands = fresh_operands(start, grads, StateFormat(corrected=True, coded=True))
         return returning(operands.params, kernels.small_adamw, operands, SETTINGS, factor, skip)
 
-    aten = _fused_adamw(fresh_operands(start, grads, Format()), factor)
+    aten = _fused_adamw(fresh_operands(start, grads, StateFormat()), factor)
     return Job(97 * _elements(shapes) // world // 8, call, aten)
 
 
@@ -162,9 +162,9 @@ def adamw_job(shapes: Shapes, world: int) -> Job:
     start, gradients = _shards(shapes, world), _shards(shapes, world)
 
     def fresh() -> Operands:
-        return fresh_operands(start, gradients, Format())
+        return fresh_operands(start, gradients, StateFormat())
 
-    def call(kernels: Suite) -> Call:
+    def call(kernels: KernelSet) -> Call:
         operands = fresh()
         return returning(operands.params, kernels.adamw, operands, SETTINGS, factor, skip)
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import tsharded
 from perf.report import Row, add_out, print_table, save
 from perf.timing import DEVICE, ON_GPU
-from tsharded import _torch
+from tsharded._compat import _tensors
 
 WIDTH, BLOCKS, SAMPLES = 16, 3, 10
 PATHS = ("plain", "checkpoint", "reentrant", "no_sync", "gathered", "dropped", "eval", "frozen")
@@ -63,7 +63,9 @@ def sample() -> dict[str, int]:
     objects = gc.get_objects()
     # A DTensor has no memory of its own, and its shard is among the objects.
     tensors = (o for o in objects if issubclass(type(o), torch.Tensor) and not hasattr(o, "_spec"))
-    storages = {_torch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
+    storages = {
+        _tensors.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors
+    }
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "tensor bytes": sum(storages.values()),

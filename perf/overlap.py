@@ -18,8 +18,8 @@ from perf.contenders import ours
 from perf.fake_ranks import fake_group, filled_reductions
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import BLOCKS
-from tsharded.gather import Gather
-from tsharded.schedule import Schedule
+from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.schedule import Schedule
 
 
 class Link:

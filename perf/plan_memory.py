@@ -16,9 +16,9 @@ import tsharded
 from perf.memory import Live
 from perf.report import add_out, print_table, save
 from tsharded import Precision
-from tsharded._torch import local
-from tsharded.nested import find_tensors
-from tsharded.param import Param
+from tsharded._compat._dtensor import local
+from tsharded.params.param import ShardedParam
+from tsharded.pytree import find_tensors
 from tsharded_kernels.launch import Kernel
 
 WORLD, ROWS, TOKENS = 2, 2, 64
@@ -106,7 +106,9 @@ def tracked(name: str, state: str = "fp32", accumulate: int = 1, **options: Any)
         model = build(name).train()
         live, offload = stack.enter_context(_OnDevice()), options.get("offload")
         if offload:
-            stack.enter_context(mock.patch.object(Param, "allocate", live.on_host(Param.allocate)))
+            stack.enter_context(
+                mock.patch.object(ShardedParam, "allocate", live.on_host(ShardedParam.allocate))
+            )
         tsharded.shard(model, **options)
         optimizer = tsharded.AdamW(model.parameters(), state=state, max_grad_norm=1.0)
         if name == "vit":

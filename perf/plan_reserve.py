@@ -21,7 +21,7 @@ import tsharded
 from perf.llamas import llama
 from perf.report import Row, add_out, print_table, save
 from tsharded import Precision
-from tsharded.ranks import Ranks
+from tsharded.comm.mesh import MeshAxis
 
 WORLD = 8
 TOKENS = 4096
@@ -52,7 +52,7 @@ def first_of_eight() -> Iterator[None]:
     with ExitStack() as stack:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=WORLD)
         stack.callback(dist.destroy_process_group)
-        stack.enter_context(mock.patch.object(Ranks, "alone", True))
+        stack.enter_context(mock.patch.object(MeshAxis, "is_trivial", True))
         # transformers reads from the GPU whether rows are packed, and a dry run has no answer.
         packing = "transformers.masking_utils.find_packed_sequence_indices"
         stack.enter_context(mock.patch(packing, return_value=None))

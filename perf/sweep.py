@@ -18,11 +18,12 @@ from perf.report import SIMULATOR, Row, print_table
 from perf.runner import Batch
 from perf.stage import Stage, conclude, parser_for, patience
 from perf.timing import ON_GPU, SIMULATED, measure
-from tsharded_kernels import adamw, cast_pack, grad_norm, grad_pack, grad_sum, unflatten
-from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, transpose
+from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, unflatten_transposed
+from tsharded_kernels.fsdp import cast_pack, grad_pack, grad_sum, unflatten
 from tsharded_kernels.launch import TILINGS, Kernel, TileKernel, Tiling
-from tsharded_kernels.small import adamw as small_adamw
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.optim import adamw, grad_norm
+from tsharded_kernels.optim import adamw_low_bit as small_adamw
+from tsharded_kernels.registry import SUITES
 
 
 class Subject(NamedTuple):
@@ -40,7 +41,7 @@ SUBJECTS = [
     Subject(adamw.KERNEL, ["AdamW"], 4),
     Subject(grad_sum.KERNEL, ["gradient sum"], 2),
     Subject(cast_pack.KERNEL, ["cast and pack"], 2),
-    Subject(transpose.KERNEL, ["fp8 unflatten, transposed"], 1),
+    Subject(unflatten_transposed.KERNEL, ["fp8 unflatten, transposed"], 1),
     Subject(quantize_pack.KERNEL, ["fp8 amax and pack"], 1),
     Subject(shard_amax.KERNEL, ["fp8 amax and pack"], 4),
     Subject(grad_norm.KERNEL, ["gradient norm"], 4),

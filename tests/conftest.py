@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "simulated":
             item.add_marker("cuda")
-    turns = {"kernels": 0, "tests": 1, "fp8": 1, "cli": 3, "agreement": 4}
+    turns = {"kernels": 0, "runtime": 1, "hooks": 1, "fp8": 1, "cli": 3, "desync": 4}
     items.sort(key=lambda item: turns.get(item.path.parent.name, 2))
 
 

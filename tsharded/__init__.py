@@ -1,16 +1,16 @@
 """Fully sharded PyTorch training through fused Triton kernels."""
 
 from tsharded.api import bf16_layers, gathered, no_sync, shard
-from tsharded.checkpoint.full import full_state_dict, load_full_state_dict
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
-from tsharded.config import Precision
+from tsharded.checkpoint.state_dict import full_state_dict, load_full_state_dict
+from tsharded.config.options import Precision
+from tsharded.materialize.initialize import initialize
 from tsharded.monitor.stats import stats
 from tsharded.optim.adamw import AdamW
-from tsharded.optim.norm import clip_grad_norm_
+from tsharded.optim.grad_norm import clip_grad_norm_
 from tsharded.planning.api import plan
 from tsharded.pretrained.export import export
-from tsharded.pretrained.initialize import initialize
 
 __all__ = [
     "AdamW",

@@ -10,35 +10,43 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded import _torch, allocator, guard, on_demand, te, tensor_check
-from tsharded import recompute as recomputing
-from tsharded.buffers import share_buffers
-from tsharded.casts import DTYPES, has_statistics
-from tsharded.compiled import Compiles, sees_through_wrappers
-from tsharded.config import Options, Precision, as_precision, as_seconds
-from tsharded.evaluation import MovedBuffers
+from tsharded._compat import _dtensor
+from tsharded.comm import allocator
+from tsharded.comm.mesh import ShardMesh
+from tsharded.config.options import Options, Precision, as_precision, as_seconds
 from tsharded.fp8 import convert
-from tsharded.fp8.choice import Choice, choose
-from tsharded.hooks import Entry, entries_in, entry_of, lend, runtimes_in
+from tsharded.fp8.select import Fp8Selection, choose
+from tsharded.hooks import lazy_gather
+from tsharded.hooks import recompute as recomputing
+from tsharded.hooks.compile import Compiles, sees_through_wrappers
+from tsharded.hooks.module import ModuleState, lend, runtimes_in, state_of, states_in
+from tsharded.hooks.regions import watch_copies
+from tsharded.hooks.structure import StructureCheck
+from tsharded.hosts.startup import find_mesh
 from tsharded.hybrid.runtime import HybridRuntime
-from tsharded.keep_fp32 import Kept, choose_kept
-from tsharded.layout import go_direct
-from tsharded.meshes import find_ranks
-from tsharded.mixed import Mixed
+from tsharded.interop import transformer_engine
+from tsharded.interop._transformers import declared_ties
 from tsharded.monitor.out_of_memory import while_sharding
-from tsharded.offload.host import on_host
+from tsharded.offload.cpu_mesh import on_host
 from tsharded.offload.runtime import OffloadRuntime
-from tsharded.optim.stock import watch_other_optimizers
-from tsharded.origin import Origin
-from tsharded.param import Param
-from tsharded.partition import Claim, Partition, partition
-from tsharded.pretrained._transformers import declared_ties
+from tsharded.optim import tp_check
+from tsharded.optim.registry import note_optimizers_as_they_step
+from tsharded.optim.step_checks import guard_optimizers
+from tsharded.optim.step_hook import watch_other_optimizers
+from tsharded.params import validate
+from tsharded.params.buffers import share_buffers
+from tsharded.params.keep_fp32 import Fp32Params, choose_kept
+from tsharded.params.moved_buffers import MovedBuffers
+from tsharded.params.param import ShardedParam
+from tsharded.params.partition import ParamUse, Partition, partition
+from tsharded.params.tensor_parallel import check_ties, mesh_of
+from tsharded.precision.casts import DTYPES, has_statistics
+from tsharded.precision.function_mode import MixedDtypeMode
 from tsharded.pretrained.load import Pretrained
-from tsharded.ranks import Ranks
-from tsharded.regions import watch_copies
-from tsharded.runtime import Runtime
-from tsharded.tensor_parallel import check_ties
-from tsharded.unit import Unit
+from tsharded.runtime.layout import go_direct
+from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.unit import Unit
+from tsharded.shards.origin import Origin
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -100,110 +108,119 @@ def shard(
     seconds = as_seconds(timeout)
     if isinstance(units, Iterator):
         units = list(units)
-    ranks = find_ranks(model, mesh)
-    plan, kept, fp8 = _plan_together(model, units, options, ranks)
-    home = on_host(ranks) if offload else ranks
-    pretrained = None if weights is None else Pretrained(model, weights, ranks)
+    shard_mesh = find_mesh(model, mesh, mesh_of(model))
+    plan, kept, fp8 = _plan_together(model, units, options, shard_mesh)
+    home = on_host(shard_mesh) if offload else shard_mesh
+    pretrained = None if weights is None else Pretrained(model, weights, shard_mesh)
     if pretrained is not None:
         pretrained.adapt_model()
-        plan, kept, fp8 = _plan_together(model, units, options, ranks)  # Its ties may have changed.
-    if ranks.tensor is not None:
+        plan, kept, fp8 = _plan_together(
+            model, units, options, shard_mesh
+        )  # Its ties may have changed.
+    if shard_mesh.tensor is not None:
         check_ties(model, declared_ties(model))
 
-    one_node = ranks.on_one_node()
+    one_node = shard_mesh.shard.on_one_node()
 
     # No values have been changed so far, so a refused model is still whole.
-    allocator.expand_segments(ranks.device)
-    on_demand.prepare(plan.ends)
+    allocator.expand_segments(shard_mesh.device)
+    lazy_gather.prepare(plan.ends)
     with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
         built = {
             module: _build_unit(
-                index, plan.paths[module], claims, kept, options, ranks, home, one_node
+                index, plan.paths[module], claims, kept, options, shard_mesh, home, one_node
             )
             for index, (module, claims) in enumerate(plan.units.items())
         }
-        share_buffers(model, ranks)
-    te.adopt(model)
-    listeners = convert.apply(fp8, list(built.values()), options.kernels, ranks)
-    if (moved_buffers := MovedBuffers(model, ranks)).needed:
+        share_buffers(model, shard_mesh)
+    transformer_engine.adopt(model)
+    listeners = convert.apply(fp8, list(built.values()), options.kernels, shard_mesh)
+    if (moved_buffers := MovedBuffers(model, shard_mesh)).needed:
         listeners = [*listeners, moved_buffers]
-    runtime = _runtime_type(options, ranks)(list(built.values()), options, ranks, listeners)
-    runtime.voice.introduce(seconds)
+    runtime = _runtime_type(options, shard_mesh)(
+        list(built.values()), options, shard_mesh, listeners
+    )
+    runtime.tagger.introduce(seconds)
     for module in plan.ends:
-        on_demand.connect(module, runtime, built[module])
+        lazy_gather.connect(module, runtime, built[module])
     if recompute:
         recomputing.apply(model, plan)
-    checks = guard.Structure(model), Compiles(model)
-    mixed = Mixed(DTYPES[options.precision.compute])
+    checks = StructureCheck(model), Compiles(model)
+    mixed = MixedDtypeMode(DTYPES[options.precision.compute])
     for module, path in plan.paths.items():
         if has_statistics(module) or next(module.parameters(), None) is not None:
             needs = [built[unit] for unit in plan.needs[module]]
-            Entry(module, path, needs, runtime, *checks, mixed)
-    guard.guard_conversions(model)
-    guard.guard_optimizers()
-    tensor_check.expect_step(runtime)
+            ModuleState(module, path, needs, runtime, *checks, mixed)
+    validate.guard_conversions(model)
+    guard_optimizers()
+    note_optimizers_as_they_step()
+    tp_check.expect_step(runtime)
     watch_other_optimizers()
     watch_copies()
     if pretrained is not None:
         with while_sharding(model, options):
             pretrained.fill()
-    if ranks.device.type == "cuda":
+    if shard_mesh.device.type == "cuda":
         # Whole weights that were on the GPU leave segments of their own sizes, which cannot merge.
         torch.cuda.empty_cache()
     return model
 
 
-def _runtime_type(options: Options, ranks: Ranks) -> type[Runtime]:
+def _runtime_type(options: Options, mesh: ShardMesh) -> type[Runtime]:
     if options.offload:
         return OffloadRuntime
-    return HybridRuntime if ranks.replicas and ranks.replicas.world > 1 else Runtime
+    return HybridRuntime if mesh.replicate and mesh.replicate.size > 1 else Runtime
 
 
 def _plan_together(
-    model: nn.Module, units: object, options: Options, ranks: Ranks
-) -> tuple[Partition, Kept, Choice]:
+    model: nn.Module, units: object, options: Options, mesh: ShardMesh
+) -> tuple[Partition, Fp32Params, Fp8Selection]:
     try:
         for path, module in model.named_modules():
-            if entry_of(module):
+            if state_of(module):
                 raise ValueError(
                     f"{repr(path) if path else 'this model'} is already sharded. Call "
                     "tsharded.shard() once, on the whole model; `units` chooses its parts."
                 )
-        te.check_modules(model)  # First: it knows why TE's tensor classes are there.
-        guard.check_shardable(model)
+        transformer_engine.check_modules(
+            model
+        )  # First: it knows why TE's tensor classes are there.
+        validate.check_shardable(model)
         plan = partition(model, units)
         if not plan.units:
             raise ValueError(f"this {type(model).__name__} has no parameters to shard.")
         if options.recompute:
             recomputing.check(plan)
         kept = choose_kept(model, plan, options.precision)
-        fp8 = choose(model, plan, options.precision, kept, ranks.device)
+        fp8 = choose(model, plan, options.precision, kept, mesh.device)
     except (TypeError, ValueError) as error:
-        guard.check_agreement(ranks.crowd, [], error)  # The other ranks must not be left waiting.
+        validate.check_agreement(mesh, [], error)  # The other ranks must not be left waiting.
         raise
     formats = [*fp8.describe(), *kept.describe()]
-    guard.check_agreement(ranks.crowd, guard.describe(model, plan, options, formats), None)
+    validate.check_agreement(mesh, validate.describe(model, plan, options, formats), None)
     return plan, kept, fp8
 
 
 def _build_unit(
     index: int,
     path: str,
-    claims: list[Claim],
-    kept: Kept,
+    claims: list[ParamUse],
+    kept: Fp32Params,
     options: Options,
-    ranks: Ranks,
-    home: Ranks,
+    mesh: ShardMesh,
+    home: ShardMesh,
     one_node: bool,
 ) -> Unit:
-    shapes, params = [_torch.local(claim.tensor).shape for claim in claims], []
-    ways = go_direct(shapes, ranks.world, options.transport, one_node)
+    shapes, params = [_dtensor.local(claim.tensor).shape for claim in claims], []
+    ways = go_direct(shapes, mesh.shard.size, options.transport, one_node)
     # These are the optimizer's kernels. On the host, Triton would be its interpreter.
     kernels = "torch" if options.offload else options.kernels
     for claim, direct in zip(claims, ways, strict=True):
         dtypes = kept.dtypes_of(claim, options.precision)
-        params.append(Param(claim.places, Origin(claim.path, kernels), dtypes, direct, ranks, home))
-    return Unit(index, path, params, ranks.world)
+        params.append(
+            ShardedParam(claim.places, Origin(claim.path, kernels), dtypes, direct, mesh, home)
+        )
+    return Unit(index, path, params, mesh.shard.size)
 
 
 @contextmanager
@@ -220,7 +237,7 @@ def no_sync(model: nn.Module, *, replicas_only: bool = False) -> Iterator[None]:
     before = {runtime: getattr(runtime, switch) for runtime in runtimes_in(model, "no_sync")}
     for runtime in before:
         setattr(runtime, switch, False)
-        guard.watch_steps(runtime)
+        runtime.may_be_stepped_early = True
     try:
         yield
     finally:
@@ -236,7 +253,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     An edit is also made to the masters, in their own precision. Each rank keeps those to its own
     rows, so make the same edit on all.
     """
-    entries = entries_in(module, "gathered")
+    entries = states_in(module, "gathered")
     with ExitStack() as stack:
         for runtime in runtimes_in(module, "gathered"):
             for listener in runtime.before_forward:

@@ -11,7 +11,7 @@ import tsharded
 from tests.architectures.shrinking import WIDTH
 from tests.architectures.subjects import backward
 from tests.pool import DEVICE
-from tsharded.hooks import runtimes_in
+from tsharded.hooks.module import runtimes_in
 
 RANKS = 2
 _MOST_PARAMETERS = 3_000_000

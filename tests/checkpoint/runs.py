@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 import tsharded
 from tests.models import WIDTH, generator, loss_of
 from tests.pool import DEVICE
-from tsharded.checkpoint.values import replace
+from tsharded.checkpoint.json_codec import replace
 
 
 class Awkward(nn.Module):

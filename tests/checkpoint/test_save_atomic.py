@@ -20,7 +20,7 @@ from torch import nn
 import tsharded
 from tests.checkpoint.runs import Run, assert_same, everyones, names_in, on_first
 from tests.pool import PATIENCE
-from tsharded.checkpoint import folder as folders
+from tsharded.checkpoint import transaction as folders
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.reader import read_extra
 

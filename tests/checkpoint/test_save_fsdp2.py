@@ -16,8 +16,8 @@ from tests.checkpoint.runs import Run, Trap, assert_same, in_groups, names_in, o
 from tests.models import Block, Stack
 from tests.pool import DEVICE
 from tsharded.checkpoint.errors import DamagedCheckpoint
-from tsharded.checkpoint.folder import remove
 from tsharded.checkpoint.reader import read_extra
+from tsharded.checkpoint.transaction import remove
 
 pytestmark = pytest.mark.ranks(2)
 

@@ -24,7 +24,7 @@ from tests.checkpoint.runs import (
 from tests.models import WIDTH, build, task_loss
 from tests.parity import sharded
 from tests.pool import DEVICE
-from tsharded import _torch
+from tsharded._compat import _dtensor
 from tsharded.checkpoint.reader import Reader
 
 pytestmark = pytest.mark.ranks(2)
@@ -162,7 +162,7 @@ class Quantized(torch.optim.Optimizer):
         for param in self.param_groups[0]["params"]:
             count = len(param.to_local())
             scales = torch.rand(count, 3, device=DEVICE)
-            scales = _torch.distribute(scales, param.device_mesh, [Shard(0)], (len(param), 3))
+            scales = _dtensor.distribute(scales, param.device_mesh, [Shard(0)], (len(param), 3))
             codes = (param.detach() * 100).to(torch.int8)
             self.state[param] = {"codes": codes, "blocks": {0: scales}, "count": len(param)}
 

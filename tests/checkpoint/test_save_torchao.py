@@ -10,7 +10,7 @@ import tsharded
 from tests.checkpoint.runs import mesh_of
 from tests.models import loss_of, rows
 from tests.parity import sharded
-from tsharded import _torch
+from tsharded._compat import _dtensor
 
 pytestmark = [
     pytest.mark.ranks(2),
@@ -37,7 +37,7 @@ def train(model, optimizer, steps, stance=None):
 
 def moments(optimizer):
     states = optimizer.state.values()
-    return [_torch.local(state[key]) for state in states for key in state if key != "step"]
+    return [_dtensor.local(state[key]) for state in states for key in state if key != "step"]
 
 
 def floats(moment):

@@ -22,7 +22,7 @@ def _warm_up():
     import torch
     import transformers
 
-    from tsharded.cli import launch
+    from tsharded.cli.train import launch
 
     torch.set_num_threads(1)
     launch.START_METHOD = "fork"

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 
 from tests.cli.runs import BATCH, LR, SEQ_LEN
-from tsharded.cli.batches import Rows
-from tsharded.cli.corpus import write_corpus
+from tsharded.cli.data.sampler import Rows
+from tsharded.cli.data.token_file import write_corpus
 
 
 def load(folder):

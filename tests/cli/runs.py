@@ -23,7 +23,7 @@ def command(model, data, out, *more):
 
 def attempt(*arguments, draw=False):
     """The exit code or the error's message, and what rank 0 printed."""
-    from tsharded.cli.report import Report
+    from tsharded.cli.train.metrics import Report
 
     code, output = 0, io.StringIO()
     # A picture takes longer than one of these runs.
@@ -61,9 +61,9 @@ def on_first(work, *arguments):
 @contextmanager
 def after_step(step, action=lambda: signal.raise_signal(signal.SIGTERM)):
     """By default, a SIGTERM. Only the last rank gets it."""
-    from tsharded.cli.learner import Learner
+    from tsharded.cli.train.step_runner import StepRunner
 
-    take_step = Learner.take_step
+    take_step = StepRunner.take_step
 
     def watched(learner):
         values = take_step(learner)
@@ -71,13 +71,13 @@ def after_step(step, action=lambda: signal.raise_signal(signal.SIGTERM)):
             action()
         return values
 
-    with mock.patch.object(Learner, "take_step", watched):
+    with mock.patch.object(StepRunner, "take_step", watched):
         yield
 
 
 def with_stats_as_on_a_cpu():
     """On a GPU, a run as short as these has them only at its saves."""
-    return mock.patch("tsharded.cli.watch._SHORTEST_GAP_AHEAD", 1)
+    return mock.patch("tsharded.cli.train.watch._SHORTEST_GAP_AHEAD", 1)
 
 
 def metric(out, name):

@@ -32,9 +32,9 @@ def counting(path):
     """A step's cost is all that happens from its start to the start of the next."""
     import fakegpu
 
-    from tsharded.cli.learner import Learner
+    from tsharded.cli.train.step_runner import StepRunner
 
-    totals, take_step = {}, Learner.take_step
+    totals, take_step = {}, StepRunner.take_step
 
     def counted(learner):
         sent = {name: sender.call_count for name, sender in senders.items()}
@@ -46,7 +46,7 @@ def counting(path):
             name: stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name)))
             for name in SENDERS
         }
-        stack.enter_context(mock.patch.object(Learner, "take_step", counted))
+        stack.enter_context(mock.patch.object(StepRunner, "take_step", counted))
         yield
     costs = {
         step: {name: totals[following][name] - before for name, before in totals[step].items()}
@@ -58,7 +58,7 @@ def counting(path):
 def serve(rank, folder):
     # Not before the fork: transformers asks the driver for its GPUs, which a child then cannot use.
     from tsharded.cli.main import main
-    from tsharded.cli.report import Report
+    from tsharded.cli.train.metrics import Report
 
     torch.set_num_threads(1)
     torch.cuda.set_device(rank)

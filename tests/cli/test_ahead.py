@@ -12,17 +12,17 @@ import torch.distributed as dist
 from tests.cli.reference import load, plain_run
 from tests.cli.runs import after_step, assert_same_run, metric, refusal, run, saved
 from tests.cli.test_rollback import harmful
-from tsharded.cli.corpus import Corpus
+from tsharded.cli.data.token_file import Corpus
 from tsharded.cli.errors import UserError
-from tsharded.cli.learner import Learner
-from tsharded.cli.no_padding import NoPadding
-from tsharded.cli.report import Report
+from tsharded.cli.train.metrics import Report
+from tsharded.cli.train.no_padding import NoPadding
+from tsharded.cli.train.step_runner import StepRunner
 
 
 @contextmanager
 def running_ahead(ahead=True):
     """On any device. Yields the steps that were read only after the next had been queued."""
-    late, read_step = [], Learner.read_step
+    late, read_step = [], StepRunner.read_step
 
     def noted(learner):
         outcome = read_step(learner)
@@ -31,8 +31,8 @@ def running_ahead(ahead=True):
         return outcome
 
     with (
-        mock.patch("tsharded.cli.learner.has_a_queue", return_value=ahead),
-        mock.patch.object(Learner, "read_step", noted),
+        mock.patch("tsharded.cli.train.step_runner.has_a_queue", return_value=ahead),
+        mock.patch.object(StepRunner, "read_step", noted),
     ):
         yield late
 
@@ -67,7 +67,7 @@ def test_running_ahead_rolls_back_at_the_same_step(llama, data, tmp_path, factor
         with (
             running_ahead(ahead) as late,
             harmful([6], factor),
-            mock.patch("tsharded.cli.rollback.LASTING", 2),
+            mock.patch("tsharded.cli.train.rollback.LASTING", 2),
         ):
             outputs[ahead] = run(llama, data, tmp_path / str(ahead), *options)
         assert "in steps 7 to 8. Going back to step 0" in outputs[ahead]

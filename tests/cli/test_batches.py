@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tsharded.cli.batches import Rows, shuffled
-from tsharded.cli.corpus import find_corpus, survey, write_corpus
+from tsharded.cli.data.sampler import Rows, shuffled
+from tsharded.cli.data.token_file import find_corpus, survey, write_corpus
 from tsharded.cli.errors import UserError
-from tsharded.cli.rate import rate_factor
+from tsharded.cli.train.lr_schedule import rate_factor
 
 
 def corpus_of(text, folder, tokenizer, seq_len, known=None):

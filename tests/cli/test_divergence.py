@@ -10,8 +10,8 @@ import pytest
 from tests.cli.runs import after_step, assert_same_run, metric, on_first, refusal, run, saved
 from tests.cli.test_ahead import running_ahead
 from tests.cli.test_rollback import harmful
-from tsharded.cli.health import PATIENCE, Health, Replay, mean_loss
-from tsharded.cli.learner import Learner
+from tsharded.cli.train.health import PATIENCE, Health, Replay, mean_loss
+from tsharded.cli.train.step_runner import StepRunner
 
 
 def files_in(folder):
@@ -74,7 +74,7 @@ def test_a_run_that_is_bad_from_its_first_update_starts_again_or_is_kept_by_hand
 @contextmanager
 def without_finite_gradients(steps):
     """The loss stays as it is."""
-    backward = Learner._forward_and_backward
+    backward = StepRunner._forward_and_backward
 
     def spoiled(learner, microbatches):
         loss = backward(learner, microbatches)
@@ -82,7 +82,7 @@ def without_finite_gradients(steps):
             learner.model.model.norm.weight.grad.to_local().fill_(math.inf)
         return loss
 
-    with mock.patch.object(Learner, "_forward_and_backward", spoiled):
+    with mock.patch.object(StepRunner, "_forward_and_backward", spoiled):
         yield
 
 
@@ -113,8 +113,8 @@ def test_a_long_run_stops_soon_after_it_has_diverged(llama, data, tmp_path, ahea
     with (
         running_ahead(ahead),
         harmful([2], 1e4),
-        mock.patch("tsharded.cli.learner.PATIENCE", 3),
-        mock.patch("tsharded.cli.loop.PATIENCE", 3),
+        mock.patch("tsharded.cli.train.step_runner.PATIENCE", 3),
+        mock.patch("tsharded.cli.train.loop.PATIENCE", 3),
     ):
         message = refusal(llama, data, tmp_path, "--steps", 1000, "--lr", 1e-5)
     assert "diverged: after step 8," in message

@@ -7,10 +7,10 @@ import tracemalloc
 
 import pytest
 
-from tsharded.cli import documents, records, text
-from tsharded.cli.chat import Chat
-from tsharded.cli.corpus import survey
-from tsharded.cli.documents import read_documents
+from tsharded.cli.data import documents, encoding, json_stream
+from tsharded.cli.data.chat import Chat
+from tsharded.cli.data.documents import read_documents
+from tsharded.cli.data.token_file import survey
 from tsharded.cli.errors import UserError
 
 TEXTS = ["Grüße,\nworld", "line\u2028separator 😀", '{"looks": "like JSON"}']
@@ -29,8 +29,8 @@ def read(tmp_path, name, data):
 def chunks(request, monkeypatch):
     """Puts the end of a chunk inside every character, line end, escape and word."""
     if request.param < 100:
-        monkeypatch.setattr(text, "CHUNK", request.param)
-        monkeypatch.setattr(text, "_SAMPLE", 12)
+        monkeypatch.setattr(encoding, "CHUNK", request.param)
+        monkeypatch.setattr(encoding, "_SAMPLE", 12)
         monkeypatch.setattr(documents, "_HEAD", 12)
 
 
@@ -110,7 +110,7 @@ def test_a_folder_or_a_missing_file_is_refused(tmp_path):
 
 
 def test_a_record_past_the_limit_is_refused_without_reading_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(json_stream, "MAX_RECORD", 1000)
     fits = json.dumps({"text": "a" * 988})
     assert read(tmp_path, "a.jsonl", fits.encode()) == ["a" * 988]
 
@@ -120,12 +120,12 @@ def test_a_record_past_the_limit_is_refused_without_reading_the_rest(tmp_path, m
         pytest.fail("read on past the limit")
 
     with pytest.raises(UserError, match="line 2: this record has more than 1,000 characters"):
-        list(records.read_records(tmp_path, endless()))
+        list(json_stream.read_records(tmp_path, endless()))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json"])
 def test_a_large_file_of_one_line_is_never_held_whole(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(text, "CHUNK", 2**14)
+    monkeypatch.setattr(encoding, "CHUNK", 2**14)
     words = random.Random(0).randbytes(1000).hex()
     data = json.dumps([{"text": words}] * 4000) if name == "a.json" else words * 4000
     (tmp_path / name).write_text(data)

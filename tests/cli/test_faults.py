@@ -16,8 +16,9 @@ from tests.cli.launcher import launched, lines
 from tests.cli.reference import plain_run
 from tests.cli.runs import after_step, command, metric, saved
 from tests.pool import PATIENCE
-from tsharded.cli import checkpoints, train
-from tsharded.hooks import entry_of
+from tsharded.cli.train import checkpointer
+from tsharded.cli.train import run as training
+from tsharded.hooks.module import state_of
 
 pytestmark = pytest.mark.cpu
 
@@ -98,21 +99,21 @@ def test_a_killed_launcher_takes_a_stopped_rank_and_a_blocked_one_along(
 
 @pytest.mark.ranks(2)
 def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_path):
-    from tests.agreement.test_slow_work import TIMEOUT, slowed
+    from tests.desync.test_slow_work import TIMEOUT, slowed
     from tsharded.pretrained import export
 
-    finish = train._finish
+    finish = training._finish
 
     def impatiently(job, learner, *others):
         # Only from here on, so that a busy machine cannot make a step run out of time.
-        ledger = entry_of(learner.model).runtime.voice.ledger
+        ledger = state_of(learner.model).runtime.tagger.ledger
         stack.enter_context(mock.patch.object(ledger, "timeout", TIMEOUT))
         finish(job, learner, *others)
 
-    with ExitStack() as stack, mock.patch.object(train, "_finish", impatiently):
+    with ExitStack() as stack, mock.patch.object(training, "_finish", impatiently):
         if dist.get_rank() == 0:  # One call within the library, and one of the command's own.
             stack.enter_context(slowed(export, "_flush", calls=1))
-            stack.enter_context(slowed(checkpoints, "sync_folder", calls=1))
+            stack.enter_context(slowed(checkpointer, "sync_folder", calls=1))
         runs.run(llama, data, tmp_path, "--steps", 1)
     assert saved(tmp_path) == ["step-1"]
     assert (tmp_path / "model/model.safetensors").exists()

@@ -9,19 +9,19 @@ from tests.cli.reference import plain_run
 from tests.cli.runs import after_step, assert_same_run, metric, refusal, run
 from tests.fp8.support import needs_fp8
 from tests.monitor.test_out_of_memory import too_much
-from tsharded.cli import learner
-from tsharded.hooks import entry_of
+from tsharded.cli.train import step_runner
+from tsharded.hooks.module import state_of
 
 ALL = ["--recompute", "--offload", "--master", "bf16", "--state", "8bit"]
 
 
 @pytest.mark.ranks(2)
 def test_the_flags_reach_the_runtime_and_may_be_dropped_on_resuming(llama, data, tmp_path):
-    built, build = [], learner.build
-    with mock.patch.object(learner, "build", lambda *a: built.append(build(*a)) or built[0]):
+    built, build = [], step_runner.build
+    with mock.patch.object(step_runner, "build", lambda *a: built.append(build(*a)) or built[0]):
         run(llama, data, tmp_path, *ALL, "--steps", 2)
     ((model, optimizer),) = built
-    options = entry_of(model).runtime.options
+    options = state_of(model).runtime.options
     assert (options.recompute, options.offload) == (True, True)
     weight = model.lm_head.weight
     assert weight.dtype == torch.bfloat16
@@ -50,7 +50,9 @@ def test_bf16_masters_are_refused_in_fp16(llama, data, tmp_path):
 
 @pytest.mark.ranks(1)
 def test_running_out_of_memory_in_the_loss_names_the_flags(llama, data, tmp_path):
-    no_room = mock.patch.object(learner, "F", mock.Mock(cross_entropy=lambda *_, **__: too_much()))
+    no_room = mock.patch.object(
+        step_runner, "F", mock.Mock(cross_entropy=lambda *_, **__: too_much())
+    )
     with no_room, pytest.raises(RuntimeError, match="tsharded holds") as caught:
         run(llama, data, tmp_path, "--state", "8bit")
     flags = [word for word in str(caught.value).split() if word.startswith("--")]

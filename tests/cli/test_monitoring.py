@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tests.cli.reference import plain_run
 from tests.cli.runs import after_step, metric, refusal, run, saved, with_stats_as_on_a_cpu
 from tests.scale.test_hybrid import counting_averages
-from tsharded.cli.learner import Learner
+from tsharded.cli.train.step_runner import StepRunner
 
 
 def needs(package):
@@ -20,7 +20,7 @@ def needs(package):
 @needs("matplotlib")
 @pytest.mark.ranks(2)
 def test_stats_are_logged_and_the_run_is_drawn(llama, data, tmp_path):
-    with mock.patch("tsharded.cli.watch._FEWEST", 2), with_stats_as_on_a_cpu():
+    with mock.patch("tsharded.cli.train.watch._FEWEST", 2), with_stats_as_on_a_cpu():
         run(llama, data, tmp_path, "--steps", 5, draw=True)
     stats = metric(tmp_path, "stats")
     assert [each is not None for each in stats] == [False, False, True, False, True]
@@ -32,7 +32,7 @@ def test_stats_are_logged_and_the_run_is_drawn(llama, data, tmp_path):
 
 @needs("matplotlib")
 def test_the_picture_has_the_records_and_takes_its_title_as_text():
-    from tsharded.cli.picture import figure_of
+    from tsharded.cli.train.plot import figure_of
 
     records = [
         {"step": n, "loss": loss, "grad_norm": loss} for n, loss in [(1, 3), (2, None), (3, 2)]
@@ -64,7 +64,7 @@ def test_tensorboard_has_each_step_once_after_going_back(llama, data, tmp_path):
 @pytest.mark.ranks(4)
 def test_replicas_average_once_a_step_and_stop_when_they_drift(llama, data, tmp_path):
     options = ["--shard-size", 2, "--batch-size", 8, "--accumulate", 2, "--save-every", 1]
-    take_step = Learner.take_step
+    take_step = StepRunner.take_step
 
     def faulty(learner):
         values = take_step(learner)
@@ -72,7 +72,7 @@ def test_replicas_average_once_a_step_and_stop_when_they_drift(llama, data, tmp_
             learner.model.model.norm.weight.detach().to_local()[0] += 1e-6
         return values
 
-    with mock.patch.object(Learner, "take_step", faulty), counting_averages() as averages:
+    with mock.patch.object(StepRunner, "take_step", faulty), counting_averages() as averages:
         message = refusal(llama, data, tmp_path, *options)
     assert "at step 3 the replicas hold different values of 'model.norm.weight'" in message
     assert averages.call_count == 3 * 3

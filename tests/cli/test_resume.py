@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from tests.cli.reference import assert_same_outputs, load, plain_run
 from tests.cli.runs import after_step, assert_same_run, metric, on_first, refusal, run, saved
-from tsharded.cli import folder, job, launch
-from tsharded.cli.learner import Learner
+from tsharded.cli.train import launch, prepare, run_dir
+from tsharded.cli.train.step_runner import StepRunner
 
 STOPPED = 143
 
@@ -25,14 +25,14 @@ class Killed(BaseException):
 @contextmanager
 def killed_before(step):
     """Every rank ends with no chance to save."""
-    take_step = Learner.take_step
+    take_step = StepRunner.take_step
 
     def fatal(learner):
         if learner.step + 1 == step:
             raise Killed
         return take_step(learner)
 
-    with mock.patch.object(Learner, "take_step", fatal), pytest.raises(Killed):
+    with mock.patch.object(StepRunner, "take_step", fatal), pytest.raises(Killed):
         yield
     dist.barrier()
 
@@ -76,7 +76,7 @@ def test_sigterm_to_one_rank_saves_and_resuming_equals_the_whole_run(gpt2, data,
         f"saved at step 2 of 4. To go on, run the same command with --resume --out {out}" in output
     )
     assert (saved(out), metric(out, "eval_loss")) == (["step-2"], [None, None])
-    with mock.patch.object(job, "write_corpus", None):  # The tokens are still there.
+    with mock.patch.object(prepare, "write_corpus", None):  # The tokens are still there.
         assert "Resuming from step 2" in run(gpt2, data, out, *options, "--resume")
     assert_same_run(out, tmp_path / "whole")
     assert not (out / ".scratch").exists()
@@ -133,7 +133,7 @@ def shared_run(tmp_path_factory):
 
 @pytest.mark.ranks(2, 3, 1)
 def test_each_number_of_ranks_extends_the_run_of_the_one_before(llama, data, shared_run):
-    steps = 2 + on_first(lambda: max(folder.Folder(shared_run).saved_steps(), default=0))
+    steps = 2 + on_first(lambda: max(run_dir.Folder(shared_run).saved_steps(), default=0))
     run(llama, data, shared_run, "--resume", "--steps", steps)
     model, metrics = plain_run(llama, data, factors=[1] * steps)
     assert metric(shared_run, "loss") == pytest.approx(metrics["loss"], abs=1e-5)
@@ -220,7 +220,7 @@ def test_a_disk_with_room_for_the_model_alone_still_gets_it(llama, data, tmp_pat
 
 
 def test_two_runs_on_one_folder_are_refused(llama, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "LOCK_PATIENCE", 0.01)
-    with folder.Folder(tmp_path).claimed(resume=False):
+    monkeypatch.setattr(run_dir, "LOCK_PATIENCE", 0.01)
+    with run_dir.Folder(tmp_path).claimed(resume=False):
         for options in ([], ["--resume"]):
             assert "another run is using" in refusal(llama, data, tmp_path, *options)

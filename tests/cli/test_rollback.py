@@ -21,14 +21,14 @@ from tests.cli.runs import (
     with_stats_as_on_a_cpu,
 )
 from tests.fp8.support import needs_fp8
-from tsharded.cli.learner import Learner
-from tsharded.cli.spikes import LASTING, Spikes
+from tsharded.cli.train.spikes import LASTING, Spikes
+from tsharded.cli.train.step_runner import StepRunner
 
 
 @contextmanager
 def harmful(batch, factor):
     """Training on `batch` multiplies the last rank's part of the final norm by `factor`."""
-    take_step = Learner.take_step
+    take_step = StepRunner.take_step
 
     def harmed(learner):
         values = take_step(learner)
@@ -36,7 +36,7 @@ def harmful(batch, factor):
             learner.model.model.norm.weight.detach().to_local().mul_(factor)
         return values
 
-    with mock.patch.object(Learner, "take_step", harmed):
+    with mock.patch.object(StepRunner, "take_step", harmed):
         yield
 
 
@@ -82,7 +82,7 @@ def test_nans_go_back_to_the_start_a_bounded_number_of_times(llama, data, tmp_pa
 @pytest.mark.ranks(1)
 def test_the_overflows_that_find_fp16s_loss_scale_are_no_trouble(llama, data, tmp_path):
     options = ["--precision", "fp16", "--seq-len", 1, "--batch-size", 1, "--steps", 5]
-    with mock.patch("tsharded.cli.rollback.LASTING", 1):
+    with mock.patch("tsharded.cli.train.rollback.LASTING", 1):
         run(llama, data, tmp_path / "a", *options, "--save-every", 9, "--rollback", 1)
     run(llama, data, tmp_path / "b", *options)
     assert metric(tmp_path / "a", "grad_norm")[0] is None

@@ -6,9 +6,9 @@ import tokenizers
 import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from tsharded.cli import tokens
-from tsharded.cli.chat import Chat
-from tsharded.cli.documents import read_documents
+from tsharded.cli.data import tokenize as tokenizing
+from tsharded.cli.data.chat import Chat
+from tsharded.cli.data.documents import read_documents
 from tsharded.cli.errors import UserError
 
 PROSE = "\n".join(each[0] for each in itertools.islice(read_documents(None), 6))[:12_000]
@@ -21,7 +21,7 @@ TEMPLATE = (
 
 
 def tokenize(documents, tokenizer):
-    return list(itertools.chain(*tokens.tokenize(documents, tokenizer)))
+    return list(itertools.chain(*tokenizing.tokenize(documents, tokenizer)))
 
 
 def spelled(documents, tokenizer):
@@ -59,8 +59,8 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"])
     core.train_from_iterator(text.splitlines(keepends=True), trainer)
     tokenizer = framed(core, "<s> $A </s>")
-    monkeypatch.setattr(tokens, "PIECE", 200)
-    monkeypatch.setattr(tokens, "CONTEXT", 64)
+    monkeypatch.setattr(tokenizing, "PIECE", 200)
+    monkeypatch.setattr(tokenizing, "CONTEXT", 64)
     chunks = [text[start : start + 333] for start in range(0, len(text), 333)]
     assert tokenize([chunks, [text]], tokenizer) == tokenizer(text)["input_ids"] * 2
 

@@ -11,8 +11,8 @@ from tests.fp8.support import WIDTH, in_fp8, needs_fp8, stack
 from tests.models import Block, build
 from tests.programs import python
 from tsharded import Precision
-from tsharded.fp8.choice import check_device
-from tsharded.recipes import RECIPES
+from tsharded.config.recipes import RECIPES
+from tsharded.fp8.select import check_device
 
 pytestmark = [needs_fp8, pytest.mark.usefixtures("one_rank_of_eight")]
 

@@ -16,11 +16,11 @@ from tests.fp8.references import rounded_weight, torchao_quantized
 from tests.fp8.support import RECIPES, WIDTH, in_fp8, linear, needs_fp8, needs_torchao, stack
 from tests.kernels.samples import assert_same_bits
 from tests.models import build, loss_of, rows, task_loss
-from tests.ordering import races, recording
 from tests.pool import DEVICE
+from tests.runtime.ordering import races, recording
 from tsharded.fp8.weight import layouts_of
-from tsharded.weight import Gathered
-from tsharded_kernels.suite import SUITES, Suite
+from tsharded.weights.tensor import GatheredTensor
+from tsharded_kernels.registry import SUITES, KernelSet
 
 pytestmark = [needs_fp8, pytest.mark.both_transports]
 
@@ -99,7 +99,9 @@ def counting():
 
         return call
 
-    spies = {key: Suite(*map(counted, Suite._fields, suite)) for key, suite in SUITES.items()}
+    spies = {
+        key: KernelSet(*map(counted, KernelSet._fields, suite)) for key, suite in SUITES.items()
+    }
     reduce = counted("all_reduce", dist.all_reduce)
     with mock.patch.dict(SUITES, spies), mock.patch.object(dist, "all_reduce", reduce):
         yield calls
@@ -200,7 +202,7 @@ def test_an_fp32_input_is_shared_too():
 def test_streams_do_not_race_when_gathered_is_used_within_a_forward():
     def peek(block, x):
         with tsharded.gathered(model.blocks[2]):
-            assert type(model.blocks[2].up.weight) is Gathered
+            assert type(model.blocks[2].up.weight) is GatheredTensor
         return block(x)
 
     model = in_fp8(stack())

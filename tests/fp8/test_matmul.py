@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.fp8.support import RECIPES, in_fp8, linear
 from tests.pool import DEVICE
-from tsharded.fp8 import on_cpu
+from tsharded.fp8 import gemm_cpu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 STRIPS, BLOCKS = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
@@ -19,14 +19,14 @@ def data(rows, columns, dtype=E4M3):
 def rowwise(**changes):
     operands = {"a": data(16, 32), "b": data(48, 32).t(), "bias": None, "fast": False}
     scales = {"scale_a": torch.ones(16, 1), "scale_b": torch.ones(1, 48)}
-    return on_cpu.scaled_mm(**operands | scales | changes)
+    return gemm_cpu.scaled_mm(**operands | scales | changes)
 
 
 def blockwise(**changes):
     operands = {"a": data(16, 256), "b": data(144, 256).t(), "bias": None}
     of_a = {"scale_a": torch.ones(2, 16).t(), "kind_a": STRIPS}
     of_b = {"scale_b": torch.ones(2, 4).t(), "kind_b": BLOCKS}
-    return on_cpu.block_scaled_mm(**operands | of_a | of_b | changes, output_dtype=torch.bfloat16)
+    return gemm_cpu.block_scaled_mm(**operands | of_a | of_b | changes, output_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_the_real_operators_take_the_same_arguments(monkeypatch, precision, conv
     """Fake CUDA tensors run torch's own checks of the calls that only a GPU would make."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    from tsharded import _torch
+    from tsharded._compat import _tensors
 
     def fake(value):
         if not isinstance(value, torch.Tensor):
@@ -82,8 +82,8 @@ def test_the_real_operators_take_the_same_arguments(monkeypatch, precision, conv
         return call
 
     shapes = []
-    monkeypatch.setattr(on_cpu, "scaled_mm", both(on_cpu.scaled_mm, _torch.scaled_mm))
-    monkeypatch.setattr(on_cpu, "block_scaled_mm", both(on_cpu.block_scaled_mm, F.scaled_mm))
+    monkeypatch.setattr(gemm_cpu, "scaled_mm", both(gemm_cpu.scaled_mm, _tensors.scaled_mm))
+    monkeypatch.setattr(gemm_cpu, "block_scaled_mm", both(gemm_cpu.block_scaled_mm, F.scaled_mm))
     layer = in_fp8(linear(512, 1024, conv1d), precision)
     layer(torch.ones(250, 512, requires_grad=True)).sum().backward()
     assert shapes == [True] * 3

@@ -11,8 +11,8 @@ from perf.fake_ranks import fake_group
 from tests.fp8.support import error, in_fp8, linear, needs_fp8
 from tests.fp8.test_layers import E4M3_ERROR, noise
 from tests.pool import DEVICE
-from tsharded import _torch
-from tsharded.fp8 import on_cpu, rowwise
+from tsharded._compat import _dtensor, _tensors
+from tsharded.fp8 import gemm_cpu, rowwise
 
 pytestmark = [needs_fp8, pytest.mark.cuda]
 
@@ -28,7 +28,7 @@ def one_rank():
 @pytest.fixture
 def refuse(monkeypatch):
     """Has rowwise matmuls raise if a rule holds for their M and K. Returns the list of those."""
-    owner = on_cpu if DEVICE == "cpu" else _torch
+    owner = gemm_cpu if DEVICE == "cpu" else _tensors
     real = owner.scaled_mm
     refused = []
 
@@ -51,7 +51,7 @@ def assert_products_match_float64(tokens, inputs, outputs, call=lambda layer, x:
         x = x.clone().requires_grad_()
         output = call(layer, x)
         output.backward(grad)
-        return output, x.grad, _torch.local(layer.weight.grad)
+        return output, x.grad, _dtensor.local(layer.weight.grad)
 
     def uneven(rows, columns):
         """A scale that is missing or along the wrong dimension shows."""

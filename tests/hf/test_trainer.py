@@ -24,7 +24,7 @@ from tests.models import build
 from tests.parity import assert_close
 from tests.scale.layouts import mesh_for
 from tests.scale.test_hybrid import counting_averages
-from tsharded.hooks import entry_of
+from tsharded.hooks.module import state_of
 
 
 def train_alone(model, folder, extra=None, **options):
@@ -273,5 +273,5 @@ def test_replicas_are_averaged_once_a_step(tmp_path):
     model = sharded_llama(mesh=mesh_for(1, 2, 1, 1)["replica", "shard"])
     with counting_averages() as averages:
         ours = train(model, tmp_path)
-    assert averages.call_count == 4 * len(entry_of(model).runtime.units)
+    assert averages.call_count == 4 * len(state_of(model).runtime.units)
     assert_same_logs(ours, reference())

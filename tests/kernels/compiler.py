@@ -19,7 +19,7 @@ from perf.fake_ranks import fake_group
 from perf.no_gpu import compile_for
 from tests.fp8.support import linear
 from tests.models import Block, Stack, loss_of, rows
-from tsharded.config import FORMATS, FP8_FORMATS
+from tsharded.config.options import FORMATS, FP8_FORMATS
 from tsharded_kernels.launch import Kernel
 
 

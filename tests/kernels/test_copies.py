@@ -7,8 +7,9 @@ import torch
 
 from tests.kernels.samples import FLOATS, assert_same_bits, device, shapes, values
 from tests.pool import DEVICE, SIMULATED
-from tsharded.layout import own_rows, pack
-from tsharded_kernels.suite import SUITES
+from tsharded.comm.mesh import own_rows
+from tsharded.runtime.layout import pack
+from tsharded_kernels.registry import SUITES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("tiling")]
 

@@ -10,16 +10,16 @@ from tests.fp8.references import torchao_quantized
 from tests.fp8.support import needs_fp8
 from tests.kernels.samples import assert_same_bits, device, values
 from tests.pool import DEVICE
-from tsharded.layout import pack
-from tsharded_kernels.fp8.matrix import Grain
-from tsharded_kernels.fp8.pieces import Piece
+from tsharded.runtime.layout import pack
 from tsharded_kernels.fp8.rounding import Scaling
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fp8.weight_shard import WeightShard
+from tsharded_kernels.registry import SUITES
 
 pytestmark = [needs_fp8, pytest.mark.cuda]
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-GRAINS = [Grain.TENSOR, Grain.ROW, Grain.STRIP]
+GRAINS = [ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity.BLOCK_1x128]
 KINDS = ["usual", "zero", "tiny", "subnormal", "huge", "outliers", "infinite", "nan", "anything"]
 
 
@@ -47,9 +47,9 @@ def test_quantize_equals_its_twin(grain, kind):
     rng = random.Random(f"{grain}{kind}")
     for layouts in [(True, True), rng.choice([(True, False), (False, True)])]:
         x = matrix(rng, (rng.choice([1, 16, 37, 129, 256]), rng.choice([16, 128, 272])), kind)
-        usual = grain is Grain.TENSOR
+        usual = grain is ScaleGranularity.TENSOR
         scaling = Scaling(rng.choice([E4M3, E5M2]) if usual else E4M3, not usual, 1e-12)
-        folds = grain is Grain.ROW and layouts[0] and rng.random() < 0.5
+        folds = grain is ScaleGranularity.ROW and layouts[0] and rng.random() < 0.5
         fold = matrix(rng, (1, x.shape[1]), "outliers", torch.float32).abs() / 4 if folds else None
         results = [SUITES[name].quantize(x, grain, scaling, *layouts, fold) for name in SUITES]
         for wanted, ours, twin in zip(layouts, *results, strict=True):
@@ -67,7 +67,7 @@ def test_every_bf16_value_rounds_as_torch_rounds_it(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).to(DEVICE)
     x = torch.where(every.abs() <= torch.finfo(dtype).max, every, 0).view(256, 256)
     result, _ = SUITES["triton"].quantize(
-        x, Grain.TENSOR, Scaling(dtype, False, 1e-12), True, False
+        x, ScaleGranularity.TENSOR, Scaling(dtype, False, 1e-12), True, False
     )
     assert result.scales.item() == 1
     assert_same_fp8(result.data, x.float().to(dtype))
@@ -84,14 +84,19 @@ def test_padding_is_zero(grain):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("grain", "dtype"), [(Grain.TENSOR, E4M3), (Grain.TENSOR, E5M2), (Grain.ROW, E4M3)]
+    ("grain", "dtype"),
+    [
+        (ScaleGranularity.TENSOR, E4M3),
+        (ScaleGranularity.TENSOR, E5M2),
+        (ScaleGranularity.ROW, E4M3),
+    ],
 )
 def test_quantize_equals_torchao(grain, dtype, kind):
     x = matrix(random.Random(kind), (144, 160), kind)
-    scaling = Scaling(dtype, grain is Grain.ROW, 1e-12)
+    scaling = Scaling(dtype, grain is ScaleGranularity.ROW, 1e-12)
     results = SUITES["triton"].quantize(x, grain, scaling, True, True)
     for ours, source in zip(results, (x, x.t()), strict=True):
-        data, scales = torchao_quantized(source, dtype, rowwise=grain is Grain.ROW)
+        data, scales = torchao_quantized(source, dtype, rowwise=grain is ScaleGranularity.ROW)
         assert_same_fp8(ours.data, data)
         assert_same_bits(ours.scales, scales)
 
@@ -99,7 +104,9 @@ def test_quantize_equals_torchao(grain, dtype, kind):
 def test_strips_without_rounded_scales_equal_torchaos():
     theirs = pytest.importorskip("torchao.prototype.blockwise_fp8_training.kernels")
     x = matrix(random.Random(0), (128, 256), "outliers")
-    results = SUITES["triton"].quantize(x, Grain.STRIP, Scaling(E4M3, False, 1e-12), True, True)
+    results = SUITES["triton"].quantize(
+        x, ScaleGranularity.BLOCK_1x128, Scaling(E4M3, False, 1e-12), True, True
+    )
     for ours, source in zip(results, (x, x.t().contiguous()), strict=True):
         data, scales = theirs.torch_blockwise_scale_act_quant_lhs(source)
         assert_same_fp8(ours.data, data)
@@ -110,10 +117,16 @@ def test_strips_without_rounded_scales_equal_torchaos():
 def test_weights_are_packed_as_their_twins_pack_them(kind):
     rng = random.Random(kind)
     specs = []
-    for grain in [Grain.TENSOR, Grain.ROW, Grain.COLUMN, Grain.BLOCK, Grain.BLOCK]:
+    for grain in [
+        ScaleGranularity.TENSOR,
+        ScaleGranularity.ROW,
+        ScaleGranularity.COLUMN,
+        ScaleGranularity.BLOCK,
+        ScaleGranularity.BLOCK,
+    ]:
         shape = (rng.choice([0, 1, 43, 128, 150]), rng.choice([16, 128, 144]))
         dtype = rng.choice([torch.float32, torch.bfloat16] + [torch.float16] * (kind != "huge"))
-        skip = rng.randrange(128) if grain is Grain.BLOCK and shape[0] else 0
+        skip = rng.randrange(128) if grain is ScaleGranularity.BLOCK and shape[0] else 0
         specs.append((matrix(rng, shape, kind, dtype), grain, skip))
     shapes = [grain.grid(skip + len(shard), shard.shape[1]) for shard, grain, skip in specs]
     sizes = [math.prod(shape) for shape in shapes]
@@ -123,7 +136,7 @@ def test_weights_are_packed_as_their_twins_pack_them(kind):
     def run(kernels):
         scales, inverses = torch.zeros(2, sum(sizes), device=DEVICE)
         grids = map(torch.Tensor.view, scales.split(sizes), shapes)
-        pieces = [Piece(*spec, grid) for spec, grid in zip(specs, grids, strict=True)]
+        pieces = [WeightShard(*spec, grid) for spec, grid in zip(specs, grids, strict=True)]
         kernels.shard_amax(pieces, device())
         amax = scales.clone()
         assert (amax.view(torch.int32) >= 0).all()  # Ranks compare these as integers.

@@ -7,13 +7,13 @@ from perf.jobs import fresh_operands
 from tests.fp8.support import needs_fp8
 from tests.kernels.samples import assert_same_bits, device
 from tests.pool import DEVICE
-from tsharded.layout import pack
-from tsharded_kernels.fp8.matrix import Grain
-from tsharded_kernels.fp8.pieces import Piece
+from tsharded.runtime.layout import pack
 from tsharded_kernels.fp8.rounding import Scaling
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.launch import MODEL_ROWS, UNIT_ROWS, Kernel
-from tsharded_kernels.operands import Format, Settings
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.optim.operands import Hyperparams, StateFormat
+from tsharded_kernels.registry import SUITES
 
 pytestmark = pytest.mark.cuda
 
@@ -78,7 +78,7 @@ def test_the_norm_keeps_each_tensors_terms_apart():
     assert [each.sum().item() for each in terms] == [grad.square().sum().item() for grad in grads]
 
 
-@pytest.mark.parametrize("form", [Format(), Format(corrected=True, coded=True)], ids=str)
+@pytest.mark.parametrize("form", [StateFormat(), StateFormat(corrected=True, coded=True)], ids=str)
 def test_adamw_moves_each_weight_against_its_own_gradient(form):
     grads = [grad + 0.5 for grad in matrices(MODEL_ROWS + 2)]
     operands = fresh_operands([torch.zeros_like(grad) for grad in grads], grads, form)
@@ -86,7 +86,7 @@ def test_adamw_moves_each_weight_against_its_own_gradient(form):
         target.copy_(grad)
     update = SUITES["triton"].small_adamw if any(form) else SUITES["triton"].adamw
     one = torch.ones((), device=DEVICE)
-    update(operands, Settings(1.0, 0.9, 0.999, 0.0, 0.0), one, 1 - one)
+    update(operands, Hyperparams(1.0, 0.9, 0.999, 0.0, 0.0), one, 1 - one)
     for param, grad in zip(operands.params, grads, strict=True):
         torch.testing.assert_close(param.float(), -grad.sign())
 
@@ -100,7 +100,7 @@ def test_fp8_amax_pack_and_transpose():
     def run(kernels):
         scales, inverses = torch.zeros(2, len(shards), 1, 1, device=DEVICE)
         pairs = zip(shards, scales, strict=True)
-        pieces = [Piece(shard, Grain.TENSOR, 0, scale) for shard, scale in pairs]
+        pieces = [WeightShard(shard, ScaleGranularity.TENSOR, 0, scale) for shard, scale in pairs]
         kernels.shard_amax(pieces, device())
         kernels.scales(scales, inverses, Scaling(torch.float8_e4m3fn, False, 1e-12))
         spans, buffers = buffers_for(shards[few], 1)

@@ -10,8 +10,8 @@ import torch
 from perf import jobs
 from tests.kernels.samples import FLOATS, device, shapes
 from tests.pool import DEVICE
-from tsharded_kernels.operands import Format, Settings
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.optim.operands import Hyperparams, StateFormat
+from tsharded_kernels.registry import SUITES
 
 pytestmark = [
     pytest.mark.cuda,
@@ -30,7 +30,7 @@ def scalar(value):
 
 
 def fresh_operands(params):
-    return jobs.fresh_operands(params, params, Format())
+    return jobs.fresh_operands(params, params, StateFormat())
 
 
 def each(operands):
@@ -62,7 +62,7 @@ def test_one_bad_element_makes_the_sum_not_finite(kernels, bad, index):
 
 
 @pytest.mark.parametrize(
-    "settings", [Settings(1e-2, 0.9, 0.999, 1e-8, 0.1), Settings(1.0, 0.0, 0.0, 1e-3, 0.0)]
+    "settings", [Hyperparams(1e-2, 0.9, 0.999, 1e-8, 0.1), Hyperparams(1.0, 0.0, 0.0, 1e-3, 0.0)]
 )
 def test_adamw_follows_torch(kernels, settings):
     params = tensors(0)
@@ -89,7 +89,7 @@ def test_a_skipped_step_changes_nothing(kernels):
     operands = fresh_operands(params)
     for ours in each(operands):
         ours.grad.fill_(math.nan)
-    SUITES[kernels].adamw(operands, Settings(1.0, 0.9, 0.999, 1e-8, 0.1), scalar(1), scalar(1))
+    SUITES[kernels].adamw(operands, Hyperparams(1.0, 0.9, 0.999, 1e-8, 0.1), scalar(1), scalar(1))
     for param, ours in zip(params, each(operands), strict=True):
         assert torch.equal(ours.param, param)
         assert not any(state.any() for state in (ours.step, ours.exp_avg, ours.exp_avg_sq))
@@ -100,7 +100,7 @@ def test_each_tensor_has_its_own_step_count(kernels):
     for count, ours in enumerate(each(operands)):
         ours.step.fill_(count)
         ours.grad.fill_(1)
-    SUITES[kernels].adamw(operands, Settings(1.0, 0.9, 0.999, 0.0, 0.0), scalar(1), scalar(0))
+    SUITES[kernels].adamw(operands, Hyperparams(1.0, 0.9, 0.999, 0.0, 0.0), scalar(1), scalar(0))
     for step, ours in enumerate(each(operands), 1):
         expected = -(0.1 / (1 - 0.9**step)) / math.sqrt(0.001 / (1 - 0.999**step))
         assert (ours.step.item(), ours.param.item()) == (step, pytest.approx(expected, rel=1e-6))

@@ -12,13 +12,13 @@ from perf.memory import Live
 from tests.kernels.samples import assert_same_bits
 from tests.kernels.test_optimizer import scalar
 from tests.pool import DEVICE
-from tsharded_kernels.operands import Format, Settings
-from tsharded_kernels.small.moments import decode_twin, encode_twin
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.optim.moments_8bit import decode_twin, encode_twin
+from tsharded_kernels.optim.operands import Hyperparams, StateFormat
+from tsharded_kernels.registry import SUITES
 
-SMALL = Format(corrected=True, coded=True)
-FORMATS = [SMALL, Format(corrected=True), Format(coded=True)]
-USUAL = Settings(1e-3, 0.9, 0.999, 1e-8, 0.1)
+SMALL = StateFormat(corrected=True, coded=True)
+FORMATS = [SMALL, StateFormat(corrected=True), StateFormat(coded=True)]
+USUAL = Hyperparams(1e-3, 0.9, 0.999, 1e-8, 0.1)
 
 
 def start(shapes, form=SMALL):
@@ -175,7 +175,7 @@ def test_the_twins_pieces_change_no_bit_and_keep_temporaries_small(monkeypatch):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("form", [Format(), *FORMATS], ids=str)
+@pytest.mark.parametrize("form", [StateFormat(), *FORMATS], ids=str)
 def test_the_twins_run_on_fake_tensors(form):
     twins = SUITES["torch"]
     with FakeTensorMode():

@@ -10,9 +10,9 @@ import torch
 import tsharded
 from tests.models import Block, Stack, loss_of, rows
 from tests.pool import DEVICE
-from tsharded.gather import Gather
 from tsharded.optim import adamw
-from tsharded.param import Param
+from tsharded.params.param import ShardedParam
+from tsharded.runtime.all_gather import Gather
 
 KIND = torch.OutOfMemoryError if DEVICE == "cuda" else RuntimeError
 HUGE = 2**56
@@ -94,7 +94,7 @@ def test_options_that_are_on_are_not_advised():
 
 @pytest.mark.ranks(1)
 def test_shard_counts_the_weights_that_are_still_whole():
-    with mock.patch.object(Param, "allocate", too_much):
+    with mock.patch.object(ShardedParam, "allocate", too_much):
         words = explained(lambda: tsharded.shard(torch.nn.Linear(9, 10)))
     assert words.startswith("shards 0 B, weights not yet sharded 400 B.")
     assert "on the meta device" in words

@@ -15,10 +15,10 @@ from tests.models import Block, Stack, loss_of, rows
 from tests.parity import sharded
 from tests.pool import DEVICE
 from tests.scale.layouts import Layout, Run, make_model, mesh_for
-from tsharded.monitor import meter
-from tsharded.monitor.skips import Skips
-from tsharded.schedule import Verb
-from tsharded_kernels import grad_norm
+from tsharded.monitor import counters
+from tsharded.optim.skipped_steps import Skips
+from tsharded.runtime.schedule import Verb
+from tsharded_kernels.optim import grad_norm
 
 
 def step(model, optimizer, **options):
@@ -89,7 +89,7 @@ def test_the_replicas_average_counts_and_a_slow_replica_is_found():
     # Ranks 0 and 1 never wait for a gather, but they do for the other group.
     waits = [{Verb.AVERAGE: 5}, {Verb.AVERAGE: 5}, {Verb.GATHER: 5}, {Verb.GATHER: 1}]
     seconds = dict.fromkeys(Verb, 0) | waits[dist.get_rank()]
-    with mock.patch.object(meter.HostClock, "take", return_value=seconds):
+    with mock.patch.object(counters.HostClock, "take", return_value=seconds):
         assert tsharded.stats(model)["slowest_rank"] == 3
 
 
@@ -121,8 +121,8 @@ def test_the_device_clock_never_waits_and_keeps_few_events():
         return events[-1]
 
     cuda = mock.Mock(Event=event, is_current_stream_capturing=lambda: False)
-    with mock.patch.object(torch, "cuda", cuda), mock.patch.object(meter, "_PENDING", 2):
-        clock = meter.DeviceClock(torch.device("cuda", 0))
+    with mock.patch.object(torch, "cuda", cuda), mock.patch.object(counters, "_PENDING", 2):
+        clock = counters.DeviceClock(torch.device("cuda", 0))
         assert (clock.now(), clock.take()) == (None, None)
         for _ in range(5):
             clock.add(Verb.GATHER, clock.now())
@@ -205,7 +205,7 @@ def test_what_tensor_parallelism_replicates_is_compared_too():
 @pytest.mark.ranks(2)
 def test_profiler_ranges_name_the_modules_and_exist_only_under_a_profiler():
     model = copy.deepcopy(sharded(Stack()))
-    with mock.patch("tsharded.monitor.ranges.record_function", None):
+    with mock.patch("tsharded.monitor.profiler.record_function", None):
         loss_of(model(rows())).backward()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         loss_of(model(rows())).backward()

@@ -12,8 +12,8 @@ from perf import dry_run, plan_memory
 from perf.fake_ranks import fake_group
 from perf.llamas import llama
 from perf.traffic import Traffic
-from tsharded.planning import rehearsal
-from tsharded.planning.tape import Tape
+from tsharded.planning.sim import simulator
+from tsharded.planning.sim.timeline import Timeline
 
 pytestmark = pytest.mark.cpu
 
@@ -47,10 +47,12 @@ def gemma():
 )
 def test_skipping_blocks_changes_no_figure(build, label):
     model, options = build(), plan_memory.OPTIONS[label]
-    with mock.patch.object(Tape, "repeat", autospec=True, side_effect=Tape.repeat) as repeat:
+    with mock.patch.object(
+        Timeline, "repeat", autospec=True, side_effect=Timeline.repeat
+    ) as repeat:
         short = asdict(plan_memory.planned(model, 8, options))
     assert repeat.called
-    with mock.patch.object(rehearsal, "find_runs", lambda *_: []):  # noqa: PT008
+    with mock.patch.object(simulator, "find_runs", lambda *_: []):  # noqa: PT008
         whole = asdict(plan_memory.planned(model, 8, options))
     for name in ("step_seconds", "exposed_share", "sent_bytes"):
         assert short.pop(name) == pytest.approx(whole.pop(name), rel=1e-3)
@@ -63,7 +65,7 @@ def test_skipping_blocks_changes_no_reserve(options):
     config = llama("8B")
     config.num_hidden_layers = 10
     short = tsharded.plan(config, world_size=8, seq_len=4096, **options)
-    with mock.patch.object(rehearsal, "find_runs", lambda *_: []):  # noqa: PT008
+    with mock.patch.object(simulator, "find_runs", lambda *_: []):  # noqa: PT008
         whole = tsharded.plan(config, world_size=8, seq_len=4096, **options)
     assert short.reserve == whole.reserve
 

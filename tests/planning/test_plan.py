@@ -16,8 +16,8 @@ from perf.llamas import llama
 from perf.plan_memory import build
 from tests.models import Block, Stack
 from tsharded.cli.main import main
-from tsharded.planning.cards import find_card
-from tsharded.planning.device import Device
+from tsharded.planning.gpus import find_card
+from tsharded.planning.sim.dispatch_mode import Device
 
 pytestmark = pytest.mark.cpu
 

@@ -14,7 +14,7 @@ from perf.memory import Live
 from tests.models import ARCHITECTURES, Block, Stack
 from tests.parity import sharded
 from tests.pretrained.support import assert_same, loaded, make, on_first_rank, saved
-from tsharded.pretrained.files import Writer
+from tsharded.pretrained.safetensors_io import Writer
 
 pytestmark = pytest.mark.ranks(3)
 

@@ -26,7 +26,7 @@ from tests.pretrained.support import (
     on_first_rank,
     saved,
 )
-from tsharded.pretrained.files import Stored
+from tsharded.pretrained.safetensors_io import Stored
 
 pytestmark = pytest.mark.ranks(3)
 

@@ -14,7 +14,7 @@ from tests.models import build, task_loss
 from tests.parity import Pair, assert_close
 from tests.pool import DEVICE
 from tests.pretrained.support import assert_same, blank, make, saved
-from tsharded import _torch
+from tsharded._compat import _collectives
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore")]
 
@@ -91,8 +91,10 @@ def test_a_frozen_base_has_no_master_and_no_gradient_traffic(precision):
         sizes[param.requires_grad] += param.numel()
 
     with (
-        mock.patch.object(_torch, "reduce_scatter", wraps=_torch.reduce_scatter) as reduce,
-        mock.patch.object(_torch, "all_gather", wraps=_torch.all_gather) as gather,
+        mock.patch.object(
+            _collectives, "reduce_scatter", wraps=_collectives.reduce_scatter
+        ) as reduce,
+        mock.patch.object(_collectives, "all_gather", wraps=_collectives.all_gather) as gather,
     ):
         result = loss(model)
         gathered = sum(call.args[0].nbytes for call in gather.call_args_list)

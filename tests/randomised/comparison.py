@@ -15,7 +15,7 @@ import tsharded
 from tests.pool import DEVICE
 from tests.randomised import programs, references, sharding, trees
 from tests.randomised.references import Gradients, local, wholes
-from tsharded.casts import DTYPES
+from tsharded.precision.casts import DTYPES
 
 LR, MAX_NORM = 0.03, 0.5
 # Relative errors that sums in another order may cause.

@@ -11,7 +11,7 @@ from tests.pool import DEVICE
 from tests.randomised import writes
 from tests.randomised.trees import Group, PlannedError, Way, gathered
 from tests.randomised.writes import Write
-from tsharded.hooks import entry_of
+from tsharded.hooks.module import state_of
 
 ROWS = 6
 
@@ -166,7 +166,7 @@ class Player(NamedTuple):
 
     def microbatch(self, microbatch):
         """The outputs, and the gradients of the inputs."""
-        quiet = microbatch.sync != "always" and entry_of(self.model)
+        quiet = microbatch.sync != "always" and state_of(self.model)
         only = microbatch.sync == "replicas_only"
         with tsharded.no_sync(self.model, replicas_only=only) if quiet else nullcontext():
             runs, losses = [], []

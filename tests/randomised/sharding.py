@@ -13,8 +13,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import tsharded
 from tests.randomised.trees import Group, Mlp, Odd, Optional, Penalised, Statistics, Timed
 from tests.scale.layouts import mesh_for
-from tsharded import blocks, layout
-from tsharded.config import FP8_FORMATS
+from tsharded.config.options import FP8_FORMATS
+from tsharded.params import auto_units
+from tsharded.runtime import layout
 
 
 class Place(NamedTuple):
@@ -67,9 +68,9 @@ def shard(case, model, weights=None):
         _split(model, place.tensor)
     # Bring the sizes at which "auto" changes its mind down to those of these models.
     thresholds = [
-        (blocks, "MIN_ELEMENTS", source.choice([1, 1, 500])),
-        (blocks, "MAX_ELEMENTS", source.choice([200, 1 << 30])),
-        (blocks, "VOCABULARY_ELEMENTS", source.choice([1, 1, 1 << 22])),
+        (auto_units, "MIN_ELEMENTS", source.choice([1, 1, 500])),
+        (auto_units, "MAX_ELEMENTS", source.choice([200, 1 << 30])),
+        (auto_units, "VOCABULARY_ELEMENTS", source.choice([1, 1, 1 << 22])),
         (layout, "DIRECT_ELEMENTS", 700),
     ]
     with ExitStack() as stack:

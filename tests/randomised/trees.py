@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tsharded
-from tsharded.hooks import entry_of
+from tsharded.hooks.module import state_of
 
 
 class Way(NamedTuple):
@@ -35,7 +35,7 @@ class PlannedError(Exception):
 
 
 def gathered(module):
-    return tsharded.gathered(module) if entry_of(module) else nullcontext()
+    return tsharded.gathered(module) if state_of(module) else nullcontext()
 
 
 def call(part, x, way, depth):

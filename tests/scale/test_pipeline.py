@@ -10,10 +10,10 @@ import tsharded
 from tests.fp8.support import needs_fp8
 from tests.parity import assert_close
 from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for
-from tsharded.gather import Gather
-from tsharded.hooks import entry_of
+from tsharded.hooks.module import state_of
 from tsharded.pipelining import PipelineStage
-from tsharded.reduce import Reduction
+from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.reduce_scatter import Reduction
 
 pytestmark = pytest.mark.ranks(4)
 
@@ -25,7 +25,7 @@ def counting(kind, name):
 
 
 def holds_no_weights(run):
-    units = [unit for part in run.parts for unit in entry_of(part).runtime.units]
+    units = [unit for part in run.parts for unit in state_of(part).runtime.units]
     weights = filter(None, (unit._shared and unit._shared() for unit in units))
     return all(each._freed for each in weights) and all(
         isinstance(param, DTensor) for param in run.params
@@ -36,7 +36,7 @@ def holds_no_weights(run):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_each_unit_is_gathered_once_and_reduced_once_in_a_step(schedule):
     run = Run(Layout(stages=2, shards=2, schedule=schedule), make_model(32, 64))
-    units = sum(len(entry_of(part).runtime.units) for part in run.parts)
+    units = sum(len(state_of(part).runtime.units) for part in run.parts)
     run.step()
     for _ in range(2):
         with counting(Gather, "gather") as gather, counting(Reduction, "reduce") as reduce:
@@ -57,7 +57,7 @@ def test_evaluation_uses_the_present_weights_and_leaves_none_gathered():
             run.schedule.eval(tokens)
         else:
             assert_close(run.schedule.eval(target=targets, losses=[]), reference(tokens))
-    assert not entry_of(run.parts[0]).runtime._recent
+    assert not state_of(run.parts[0]).runtime._recent
 
 
 def test_a_frozen_stage_takes_part_in_the_norm():

@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.agreement.groups import LEFT_TO_US, Job, kill_self, shorten_timeout
+from tests.desync.groups import LEFT_TO_US, Job, kill_self, shorten_timeout
 from tests.pool import PATIENCE, _context, prepare_process
-from tsharded.agreement import _c10d, departure, standby
+from tsharded._compat import _c10d
+from tsharded.desync import shutdown, standby
 
 
 def ends(folder, ending, starts_group=True):
@@ -76,7 +77,7 @@ def test_a_clean_exit_needs_no_new_thread(tmp_path):
 
 
 def work_on_alone(rank):
-    departure.GRACE_SECONDS = 0.5
+    shutdown.GRACE_SECONDS = 0.5
     if rank == 0:
         store = dist.group.WORLD.get_group_store().clone()
         store.wait(["rank 1 has left"])
@@ -90,7 +91,7 @@ def test_a_rank_that_exits_first_waits_for_its_gpu_but_not_for_the_others(tmp_pa
 
 
 def fail_on_one_rank(rank):
-    departure.GRACE_SECONDS = 0.5 if rank == 0 else PATIENCE
+    shutdown.GRACE_SECONDS = 0.5 if rank == 0 else PATIENCE
     torch.cuda.synchronize()
     if rank == 1:
         sys.exit(3)

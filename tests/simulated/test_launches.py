@@ -11,7 +11,7 @@ from torch import nn
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair, sharded
 from tests.programs import output_of
-from tsharded import _torch
+from tsharded._compat import _collectives
 
 WIDTH = 48  # Its rows go direct on two and on three ranks.
 
@@ -81,7 +81,7 @@ def test_one_rank_launches_one_kernel_in_place_of_each_collective():
 def test_an_error_leaves_no_group_open_and_no_memory_in_use():
     model = sharded(Stack(Mixed(), width=WIDTH), transport="direct")
     with (
-        mock.patch.object(_torch, "reduce_scatter", side_effect=torch.OutOfMemoryError),
+        mock.patch.object(_collectives, "reduce_scatter", side_effect=torch.OutOfMemoryError),
         pytest.raises(torch.OutOfMemoryError),
     ):
         loss_of(model(rows(width=WIDTH))).backward()

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from tests.programs import output_of
-from tsharded import _torch, allocator
-from tsharded.planning.heap import MIB, Heap
+from tsharded._compat import _tensors
+from tsharded.comm import allocator
+from tsharded.planning.sim.heap import MIB, Heap
 
 
 def test_a_plan_foresees_the_reserve_and_70b_needs_at_most_74_gib(tmp_path):
@@ -52,11 +53,13 @@ def test_the_model_of_the_heap_reserves_what_the_allocator_does():
     ids=["default", "set in Python", "variable", "older variable", "no NVML", "WSL"],
 )
 def test_segments_expand_unless_the_user_chose_or_they_would_fail(circumstance, settings, expands):
-    before = _torch.allocator_settings()
-    _torch.configure_allocator(settings)
+    before = _tensors.allocator_settings()
+    _tensors.configure_allocator(settings)
     try:
         with circumstance:
             allocator.expand_segments(torch.device("cuda", 0))
-        assert _torch.allocator_settings() == ("expandable_segments:True" if expands else settings)
+        assert _tensors.allocator_settings() == (
+            "expandable_segments:True" if expands else settings
+        )
     finally:
-        _torch.configure_allocator(before)
+        _tensors.configure_allocator(before)

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import tsharded
 from tests.models import Stack, loss_of, rows
 from tests.parity import sharded
-from tsharded.runtime import Runtime
-from tsharded.schedule import Stream, Verb
+from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.schedule import Stream, Verb
 
 
 def _train(**options):

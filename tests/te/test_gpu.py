@@ -10,11 +10,11 @@ from tests.models import loss_of
 from tests.parity import Pair, sharded, whole
 from tests.pool import DEVICE
 from tests.te.models import WIDTH, Net, fp8_step, net, recipes, tokens
-from tsharded.fp8.quantizer import Quantizer
-from tsharded.recipes import as_recipe
-from tsharded.te import check_modules
-from tsharded_kernels.fp8.matrix import Grain
-from tsharded_kernels.suite import suite
+from tsharded.config.recipes import as_recipe
+from tsharded.fp8.activations import Quantizer
+from tsharded.interop.transformer_engine import check_modules
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.registry import suite
 
 _CAPABILITY = torch.cuda.get_device_capability() if DEVICE == "cuda" else (0, 0)
 pytestmark = pytest.mark.skipif(_CAPABILITY < (8, 9), reason="needs a GPU with fp8")
@@ -64,7 +64,7 @@ def test_blockwise_bytes_and_scales_equal_tes(te, magnitude):
     assert_same(transposed, strips._columnwise_data, strips._columnwise_scale_inv.t())
 
     blocks = te.Float8BlockQuantizer(block_scaling_dim=2, **options)(x)
-    scales = quantizer.scaling.scale(Grain.BLOCK.amax(x))
+    scales = quantizer.scaling.scale(ScaleGranularity.BLOCK.amax(x))
     assert torch.equal(scales.reciprocal(), blocks._rowwise_scale_inv[:, :3])
 
 

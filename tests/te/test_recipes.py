@@ -14,8 +14,8 @@ from tests.parity import mean_over_ranks, sharded, whole
 from tests.pool import DEVICE
 from tests.programs import ROOT
 from tests.te.models import WIDTH, Net, recipes, tokens
-from tsharded.config import as_precision
-from tsharded.recipes import RECIPES, Recipe, as_recipe
+from tsharded.config.options import as_precision
+from tsharded.config.recipes import RECIPES, Recipe, as_recipe
 
 CURRENT = Recipe("tensorwise", e5m2_gradients=True, power_of_two=False, floor=1e-30)
 BLOCK = RECIPES["blockwise"]

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from tsharded.checkpoint.items import Box, Chunk, Item
+from tsharded.checkpoint.index import Box, Chunk, Item
 
 
 def leaves(state: dict[str, Any]) -> list[tuple[tuple[str | int, ...], Any]]:

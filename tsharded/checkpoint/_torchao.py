@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
-from tsharded.checkpoint.items import Box
+from tsharded._compat import _dtensor
+from tsharded.checkpoint.index import Box
 
 _SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
 
@@ -45,7 +45,7 @@ def new_moment(optimizer: Any, master: DTensor, name: object) -> DTensor | None:
 
 def fill(moment: DTensor, floats: torch.Tensor, codes: dict[str, torch.Tensor]) -> None:
     """From `codes` if they are of this shard's format and block size, or else from `floats`."""
-    shard = _torch.shard_in(moment)
+    shard = _dtensor.shard_in(moment)
     if is_quantized(shard) and _layout(codes_of(shard)) == _layout(codes):
         for name, tensor in codes_of(shard).items():
             tensor.copy_(codes[name])

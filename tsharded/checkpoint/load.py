@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded.checkpoint import background, foreign, random_state
-from tsharded.checkpoint.buffers import compute_buffers
+from tsharded.checkpoint import async_save, dcp_import, rng_state
 from tsharded.checkpoint.errors import parsing
-from tsharded.checkpoint.full import Contents, convene, everyone
 from tsharded.checkpoint.model_state import ModelLoad, stored_name
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
-from tsharded.checkpoint.parts import as_module, join
+from tsharded.checkpoint.pipeline import as_module, join
 from tsharded.checkpoint.reader import Reader
-from tsharded.checkpoint.team import team_of
+from tsharded.checkpoint.state_dict import ShardedStateDict, convene, everyone
+from tsharded.hosts.group import team_of
+from tsharded.materialize.buffers import compute_buffers
 
 
 def load(
@@ -30,13 +30,13 @@ def load(
     device is given memory. If the checkpoint is damaged or does not fit, nothing is changed.
     """
     module = as_module(model)
-    team = team_of(ranks := convene(module, "load"), "load")
-    contents = team.run(lambda: Contents(module, "load"))
+    team = team_of(mesh := convene(module, "load"), "load")
+    contents = team.run(lambda: ShardedStateDict(module, "load"))
     elsewhere: set[str] = set()
     if (stages := team.run(lambda: contents.pipeline)) is not None:
         own = dict.fromkeys(map(stored_name, contents.state))
-        elsewhere = team.run(lambda: set(join(stages.exchange(own))) - set(own))
-    team.run(background.settle)
+        elsewhere = team.run(lambda: set(join(stages.all_gather_object(own))) - set(own))
+    team.run(async_save.settle)
     folder = team.folder(path)
     reader = team.run(lambda: Reader(folder))
     if len(set(team.exchange(reader.manifest and reader.manifest.save_id))) > 1:
@@ -44,10 +44,10 @@ def load(
             f"the ranks see different checkpoints in {folder}. Use a shared file system, and load "
             "while no other job saves there."
         )
-    team.run(lambda: reader.verify(ranks.rank, ranks.world))
+    team.run(lambda: reader.verify(mesh.rank, mesh.size))
     plan = team.run(lambda: _Plan(reader, contents, module, optimizer, elsewhere))
     with torch.inference_mode(False), torch.no_grad():
-        team.run(lambda: compute_buffers(module, contents.ranks.device))
+        team.run(lambda: compute_buffers(module, contents.mesh.device))
         team.run(plan.apply)
     return plan.extra
 
@@ -56,19 +56,19 @@ class _Plan:
     def __init__(
         self,
         reader: Reader,
-        contents: Contents,
+        contents: ShardedStateDict,
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
         elsewhere: set[str],
     ) -> None:
         """`elsewhere` are the keys of a pipeline's other stages."""
-        ranks = everyone(model, "load")
-        self.extra, self._random, self._device = None, None, contents.ranks.device
+        mesh = everyone(model, "load")
+        self.extra, self._random, self._device = None, None, contents.mesh.device
         if reader.manifest is None:
             with parsing(reader.state_file):
-                tree = foreign.nest(reader.items.values())
-            weights = foreign.find_model(tree, {*map(stored_name, contents.state), *elsewhere})
-            state = None if optimizer is None else foreign.find_optimizer(tree)
+                tree = dcp_import.nest(reader.items.values())
+            weights = dcp_import.find_model(tree, {*map(stored_name, contents.state), *elsewhere})
+            state = None if optimizer is None else dcp_import.find_optimizer(tree)
         else:
             with parsing(reader.state_file):
                 weights = dict(reader.section("model"))
@@ -76,9 +76,9 @@ class _Plan:
                 self.extra = reader.read_all(reader.section("extra"))
                 # Weights alone start a new run, which must follow its own seed.
                 if optimizer is not None:
-                    same = reader.state["world_size"] == ranks.world
-                    saved = reader.read(reader.items[f"random.{ranks.rank if same else 0}"])
-                    self._random = random_state.prepare(saved, ranks.rank, same, self._device)
+                    same = reader.state["world_size"] == mesh.size
+                    saved = reader.read(reader.items[f"random.{mesh.rank if same else 0}"])
+                    self._random = rng_state.prepare(saved, mesh.rank, same, self._device)
         weights = {key: value for key, value in weights.items() if key not in elsewhere}
         self._parts: list[ModelLoad | OptimizerLoad] = [ModelLoad(model, contents, reader, weights)]
         if optimizer is not None:
@@ -94,4 +94,4 @@ class _Plan:
                 f"a mix of old and new values. {type(error).__name__}: {error}"
             ) from error
         if self._random is not None:
-            random_state.restore(self._random, self._device)
+            rng_state.restore(self._random, self._device)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tsharded.agreement import report_progress
 from tsharded.checkpoint.errors import damaged, parsing
+from tsharded.desync import report_progress
 
 FORMAT = 1
 _BLOCK_BYTES = 1 << 20  # Of a file, read at a time.

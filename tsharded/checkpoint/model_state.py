@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
-from tsharded.buffers import replace_buffers
+from tsharded._compat import _dtensor
 from tsharded.checkpoint import _dcp
 from tsharded.checkpoint.errors import check_fit, parsing
-from tsharded.checkpoint.full import Contents
-from tsharded.checkpoint.items import Box, Item
+from tsharded.checkpoint.index import Box, Item
+from tsharded.checkpoint.json_codec import DTYPES
 from tsharded.checkpoint.reader import Reader
-from tsharded.checkpoint.values import DTYPES
-from tsharded.recipes import te_class_names
+from tsharded.checkpoint.state_dict import ShardedStateDict
+from tsharded.config.recipes import te_class_names
+from tsharded.params.buffers import replace_buffers
 
 _TRUST_TE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"  # Transformer Engine's own switch.
 
@@ -35,7 +35,7 @@ class ModelLoad:
     """Making one checks everything and changes nothing. `apply` then loads."""
 
     def __init__(
-        self, model: nn.Module, contents: Contents, reader: Reader, saved: dict[str, Any]
+        self, model: nn.Module, contents: ShardedStateDict, reader: Reader, saved: dict[str, Any]
     ) -> None:
         self._model, self._contents, self._reader = model, contents, reader
         self._tensors: dict[int, tuple[str, Any]] = {}  # By the id of the model's own tensor.
@@ -84,7 +84,7 @@ class ModelLoad:
         return None
 
     def apply(self) -> None:
-        contents, device = self._contents, self._contents.ranks.device
+        contents, device = self._contents, self._contents.mesh.device
         loaded = {own: self._load(key, item) for own, (key, item) in self._tensors.items()}
         values = copy.copy(contents.state)  # It keeps the modules' versions, which loading reads.
         for key, own in contents.state.items():
@@ -100,17 +100,15 @@ class ModelLoad:
         if param is not None:
             if own.is_meta:
                 param.replace_shard(torch.empty(box.sizes, dtype=own.dtype, device="cpu"))
-                param.arrival_dtype = self._arrival_dtypes.get(
-                    stored_name(key), param.arrival_dtype
-                )
+                param.orig_dtype = self._arrival_dtypes.get(stored_name(key), param.orig_dtype)
             param.check_ready()  # One that has just been unfrozen gets its wider master first.
-            self._reader.read_into(_torch.local(param.master), item, box)
+            self._reader.read_into(_dtensor.local(param.master), item, box)
             return param.master
         value = self._reader.read(item, box)
         if not isinstance(own, DTensor):
             return value
-        shard = value.to(self._contents.ranks.device)
-        return _torch.distribute(shard, own.device_mesh, own.placements, item.shape)
+        shard = value.to(self._contents.mesh.device)
+        return _dtensor.distribute(shard, own.device_mesh, own.placements, item.shape)
 
 
 def _own_box(tensor: torch.Tensor) -> Box:

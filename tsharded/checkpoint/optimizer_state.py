@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from tsharded import _torch
+from tsharded._compat import _dtensor
 from tsharded.checkpoint import _dcp, _torchao
 from tsharded.checkpoint.errors import check_fit, parsing
-from tsharded.checkpoint.full import Contents
-from tsharded.checkpoint.items import Item
-from tsharded.checkpoint.lone_shards import guard_optimizer
+from tsharded.checkpoint.index import Item
+from tsharded.checkpoint.json_codec import replace
 from tsharded.checkpoint.model_state import stored_name
 from tsharded.checkpoint.reader import Reader
-from tsharded.checkpoint.values import replace
+from tsharded.checkpoint.state_dict import ShardedStateDict
+from tsharded.shards.lone_shards import guard_optimizer
 
 # These describe the process and not the run, so the optimizer keeps its own.
 _LOCAL_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable"}
@@ -38,7 +38,9 @@ def class_names(optimizer: torch.optim.Optimizer) -> list[str]:
     return [kind.__name__ for kind in mro if kind not in torch.optim.Optimizer.__mro__]
 
 
-def _names_in_groups(optimizer: torch.optim.Optimizer, contents: Contents) -> list[list[str]]:
+def _names_in_groups(
+    optimizer: torch.optim.Optimizer, contents: ShardedStateDict
+) -> list[list[str]]:
     """A tied parameter goes by its first name."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
@@ -56,7 +58,7 @@ def _names_in_groups(optimizer: torch.optim.Optimizer, contents: Contents) -> li
     return [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
-def named_state(optimizer: torch.optim.Optimizer, contents: Contents) -> dict[str, Any]:
+def named_state(optimizer: torch.optim.Optimizer, contents: ShardedStateDict) -> dict[str, Any]:
     """As `get_state_dict` lays it out, but without the step that it takes to create state."""
     own_groups, packed = _names_in_groups(optimizer, contents), optimizer.state_dict()
     names: dict[int, str] = {}
@@ -74,7 +76,7 @@ class OptimizerLoad:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        contents: Contents,
+        contents: ShardedStateDict,
         reader: Reader,
         saved: Any,
         elsewhere: set[str],
@@ -139,11 +141,11 @@ class OptimizerLoad:
         self, item: Item, master: DTensor, placements: tuple[Placement, ...]
     ) -> DTensor:
         box = _dcp.own_box(item.shape, master.device_mesh, placements)
-        shard = torch.empty(box.sizes, dtype=item.dtype, device=_torch.local(master).device)
+        shard = torch.empty(box.sizes, dtype=item.dtype, device=_dtensor.local(master).device)
         self._reader.read_into(shard, item, box)
         moment = _torchao.new_moment(_unwrapped(self._optimizer), master, item.path[-1])
         if moment is None:
-            return _torch.distribute(shard, master.device_mesh, placements, item.shape)
+            return _dtensor.distribute(shard, master.device_mesh, placements, item.shape)
         codes = self._reader.items.get(_torchao.codes_key(item.key, box))
         _torchao.fill(moment, shard, {} if codes is None else self._reader.read(codes))
         return moment

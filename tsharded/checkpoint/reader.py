@@ -15,10 +15,10 @@ from typing import IO, Any
 
 import torch
 
-from tsharded.agreement import report_progress
-from tsharded.checkpoint import _dcp, background
+from tsharded.checkpoint import _dcp, async_save
 from tsharded.checkpoint.errors import damaged, parsing
-from tsharded.checkpoint.items import Box, Chunk, Item
+from tsharded.checkpoint.index import Box, Chunk, Item
+from tsharded.checkpoint.json_codec import decode, replace
 from tsharded.checkpoint.manifest import (
     MANIFEST,
     METADATA,
@@ -28,8 +28,8 @@ from tsharded.checkpoint.manifest import (
     read_manifest,
     size_of,
 )
-from tsharded.checkpoint.metadata import read_items
-from tsharded.checkpoint.values import decode, replace
+from tsharded.checkpoint.safe_metadata import read_items
+from tsharded.desync import report_progress
 
 
 class Reader:
@@ -156,7 +156,7 @@ def read_extra(path: str | os.PathLike[str]) -> Any:
     The files that it comes from are verified. Of the others, only the sizes are.
     """
     folder = Path(path).resolve()
-    background.wait_for(folder)
+    async_save.wait_for(folder)
     reader = Reader(folder)
     if reader.manifest is None:
         return None

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tsharded import agreement
+from tsharded import desync
 from tsharded.checkpoint import _dcp
-from tsharded.checkpoint import background as pending
-from tsharded.checkpoint.folder import Output, Transaction
-from tsharded.checkpoint.full import Contents, convene
-from tsharded.checkpoint.items import Box, Chunk, Item
+from tsharded.checkpoint import async_save as pending
+from tsharded.checkpoint.index import Box, Chunk, Item
 from tsharded.checkpoint.manifest import Digest, file_name
-from tsharded.checkpoint.parts import as_module, whole_tree
+from tsharded.checkpoint.pipeline import as_module, whole_tree
 from tsharded.checkpoint.snapshot import Piece, Snapshot, tree_of
-from tsharded.checkpoint.team import Team, side_team_of, team_of
+from tsharded.checkpoint.state_dict import ShardedStateDict, convene
+from tsharded.checkpoint.transaction import Output, Transaction
+from tsharded.hosts.group import Team, side_team_of, team_of
 
 
 class _Written(NamedTuple):
@@ -54,18 +54,18 @@ def save(
             at exit.
     """
     model = as_module(model)
-    team = team_of(crowd := convene(model, "save"), "save")
-    contents = team.run(lambda: Contents(model, "save"))
+    team = team_of(mesh := convene(model, "save"), "save")
+    contents = team.run(lambda: ShardedStateDict(model, "save"))
     team.run(pending.settle)
     folder = team.folder(path)
     tree = team.run(lambda: tree_of(contents, optimizer))
     if (stages := team.run(lambda: contents.pipeline)) is not None:
         tree = team.run(lambda: whole_tree(tree, stages))
-    snapshot = team.run(lambda: Snapshot(tree, crowd, optimizer, extra))
+    snapshot = team.run(lambda: Snapshot(tree, mesh, optimizer, extra))
     _check_agreement(team, snapshot.shared | {"background": bool(background)})
     if background:
         team.run(snapshot.copy_to_host)
-    writers = side_team_of(crowd) if background else team
+    writers = side_team_of(mesh) if background else team
 
     transaction = Transaction(folder)
     with ExitStack() as stack:
@@ -84,7 +84,7 @@ def save(
 
     if background:
         future = pending.start(folder, finish)
-        agreement.note_background_save(contents.ranks.mesh, future)
+        desync.note_background_save(contents.mesh.device_mesh, future)
         return future
     finish()
     return None
@@ -159,7 +159,7 @@ def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Wr
             stream.seek(index_start)
             for key, offsets, sizes, start, length in json.load(stream):
                 chunks[key].append(Chunk(Box(tuple(offsets), tuple(sizes)), name, start, length))
-        agreement.report_progress()
+        desync.report_progress()
     # Rank 0 knows nothing of the items that belong to one other rank, such as its random state.
     others = [key for key in chunks if key not in snapshot.sources]
     items = [

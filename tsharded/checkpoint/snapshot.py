@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
-from tsharded.agreement import report_progress
-from tsharded.checkpoint import _dcp, _torchao, random_state
-from tsharded.checkpoint.full import Contents
-from tsharded.checkpoint.items import Box, Item
+from tsharded._compat import _dtensor, _tensors
+from tsharded.checkpoint import _dcp, _torchao, rng_state
+from tsharded.checkpoint.index import Box, Item
+from tsharded.checkpoint.json_codec import encode
 from tsharded.checkpoint.model_state import stored_name
 from tsharded.checkpoint.optimizer_state import class_names, named_state
-from tsharded.checkpoint.parts import kind_of
-from tsharded.checkpoint.values import encode
-from tsharded.crowd import Crowd
+from tsharded.checkpoint.pipeline import kind_of
+from tsharded.checkpoint.state_dict import ShardedStateDict
+from tsharded.comm.mesh import ShardMesh
+from tsharded.desync import report_progress
 
 
 @dataclass
@@ -42,12 +42,12 @@ class Piece:
         return _serialize(data if data.is_cpu and tight else _host_copy(data))
 
 
-def tree_of(contents: Contents, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+def tree_of(contents: ShardedStateDict, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
     tree: dict[str, Any] = {"model": {stored_name(k): v for k, v in contents.state.items()}}
     if optimizer is not None:
         tree["optimizer"] = named_state(optimizer, contents)
     params = contents.params.items()
-    return tree | {"arrival_dtypes": {stored_name(k): str(p.arrival_dtype) for k, p in params}}
+    return tree | {"arrival_dtypes": {stored_name(k): str(p.orig_dtype) for k, p in params}}
 
 
 class Snapshot:
@@ -65,11 +65,11 @@ class Snapshot:
     def __init__(
         self,
         tree: dict[str, Any],
-        ranks: Crowd,
+        mesh: ShardMesh,
         optimizer: torch.optim.Optimizer | None,
         extra: Any,
     ) -> None:
-        self._first = ranks.rank == 0
+        self._first = mesh.rank == 0
         self.items: list[Item] = []
         self.sources: dict[str, str] = {}
         self.pieces: list[Piece] = []
@@ -86,7 +86,7 @@ class Snapshot:
         for path, value in leaves:
             if self._first and not _is_dense(value):
                 self._add_object(path, value)  # For `dcp.load`. Our own `load` reads the JSON.
-        self._add_object(("random", str(ranks.rank)), random_state.capture(ranks.axes[0].device))
+        self._add_object(("random", str(mesh.rank)), rng_state.capture(mesh.axes[0].device))
 
         self._keys.clear()
         count = len(self.pieces)
@@ -97,7 +97,7 @@ class Snapshot:
         self.pieces, self.extra_pieces = self.pieces[:count], self.pieces[count:]
         self._keys.clear()
 
-        state["world_size"] = ranks.world
+        state["world_size"] = mesh.size
         state["optimizer_classes"] = None if optimizer is None else class_names(optimizer)
         state["arrival_dtypes"] = arrival_dtypes
         self.state = json.dumps(state, separators=(",", ":"), allow_nan=False).encode()
@@ -136,7 +136,7 @@ class Snapshot:
     def _add_tensor(
         self, path: tuple[str | int, ...], tensor: torch.Tensor, where: str | None = None
     ) -> None:
-        key, shard = ".".join(map(str, path)), _torch.local(tensor)
+        key, shard = ".".join(map(str, path)), _dtensor.local(tensor)
         of_other_stage = kind_of(tensor) is not None and not isinstance(tensor, DTensor)
         in_optimizer = path[:2] == ("optimizer", "state")
         quantized = in_optimizer and isinstance(tensor, DTensor) and _torchao.is_quantized(shard)
@@ -170,7 +170,7 @@ def _is_dense(value: Any) -> bool:
 def _check_storable(name: str, tensor: torch.Tensor, shard: torch.Tensor) -> None:
     if shard.is_meta:
         raise RuntimeError(f"{name} is on the meta device and has no values. Load weights first.")
-    if not _torch.is_plain(shard) or shard.is_quantized or shard.is_nested:
+    if not _tensors.is_plain(shard) or shard.is_quantized or shard.is_nested:
         raise TypeError(
             f"{name} is a special kind of tensor ({type(shard).__name__}, {shard.dtype}), which a "
             "checkpoint cannot hold. Keep it as plain tensors."

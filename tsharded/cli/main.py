@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from tsharded.cli.errors import UserError
-from tsharded.cli.options import Options, add_options
 from tsharded.cli.plan import add_plan, run_plan
+from tsharded.cli.train.options import Options, add_options
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
         if command == "plan":
             return run_plan(**arguments)
-        from tsharded.cli.launch import launch
+        from tsharded.cli.train.launch import launch
 
         launch(Options(**arguments))
     except UserError as error:

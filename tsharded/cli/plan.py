@@ -8,8 +8,8 @@ from typing import Any
 
 import tsharded
 from tsharded.cli.errors import UserError
-from tsharded.config import PRECISIONS, TRANSPORTS, as_precision
-from tsharded.planning.cards import CARDS, find_card
+from tsharded.config.options import PRECISIONS, TRANSPORTS, as_precision
+from tsharded.planning.gpus import CARDS, find_card
 from tsharded.planning.result import describe
 
 

@@ -6,59 +6,59 @@ from functools import cache
 
 from torch import nn
 
-from tsharded.fp8.cargo import Fp8Cargo
-from tsharded.fp8.choice import Choice, conv1d_class
+from tsharded.comm.mesh import ShardMesh
+from tsharded.fp8.activations import Quantizer
+from tsharded.fp8.format import Fp8Cargo
 from tsharded.fp8.linear import Fp8Forward
-from tsharded.fp8.parallel import ParallelForward
-from tsharded.fp8.quantizer import Quantizer
-from tsharded.fp8.scales import Scaled, Scales
-from tsharded.ranks import Ranks
-from tsharded.unit import Unit
-from tsharded_kernels.fp8.matrix import Grain
-from tsharded_kernels.suite import suite
+from tsharded.fp8.select import Fp8Selection, conv1d_class
+from tsharded.fp8.tensor_parallel import ParallelForward
+from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
+from tsharded.runtime.unit import Unit
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.registry import suite
 
 _REASON = "_tsharded_bf16_reason"
 
 # A rowwise scale belongs to an output, which is a column of a weight with its inputs first.
 _GRAINS = {
-    "tensorwise": (Grain.TENSOR, Grain.TENSOR),
-    "rowwise": (Grain.ROW, Grain.COLUMN),
-    "blockwise": (Grain.BLOCK, Grain.BLOCK),
+    "tensorwise": (ScaleGranularity.TENSOR, ScaleGranularity.TENSOR),
+    "rowwise": (ScaleGranularity.ROW, ScaleGranularity.COLUMN),
+    "blockwise": (ScaleGranularity.BLOCK, ScaleGranularity.BLOCK),
 }
 
 
 def apply(
-    choice: Choice, units: Sequence[Unit], kernels: str, ranks: Ranks
+    choice: Fp8Selection, units: Sequence[Unit], kernels: str, mesh: ShardMesh
 ) -> list[Callable[[str], None]]:
     """Returns what the runtime must call as each outermost forward starts."""
     if choice.recipe is None:
         return []
     for layer, reason in choice.reasons.items():
         vars(layer)[_REASON] = reason
-    if ranks.rank == 0 and not choice.layers:
+    if mesh.shard.rank == 0 and not choice.layers:
         warnings.warn(
             "no layer of this model can be in fp8, so tsharded keeps it in bf16. "
             "tsharded.bf16_layers(model) gives the reasons.",
             stacklevel=4,
         )
-    elif ranks.rank == 0 and ranks.device.type == "cpu":
+    elif mesh.shard.rank == 0 and mesh.device.type == "cpu":
         _say_that_a_cpu_is_slow()
 
-    quantizer = Quantizer(choice.recipe, suite(kernels, ranks.device))
+    quantizer = Quantizer(choice.recipe, suite(kernels, mesh.device))
     params = {place: param for unit in units for param in unit.params for place in param.places}
     weights = {}
     for layer in choice.layers:
         param, inputs_first = params[layer, "weight"], conv1d_class(layer) is not None
         grain = _GRAINS[choice.recipe.scaling][inputs_first]
-        weights[param] = Scaled(param, grain, inputs_first, ranks)
+        weights[param] = WeightScaleSpec(param, grain, inputs_first, mesh)
         if param.split is None:
             vars(layer)["forward"] = Fp8Forward(layer, quantizer)
         else:
             vars(layer)["forward"] = ParallelForward(layer, quantizer, param.split)
-    scales = Scales(list(weights.values()), quantizer.scaling, ranks)
+    scales = Scales(list(weights.values()), quantizer.scaling, mesh)
     for unit in units:
         if any(param in weights for param in unit.params):
-            unit.cargo = Fp8Cargo(unit.params, weights, scales, ranks.world)
+            unit.cargo = Fp8Cargo(unit.params, weights, scales, mesh.shard.size)
     return [scales.forward_starts, quantizer.forward_starts]
 
 

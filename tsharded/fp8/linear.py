@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded import _dynamo, _torch
-from tsharded.casts import cast
-from tsharded.fp8 import operators
-from tsharded.fp8.matmul import gradients, matmul, restored, unpadded
-from tsharded.fp8.quantizer import Quantizer
+from tsharded._compat import _autograd, _dynamo, _tensors
+from tsharded.fp8 import ops
+from tsharded.fp8.activations import Quantizer
+from tsharded.fp8.gemm import gradients, matmul, restored, unpadded
 from tsharded.fp8.weight import Fp8Weight, layouts_of
-from tsharded.mixed import under_autocast
-from tsharded_kernels.fp8.matrix import Quantized
+from tsharded.precision.casts import cast
+from tsharded.precision.function_mode import under_autocast
+from tsharded_kernels.fp8.scaled_tensor import Quantized
 
 
 class Fp8Forward:
@@ -52,9 +52,9 @@ def linear(
         )
     saves = torch.is_grad_enabled() and weight.requires_grad
     if torch.compiler.is_dynamo_compiling():
-        output = operators.linear(x, weight, bias, quantizer.name, saves)
+        output = ops.linear(x, weight, bias, quantizer.name, saves)
     else:
-        if _torch.running_backward() is not None:
+        if _autograd.running_backward() is not None:
             layouts_of(weight).weight.recomputed = True
         # A second-order gradient must get from the saved bytes back to `x`, without keeping `x`.
         ghost = _StandIn.apply(x, None) if saves and x.requires_grad else None
@@ -82,13 +82,13 @@ class _Linear(torch.autograd.Function):
     ) -> torch.Tensor:
         layouts = layouts_of(weight)
         # Not `save_for_backward`, whose hooks would copy a whole weight that backward refills.
-        ctx.weight, ctx.version = weight, _torch.version(weight)
+        ctx.weight, ctx.version = weight, _tensors.version(weight)
         ctx.quantizer, ctx.shape, (ctx.ghost,) = quantizer, x.shape, ghost
         inputs_first = layouts.weight.inputs_first
         shape = (*x.shape[:-1], weight.shape[1 if inputs_first else 0])
         if not x.numel():
             return x.new_empty(shape, dtype=torch.bfloat16)
-        with _torch.unseen_by_checkpoints():
+        with _autograd.unseen_by_checkpoints():
             right = layouts.get(inputs_first, quantizer.kernels)
             left, transposed = quantizer.input(x, layouts.path, saves)
             layouts.weight.samples.take("input", x, left, None)
@@ -105,7 +105,7 @@ class _Linear(torch.autograd.Function):
         weight, quantizer = ctx.weight, ctx.quantizer
         layouts = layouts_of(weight)
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        if for_x and _torch.version(weight) != ctx.version:
+        if for_x and _tensors.version(weight) != ctx.version:
             raise RuntimeError(
                 f"'{layouts.path}' is needed for a gradient, but has been modified by an inplace "
                 "operation since the forward. Run backward before the optimizer's step."

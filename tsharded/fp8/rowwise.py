@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 
-from tsharded import _torch
+from tsharded._compat import _autograd
 
 # Reported to fail: 256 rows or fewer at a contraction of 9,216. Reported to work: 257 rows, or a
 # contraction of 3,072. The rule is not published, so every other shape is tried once.
@@ -52,7 +52,7 @@ def _is_supported(problem: tuple[object, ...], multiply: Callable[[], torch.Tens
     if problem not in _supported:
         try:
             # The result is dropped, since a recomputation will not repeat this trial.
-            with _torch.unseen_by_checkpoints():
+            with _autograd.unseen_by_checkpoints():
                 multiply()
         except RuntimeError as error:
             if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):

@@ -7,28 +7,31 @@ from typing import Any
 
 import torch
 
-from tsharded import _dynamo, _torch
-from tsharded.cargo import Memory, freed_message
-from tsharded.fp8.scales import Scaled
-from tsharded.nested import map_tensors
-from tsharded.weight import Gathered
-from tsharded_kernels.fp8.matrix import Grain, Quantized
-from tsharded_kernels.spans import Span
-from tsharded_kernels.suite import Suite
+from tsharded._compat import _dynamo, _tensors
+from tsharded.fp8.weight_scales import WeightScaleSpec
+from tsharded.pytree import map_tensors
+from tsharded.runtime.formats import GatheredStorage, freed_message
+from tsharded.weights.tensor import GatheredTensor
+from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
+from tsharded_kernels.fsdp.spans import Span
+from tsharded_kernels.registry import KernelSet
 
-_FLIPPED = {Grain.ROW: Grain.COLUMN, Grain.COLUMN: Grain.ROW}
+_FLIPPED = {
+    ScaleGranularity.ROW: ScaleGranularity.COLUMN,
+    ScaleGranularity.COLUMN: ScaleGranularity.ROW,
+}
 
-_by_number: weakref.WeakValueDictionary[int, "Layouts"] = weakref.WeakValueDictionary()
+_by_number: weakref.WeakValueDictionary[int, "Fp8WeightData"] = weakref.WeakValueDictionary()
 
 
-class Layouts:
+class Fp8WeightData:
     """A matmul wants both operands contiguous along its contraction.
 
     So forward and backward need one weight in opposite layouts. A gather fills the one that is
     needed next, and the other is made from it on demand.
     """
 
-    def __init__(self, weight: Scaled) -> None:
+    def __init__(self, weight: WeightScaleSpec) -> None:
         self.weight, self.path, self.grain = weight, weight.param.path, weight.grain
         self.data: dict[bool, torch.Tensor] = {}  # By whether it is the master's transpose.
         self.scales = torch.empty(0)  # Always in the master's orientation.
@@ -41,10 +44,10 @@ class Layouts:
         return handle
 
     @staticmethod
-    def behind(handle: torch.Tensor) -> "Layouts":
+    def behind(handle: torch.Tensor) -> "Fp8WeightData":
         return vars(handle).get("layouts") or _by_number[int(handle)]
 
-    def get(self, transposed: bool, kernels: Suite) -> Quantized:
+    def get(self, transposed: bool, kernels: KernelSet) -> Quantized:
         if transposed not in self.data:
             source = self.data[self._any()]
             size, target = source.numel(), source.new_empty(source.shape[::-1])
@@ -69,7 +72,7 @@ class Layouts:
         return Quantized(self.data[True], self.scales.t(), _FLIPPED.get(self.grain, self.grain))
 
 
-class Fp8Weight(Gathered):
+class Fp8Weight(GatheredTensor):
     """Looks like the bf16 weight. Its layer uses the bytes; any other operator dequantizes it."""
 
     handle: torch.Tensor
@@ -78,7 +81,7 @@ class Fp8Weight(Gathered):
     @staticmethod
     def around(handle: torch.Tensor, inputs_first: bool, shape: Any, device: Any) -> "Fp8Weight":
         with torch.inference_mode(False):  # It needs a version counter.
-            weight = _torch.make_wrapper(Fp8Weight, shape, torch.bfloat16, device)
+            weight = _tensors.make_wrapper(Fp8Weight, shape, torch.bfloat16, device)
         weight.handle, weight.inputs_first = handle, inputs_first
         return weight
 
@@ -122,8 +125,8 @@ class Fp8Weight(Gathered):
         raise _refusal(layouts_of(self).path)
 
 
-def layouts_of(weight: Fp8Weight) -> Layouts:
-    return Layouts.behind(weight.handle)
+def layouts_of(weight: Fp8Weight) -> Fp8WeightData:
+    return Fp8WeightData.behind(weight.handle)
 
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,7 +137,7 @@ def _read(tensor: torch.Tensor) -> torch.Tensor:
 
 @_dynamo.operator_named("fp8_dequantize")
 def _dequantize(handle: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-    layouts = Layouts.behind(handle)
+    layouts = Fp8WeightData.behind(handle)
     warnings.warn(
         f"'{layouts.path}' is gathered in fp8 but was read without calling its layer. That "
         "costs fp8's rounding and gains no speed: name the layer in Precision(fp8_exclude=...).",
@@ -155,13 +158,13 @@ def _refusal(path: str) -> RuntimeError:
     )
 
 
-class Fp8Memory(Memory):
+class Fp8Storage(GatheredStorage):
     """Autograd saves no bytes of an fp8 weight, so freeing them is dropping them."""
 
     editable = False
 
-    def __init__(self, weight: Scaled, device: torch.device) -> None:
-        self.param, self.layouts = weight.param, Layouts(weight)
+    def __init__(self, weight: WeightScaleSpec, device: torch.device) -> None:
+        self.param, self.layouts = weight.param, Fp8WeightData(weight)
         handle = self.layouts.new_handle()
         self.tensor = Fp8Weight.around(handle, weight.inputs_first, weight.param.shape, device)
         self.saved = [self.tensor, handle]

@@ -7,7 +7,7 @@ import torch
 from accelerate.utils import convert_to_fp32
 from torch import nn
 
-from tsharded.casts import DTYPES
+from tsharded.precision.casts import DTYPES
 
 
 class _Autocast:

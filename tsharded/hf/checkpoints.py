@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tsharded.agreement import gather_after_work, slow_work
-from tsharded.crowd import Crowd
+from tsharded.comm.mesh import ShardMesh
+from tsharded.desync import gather_after_work, slow_work
 
 SHARDED = "sharded"
 STATE = "trainer_state.json"  # Trainer writes it last.
@@ -45,15 +45,15 @@ def last_whole(output_dir: str) -> str:
 
 
 @contextmanager
-def together(ranks: Crowd) -> Iterator[None]:
+def together(mesh: ShardMesh) -> Iterator[None]:
     """All ranks leave the block at once, and with an error if one of them had one."""
     doing = "reading or writing Trainer's files"
     try:
         with slow_work():
             yield
     except Exception as error:
-        gather_after_work(ranks, doing, f"{type(error).__name__}: {error}")
+        gather_after_work(mesh, doing, f"{type(error).__name__}: {error}")
         raise
-    for rank, message in enumerate(gather_after_work(ranks, doing, "")):
+    for rank, message in enumerate(gather_after_work(mesh, doing, "")):
         if message:
             raise OSError(f"rank {rank} failed on a checkpoint's files: {message}")

@@ -7,13 +7,13 @@ import torch
 import transformers
 from torch import nn
 
-from tsharded._dynamo import inside_wrapper
+from tsharded._compat._dynamo import inside_wrapper
 from tsharded.api import shard
-from tsharded.hf import refusals
+from tsharded.hf import unsupported
+from tsharded.hf._overrides import Overrides
 from tsharded.hf.autocast import set_autocast
 from tsharded.hf.checkpoints import last_whole
-from tsharded.hf.overrides import Overrides
-from tsharded.hooks import entry_of
+from tsharded.hooks.module import state_of
 from tsharded.optim.adamw import AdamW
 
 
@@ -39,7 +39,7 @@ class Trainer(Overrides):
 
     def create_accelerator_and_postprocess(self) -> None:
         # This runs after a subclass's own `__init__` has built its model and added adapters.
-        refusals.check_arguments(self.args)
+        unsupported.check_arguments(self.args)
         super().create_accelerator_and_postprocess()
         accelerator = self.accelerator
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:
@@ -55,28 +55,28 @@ class Trainer(Overrides):
 
     def _adopt(self, model: nn.Module) -> nn.Module:
         mixed = self.accelerator.mixed_precision
-        if entry_of(model) is None:
+        if state_of(model) is None:
             shard(model, precision="fp32" if mixed == "no" else mixed)
-        entry = entry_of(model)
+        entry = state_of(model)
         assert entry is not None
         if entry.path:
             raise ValueError(
                 f"Trainer got '{entry.path}', a part of a sharded model. Pass the whole model."
             )
-        refusals.check_model(entry.runtime, self.args, mixed)
+        unsupported.check_model(entry.runtime, self.args, mixed)
         set_autocast(model, self.args.device, mixed)
         return model
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
-        refusals.check_optimizer_name(getattr(args.optim, "value", args.optim))
+        unsupported.check_optimizer_name(getattr(args.optim, "value", args.optim))
         kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         # Ours is the same update, without DTensor's dispatch for each parameter.
         return (AdamW, options) if options.pop("fused", False) else (kind, options)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         optimizer = super().create_optimizer(*args, **kwargs)
-        refusals.check_optimizer(optimizer)
+        unsupported.check_optimizer(optimizer)
         return optimizer
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from tsharded import _torch
+from tsharded._compat import _dtensor
 from tsharded.hybrid.average import Average
 from tsharded.hybrid.schedule import HybridSchedule
-from tsharded.param import Param
-from tsharded.reduce import Grads, Reduction, placed_grad
-from tsharded.runtime import Runtime
-from tsharded.schedule import Action
-from tsharded.unit import Unit
+from tsharded.params.param import ShardedParam
+from tsharded.runtime.reduce_scatter import Grads, Reduction, placed_grad
+from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.schedule import Action
+from tsharded.runtime.unit import Unit
 
 
 class HybridRuntime(Runtime):
@@ -22,11 +22,11 @@ class HybridRuntime(Runtime):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         # By unit, the parameters whose `.grad` differs between the replicas.
-        self._apart: dict[int, dict[Param, None]] = defaultdict(dict)
+        self._apart: dict[int, dict[ShardedParam, None]] = defaultdict(dict)
         self._taken: Reduction | None = None  # Just delivered, but not into `.grad`.
         self._in_flight: Average | None = None
 
-    def unreduced(self) -> list[Param]:
+    def unreduced(self) -> list[ShardedParam]:
         apart = (param for params in self._apart.values() for param in params)
         return super().unreduced() + [param for param in apart if param.master.grad is not None]
 
@@ -54,7 +54,7 @@ class HybridRuntime(Runtime):
             self._apart[action.unit].update(dict.fromkeys(reduction.params))
 
     def _pack_shards(self, action: Action, _: Any) -> None:
-        assert self.ranks.replicas is not None
+        assert self.mesh.replicate is not None
         taken, self._taken = self._taken, None
         if taken is None:
             params = self._apart.pop(action.unit)
@@ -62,17 +62,17 @@ class HybridRuntime(Runtime):
         else:
             grads = {param: taken.shards.get(param) for param in taken.params}
 
-        self.voice.announce_average(self.units[action.unit], tuple(grads))
+        self.tagger.announce_average(self.units[action.unit], tuple(grads))
 
-        def hand_over(param: Param, shard: torch.Tensor) -> None:
-            grad = _torch.distribute_like(shard, param.master)
+        def hand_over(param: ShardedParam, shard: torch.Tensor) -> None:
+            grad = _dtensor.distribute_like(shard, param.master)
             if taken is None:
                 param.master.grad = grad
             else:
                 taken.shards[param] = grad
 
-        shards = {p: None if grad is None else _torch.local(grad) for p, grad in grads.items()}
-        self._in_flight = Average(shards, hand_over, self.ranks.replicas)
+        shards = {p: None if grad is None else _dtensor.local(grad) for p, grad in grads.items()}
+        self._in_flight = Average(shards, hand_over, self.mesh.replicate)
         self.meter.averaged += self._in_flight.pack(self._kernels)
         self._events[action[:2]] = self._streams.mark()
 

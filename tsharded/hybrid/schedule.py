@@ -1,6 +1,6 @@
 """The schedule, with an average over the replicas after each reduction. Plain Python."""
 
-from tsharded.schedule import Action, Actions, Schedule, Stream, Verb
+from tsharded.runtime.schedule import Action, Actions, Schedule, Stream, Verb
 
 
 class HybridSchedule(Schedule):

@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 
-from tsharded import _torch
-from tsharded.param import as_real
-from tsharded.runtime import Runtime
+from tsharded._compat import _dtensor
+from tsharded.params.param import as_real
+from tsharded.runtime.runtime import Runtime
 
 _CHUNK = 2**20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -14,10 +14,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def drifted(runtime: Runtime) -> list[str]:
     """Those whose bits differ between this rank and its copies. Every rank must call this."""
     params, paths = [param for unit in runtime.units for param in unit.params], []
-    for dim, axis in enumerate(runtime.ranks.crowd.axes):
-        copied = [p for p in params if _torch.split_of(p.master)[1][dim].is_replicate()]
-        if copied and not axis.alone:
-            sums = _checksums([_torch.local(param.master) for param in copied], axis.device)
+    for dim, axis in enumerate(runtime.mesh.axes):
+        copied = [p for p in params if _dtensor.split_of(p.master)[1][dim].is_replicate()]
+        if copied and not axis.is_trivial:
+            sums = _checksums([_dtensor.local(param.master) for param in copied], axis.device)
             extremes = torch.stack([sums, ~sums])
             dist.all_reduce(extremes, dist.ReduceOp.MAX, axis.group)
             differ = (extremes[0] != ~extremes[1]).tolist()

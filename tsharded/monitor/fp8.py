@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from tsharded.fp8.cargo import Fp8Cargo
-from tsharded.monitor.fp8_sample import tally
-from tsharded.runtime import Runtime
-from tsharded_kernels.fp8.pieces import Piece
+from tsharded.fp8.format import Fp8Cargo
+from tsharded.fp8.sampling import tally
+from tsharded.runtime.runtime import Runtime
 from tsharded_kernels.fp8.rounding import encode_twin
-from tsharded_kernels.suite import suite
+from tsharded_kernels.fp8.weight_shard import WeightShard
+from tsharded_kernels.registry import suite
 
 _SAMPLED = ("input", "gradient")
 _KINDS = ("weight", *_SAMPLED)
@@ -23,7 +23,7 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
     cargoes = [unit.cargo for unit in runtime.units if isinstance(unit.cargo, Fp8Cargo)]
     if not cargoes:
         return {}
-    device = runtime.ranks.device
+    device = runtime.mesh.device
     nothing = torch.tensor([0, 0, 0, -math.inf, -math.inf], dtype=torch.float64, device=device)
     paths, tallies = [], []
     for cargo in cargoes:
@@ -36,15 +36,15 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
             tallies += [weight.samples.taken.pop(kind, nothing) for kind in _SAMPLED]
             weight.samples.wanted.update(_SAMPLED)
     counts, extremes = (part.contiguous() for part in torch.stack(tallies).split(3, dim=1))
-    for axis in runtime.ranks.crowd.axes:
-        if not axis.alone:
+    for axis in runtime.mesh.axes:
+        if not axis.is_trivial:
             dist.all_reduce(counts, group=axis.group)
             dist.all_reduce(extremes, dist.ReduceOp.MAX, axis.group)
     rows = iter(torch.cat([counts, extremes], dim=1).tolist())
     return {path: {kind: _figures(*next(rows)) for kind in _KINDS} for path in paths}
 
 
-def _of_weight(piece: Piece) -> torch.Tensor:
+def _of_weight(piece: WeightShard) -> torch.Tensor:
     values = F.pad(piece.shard.float(), (0, 0, piece.skip, 0))  # Zeros count for nothing.
     codes = encode_twin(values * piece.grain.spread(piece.grid, *values.shape), torch.float8_e4m3fn)
     return tally(values, codes, piece.grid)

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from tsharded.config import Options
-from tsharded.master import Master
-from tsharded.monitor.memory import count, held_by, optimizers_of
+from tsharded.config.options import Options
+from tsharded.monitor.memory import count, held_by
+from tsharded.shards.master import MasterTensor
 
 if TYPE_CHECKING:
-    from tsharded.runtime import Runtime
+    from tsharded.runtime.runtime import Runtime
 
 _SIGNS = ("CUDA out of memory", "CUDA error: out of memory", "DefaultCPUAllocator: ")
 _OPENING = "\ntsharded holds on this rank: "
@@ -47,7 +47,7 @@ def while_sharding(model: nn.Module, options: Options) -> Iterator[None]:
     except RuntimeError as error:
         if _needs_words(error):
             params = [param for param in model.parameters() if not param.is_meta]
-            shards = [param for param in params if isinstance(param, Master)]
+            shards = [param for param in params if isinstance(param, MasterTensor)]
             held = count(shards=shards, **{"weights not yet sharded": params})
             meta = "building the model on the meta device and passing weights= makes none whole"
             advice = [meta] * (len(shards) < len(params)) + _for_shards(options)
@@ -86,6 +86,8 @@ def _add(error: BaseException, words: str) -> None:
 
 
 def _describe(runtimes: Sequence["Runtime"], stepping: bool) -> str:
+    from tsharded.optim.registry import optimizers_of
+
     held: Counter[str] = Counter()
     for runtime in runtimes:
         held.update(held_by(runtime))
@@ -101,7 +103,7 @@ def _describe(runtimes: Sequence["Runtime"], stepping: bool) -> str:
             advice.append("accumulating without no_sync keeps no whole gradients")
     if not any(getattr(each, "_in_8_bits", False) for each in optimizers_of(runtime)):
         advice.append("tsharded.AdamW(state='8bit') quarters the moments")
-    advice += _for_shards(options, replicated=runtime.ranks.replicas is not None)
+    advice += _for_shards(options, replicated=runtime.mesh.replicate is not None)
     note = " The first three are in host memory." * options.offload
     return _words(held, f"{note} Activations are not counted.", advice)
 

@@ -6,13 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tsharded import _torch, agreement
-from tsharded.hooks import runtimes_in
+from tsharded import desync
+from tsharded._compat import _autograd
+from tsharded.hooks.module import runtimes_in
 from tsharded.monitor.drift import drifted
 from tsharded.monitor.fp8 import fp8_layers
-from tsharded.monitor.memory import held_by, optimizers_of
-from tsharded.monitor.skips import skips_of
-from tsharded.runtime import Runtime
+from tsharded.monitor.memory import held_by
+from tsharded.optim.registry import optimizers_of
+from tsharded.optim.skipped_steps import skips_of
+from tsharded.runtime.runtime import Runtime
 
 
 def stats(model: nn.Module) -> dict[str, Any]:
@@ -39,8 +41,8 @@ def stats(model: nn.Module) -> dict[str, Any]:
         raise ValueError("this module holds several sharded models. Call tsharded.stats on each.")
     if runtime.depth:
         raise RuntimeError("tsharded.stats cannot run inside a forward or a backward.")
-    agreement.together(runtime.ranks.mesh, "in tsharded.stats")
-    with runtime.voice.waiting:
+    desync.together(runtime.mesh.device_mesh, "in tsharded.stats")
+    with runtime.tagger.waiting:
         return _collect(runtime, model)
 
 
@@ -49,14 +51,14 @@ def _collect(runtime: Runtime, model: nn.Module) -> dict[str, Any]:
         "memory_bytes": held_by(runtime, model.buffers()),
         **runtime.meter.take(),
     }
-    with torch.no_grad(), _torch.Housekeeping():
+    with torch.no_grad(), _autograd.no_autograd():
         for unit in runtime.units:
             unit.trainable()  # Refuses masters that have no values yet.
         skips = [skips_of(optimizer).read() for optimizer in optimizers_of(runtime)]
         apart, layers = drifted(runtime), fp8_layers(runtime)
     waited = (own["gather_wait_seconds"] or 0) + (own["reduce_wait_seconds"] or 0)
     culprits = [path for _, paths in skips for path in paths]
-    reports = runtime.ranks.crowd.exchange((waited, dist.get_rank(), culprits, apart))
+    reports = runtime.mesh.all_gather_object((waited, dist.get_rank(), culprits, apart))
     return own | {
         "slowest_rank": min(reports)[1] if max(reports)[0] else None,
         "skipped_steps": sum(count for count, _ in skips),

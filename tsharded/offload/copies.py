@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tsharded.param import Param
-from tsharded.reduce import Grads, Plan, Reduction
+from tsharded.params.param import ShardedParam
+from tsharded.runtime.reduce_scatter import Grads, Plan, Reduction
 
 
 class Copies(NamedTuple):
@@ -26,7 +26,7 @@ class OffloadReduction(Reduction):
 
     def __init__(self, grads: Grads, plan: Plan, accumulate: bool) -> None:
         super().__init__(grads, plan, accumulate)
-        self._params: list[Param] = []
+        self._params: list[ShardedParam] = []
         self.copies = Copies([], [])
 
     def settle(self) -> None:
@@ -36,10 +36,10 @@ class OffloadReduction(Reduction):
             else:
                 total += shard
 
-    def _total(self, param: Param) -> None:
+    def _total(self, param: ShardedParam) -> None:
         return None
 
-    def _hand_over(self, param: Param, shard: torch.Tensor) -> None:
+    def _hand_over(self, param: ShardedParam, shard: torch.Tensor) -> None:
         self._params.append(param)
         self.copies.sources.append(shard)
         self.copies.targets.append(param.allocate(shard.shape, shard.dtype))

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from tsharded import _torch
-from tsharded.cargo import Cargo
+from tsharded._compat import _tensors
 from tsharded.offload.copies import Copies, OffloadReduction
-from tsharded.offload.host import guard_grad
+from tsharded.offload.cpu_mesh import guard_grad
 from tsharded.offload.schedule import OffloadSchedule
-from tsharded.reduce import Reduction
-from tsharded.runtime import Runtime
-from tsharded.schedule import Action, Stream, Verb
+from tsharded.runtime.formats import GatherLayout
+from tsharded.runtime.reduce_scatter import Reduction
+from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.schedule import Action, Stream, Verb
 
 
 class OffloadRuntime(Runtime):
@@ -26,18 +26,18 @@ class OffloadRuntime(Runtime):
         if not succeeded and self._leaving is not None:
             self._leaving.accumulate = False
         super().finish_gradients(succeeded)
-        with _torch.no_torch_function():
+        with _tensors.no_torch_function():
             for unit in self.units:
                 for master in unit.masters:
                     guard_grad(master)
 
-    def _shards(self, cargo: Cargo) -> list[torch.Tensor]:
+    def _shards(self, cargo: GatherLayout) -> list[torch.Tensor]:
         assert self._staged is not None
         return self._staged.targets
 
     def _stage(self, action: Action, _: Any) -> None:
         _, cargo = self._routes[action.unit]
-        masters, device = super()._shards(cargo), self.ranks.device
+        masters, device = super()._shards(cargo), self.mesh.device
         self._staged = Copies(masters, [torch.empty_like(each, device=device) for each in masters])
         self._events[action[:2]] = self._streams.mark()
 

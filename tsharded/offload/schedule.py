@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from tsharded.schedule import Action, Actions, Schedule, Stream, Verb
+from tsharded.runtime.schedule import Action, Actions, Schedule, Stream, Verb
 
 
 class OffloadSchedule(Schedule):

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from tsharded import _torch
-from tsharded.config import check_choice
-from tsharded.monitor.memory import note_optimizer, runtimes_of
+from tsharded._compat import _dtensor, _tensors
+from tsharded.config.options import check_choice
 from tsharded.monitor.out_of_memory import explain
-from tsharded.monitor.skips import skips_of
-from tsharded.optim.norm import (
+from tsharded.optim.grad_norm import (
     Tensors,
     alike,
     check_max_norm,
@@ -22,11 +20,13 @@ from tsharded.optim.norm import (
     local_grad,
     total_norm,
 )
+from tsharded.optim.registry import note_optimizer, runtimes_of
+from tsharded.optim.skipped_steps import skips_of
 from tsharded.optim.state import conformed, first_element, format_of, name_of
-from tsharded.param import as_real
-from tsharded.stages import pipeline_of
-from tsharded_kernels.grad_norm import Squares
-from tsharded_kernels.operands import Format, Operands, Settings
+from tsharded.params.param import as_real
+from tsharded.params.pipeline_stage import pipeline_of
+from tsharded_kernels.optim.grad_norm import Squares
+from tsharded_kernels.optim.operands import Hyperparams, Operands, StateFormat
 
 # State is new or has been edited, or its parameter is unusual.
 _MISFITS = (AttributeError, KeyError, ValueError)
@@ -96,7 +96,7 @@ class AdamW(torch.optim.Optimizer):
             if list(map(len, saved)) == list(map(len, own)):  # Otherwise torch refuses it.
                 for key, param in zip(chain(*saved), chain(*own), strict=True):
                     if state := rest.pop(key, None):
-                        with torch.no_grad(), _torch.no_torch_function():
+                        with torch.no_grad(), _tensors.no_torch_function():
                             states[param] = conformed(param, state, self._in_8_bits)
             return given | {"state": rest}
 
@@ -114,7 +114,7 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         try:
-            with _torch.no_torch_function():
+            with _tensors.no_torch_function():
                 self._update()
         except RuntimeError as error:
             explain(error, runtimes_of(self), stepping=True)
@@ -122,7 +122,7 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        with _torch.no_torch_function():
+        with _tensors.no_torch_function():
             super().zero_grad(set_to_none)
 
     def _update(self) -> None:
@@ -164,18 +164,18 @@ class AdamW(torch.optim.Optimizer):
         if params and not self._in_8_bits:
             # Usually all are sharded and alike, and sorting them would be a waste.
             with suppress(*_MISFITS):
-                return [(params, self._collect(params, _torch.shard_in))]
+                return [(params, self._collect(params, _dtensor.shard_in))]
         batches = alike(params, lambda param: (param.dtype, param.device, self._format(param)))
         return [(members, self._operands(members)) for members in batches]
 
-    def _format(self, param: torch.Tensor) -> Format:
+    def _format(self, param: torch.Tensor) -> StateFormat:
         return format_of(param, self._in_8_bits)
 
     def _operands(self, params: Tensors) -> Operands:
         with suppress(*_MISFITS):
-            return self._collect(params, _torch.local)
+            return self._collect(params, _dtensor.local)
         for param in params:
-            shard = as_real(_torch.local(param))
+            shard = as_real(_dtensor.local(param))
             if shard.dtype not in (torch.float32, torch.bfloat16) or not shard.is_contiguous():
                 raise ValueError(
                     f"tsharded.AdamW updates contiguous fp32 or bf16 parameters, but "
@@ -186,7 +186,7 @@ class AdamW(torch.optim.Optimizer):
             new = conformed(param, state, self._in_8_bits)
             state.clear()
             state.update(new)
-        return self._collect(params, lambda tensor: as_real(_torch.local(tensor)))
+        return self._collect(params, lambda tensor: as_real(_dtensor.local(tensor)))
 
     def _collect(self, params: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> Operands:
         form, states = self._format(params[0]), list(map(self.state.__getitem__, params))
@@ -197,14 +197,14 @@ class AdamW(torch.optim.Optimizer):
         return Operands(form, shards, grads, steps, columns, firsts)
 
 
-def _settings(group: dict[str, Any]) -> Settings:
+def _settings(group: dict[str, Any]) -> Hyperparams:
     for option in ("amsgrad", "maximize"):
         if group.get(option):
             raise ValueError(f"tsharded.AdamW does not have {option}. Use torch.optim.AdamW.")
     if "max_grad_norm" in group:
         raise ValueError("max_grad_norm spans all parameter groups. Give it to AdamW itself.")
     beta1, beta2 = group["betas"]
-    settings = Settings(
+    settings = Hyperparams(
         *map(float, (group["lr"], beta1, beta2, group["eps"], group["weight_decay"]))
     )
     for name, value in settings._asdict().items():

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tsharded import _torch
-from tsharded.layout import own_rows
-from tsharded.origin import origin
-from tsharded_kernels.operands import CORRECTION, MOMENTS, Format, state_shape, width_of
-from tsharded_kernels.small.moments import GROUP
-from tsharded_kernels.small.twin import recode
+from tsharded._compat import _dtensor
+from tsharded.comm.mesh import own_rows
+from tsharded.shards.origin import origin
+from tsharded_kernels.optim.adamw_low_bit_twin import recode
+from tsharded_kernels.optim.moments_8bit import GROUP
+from tsharded_kernels.optim.operands import CORRECTION, MOMENTS, StateFormat, state_shape, width_of
 
-_FLOATS, _CODES = Format().dtypes(), Format(coded=True).dtypes()
+_FLOATS, _CODES = StateFormat().dtypes(), StateFormat(coded=True).dtypes()
 
 
 def name_of(param: torch.Tensor) -> str:
@@ -24,20 +24,20 @@ def name_of(param: torch.Tensor) -> str:
 
 def first_element(param: torch.Tensor) -> int:
     """The index of this rank's first element in the whole parameter."""
-    mesh, placements = _torch.split_of(param)
+    mesh, placements = _dtensor.split_of(param)
     if not placements or not placements[-1].is_shard(0):
         return 0
     rows = own_rows(len(param), mesh.get_coordinate()[-1], mesh.size(-1))
     return rows.start * width_of(param.shape)
 
 
-def format_of(param: torch.Tensor, in_8_bits: bool) -> Format:
+def format_of(param: torch.Tensor, in_8_bits: bool) -> StateFormat:
     """Rows that tensor parallelism has split are in 8 bits only if no group of codes is split."""
-    mesh, placements = _torch.split_of(param)
+    mesh, placements = _dtensor.split_of(param)
     for index, placement in enumerate(placements):
         if in_8_bits and placement.is_shard() and not placement.is_shard(0):
             in_8_bits = param.ndim == 2 and param.shape[1] % (GROUP.value * mesh.size(index)) == 0
-    return Format.of(param.shape, param.dtype, in_8_bits)
+    return StateFormat.of(param.shape, param.dtype, in_8_bits)
 
 
 def holds_codes(state: Mapping[str, Any]) -> bool:
@@ -46,7 +46,7 @@ def holds_codes(state: Mapping[str, Any]) -> bool:
 
 def conformed(param: torch.Tensor, state: Mapping[str, Any], in_8_bits: bool) -> dict[str, Any]:
     """`state` as the kernels need it, or a new one if it is empty. What fits is not copied."""
-    shard = _torch.local(param)
+    shard = _dtensor.local(param)
     form = format_of(param, in_8_bits)
     wanted = form.dtypes()
     held = _CODES if holds_codes(state) else _FLOATS
@@ -64,7 +64,7 @@ def conformed(param: torch.Tensor, state: Mapping[str, Any], in_8_bits: bool) ->
         if name not in tensors
     }
     if state and form.coded != (held is _CODES):
-        recode({name: _torch.local(tensors[name]) for name in held}, made)
+        recode({name: _dtensor.local(tensors[name]) for name in held}, made)
     tensors |= {name: _split_like(param, name, tensor) for name, tensor in made.items()}
 
     others = {name: value for name, value in state.items() if name not in names}
@@ -76,11 +76,11 @@ def conformed(param: torch.Tensor, state: Mapping[str, Any], in_8_bits: bool) ->
 def _dtype(param: torch.Tensor, name: str) -> torch.dtype:
     if name in MOMENTS:
         return torch.complex64 if param.is_complex() else torch.float32
-    return Format(corrected=True, coded=True).dtypes()[name]
+    return StateFormat(corrected=True, coded=True).dtypes()[name]
 
 
 def _checked(param: torch.Tensor, name: str, value: torch.Tensor) -> torch.Tensor:
-    shard, given = _torch.local(param), _torch.local(value)
+    shard, given = _dtensor.local(param), _dtensor.local(value)
     if given.shape != (shape := state_shape(name, shard.shape)):
         raise ValueError(
             f"this rank's {name} of {name_of(param)} has shape {list(given.shape)}, not "
@@ -91,7 +91,7 @@ def _checked(param: torch.Tensor, name: str, value: torch.Tensor) -> torch.Tenso
 
 
 def _split_like(param: torch.Tensor, name: str, local: torch.Tensor) -> torch.Tensor:
-    mesh, placements = _torch.split_of(param)
+    mesh, placements = _dtensor.split_of(param)
     if mesh is None:
         return local
     shape = torch.Size(state_shape(name, param.shape))

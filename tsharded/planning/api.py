@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tsharded.casts import DTYPES
-from tsharded.config import Precision, as_precision, check_choice
-from tsharded.nested import find_tensors
-from tsharded.planning.cards import GIB, find_card
-from tsharded.planning.models import as_module
-from tsharded.planning.parts import end_stages, tensor_part
+from tsharded.config.options import Precision, as_precision, check_choice
+from tsharded.planning.gpus import GIB, find_card
+from tsharded.planning.hf_models import as_module
+from tsharded.planning.model_parallel import end_stages, tensor_part
 from tsharded.planning.pipeline import Pipeline
-from tsharded.planning.rehearsal import Rehearsal, Setup, leaving_no_trace
 from tsharded.planning.result import Plan
 from tsharded.planning.search import Search
+from tsharded.planning.sim.simulator import Setup, Simulator, leaving_no_trace
+from tsharded.precision.casts import DTYPES
+from tsharded.pytree import find_tensors
 
 
 def plan(
@@ -104,7 +104,7 @@ def plan(
         units = list(units) if isinstance(units, Iterator) else units
         part = tensor_part(module, tensor) if tensor > 1 else module
         parts = end_stages(part, stages, DTYPES[precision.compute]) if stages > 1 else [part]
-        ends = [Rehearsal(part, units, precision, card, seq_len, inputs) for part in parts]
+        ends = [Simulator(part, units, precision, card, seq_len, inputs) for part in parts]
         rehearse = Pipeline(*ends) if stages > 1 else ends[0]
         outcome = rehearse(setup)
         fits = card.holds(outcome.needed_bytes)

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from tsharded.planning.cards import Card
-from tsharded.planning.rehearsal import Outcome, Rehearsal, Setup
+from tsharded.planning.gpus import GpuSpec
+from tsharded.planning.sim.simulator import Outcome, Setup, Simulator
 
 
 class Pipeline(NamedTuple):
-    first: Rehearsal
-    last: Rehearsal
+    first: Simulator
+    last: Simulator
 
     @property
-    def card(self) -> Card:
+    def card(self) -> GpuSpec:
         return self.first.card
 
     def __call__(self, setup: Setup) -> Outcome:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tsharded.planning.cards import GIB, Card
-from tsharded.planning.costs import NODE
-from tsharded.planning.heap import MIB
+from tsharded.planning.cost_model import NODE
+from tsharded.planning.gpus import GIB, GpuSpec
+from tsharded.planning.sim.heap import MIB
 
 CONTEXT = GIB  # With the code of the kernels that a run loads.
 
@@ -24,12 +24,12 @@ OVER_NVLINK = Channels(collective=24, to_each_peer=32)
 OVER_PCIE = Channels(collective=4, to_each_peer=2)
 
 
-def workspace_bytes(card: Card) -> int:
+def workspace_bytes(card: GpuSpec) -> int:
     """What torch sets aside for cuBLAS, through the caching allocator."""
     return 32 * MIB if card.capability >= 9 else 8 * MIB
 
 
-def nccl_bytes(card: Card, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
+def nccl_bytes(card: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
     """If NCCL connects every channel that it may, as it does with its own defaults.
 
     Args:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tsharded.planning.cards import GIB
-from tsharded.unit import Unit
+from tsharded.planning.gpus import GIB
+from tsharded.runtime.unit import Unit
 
 
 @dataclass(frozen=True)

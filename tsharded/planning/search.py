@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from tsharded.planning.costs import NODE
+from tsharded.planning.cost_model import NODE
 from tsharded.planning.pipeline import Pipeline
-from tsharded.planning.rehearsal import Outcome, Rehearsal, Setup
 from tsharded.planning.result import Alternative
-from tsharded.planning.tape import Kind
+from tsharded.planning.sim.simulator import Outcome, Setup, Simulator
+from tsharded.planning.sim.timeline import Kind
 
 MOST_GPUS = 1 << 14
 SHOWN = 4  # On the same GPUs.
@@ -19,7 +19,7 @@ Changes = dict[str, Any]
 
 class Search:
     def __init__(
-        self, rehearse: Rehearsal | Pipeline, setup: Setup, outcome: Outcome, splits: bool
+        self, rehearse: Simulator | Pipeline, setup: Setup, outcome: Outcome, splits: bool
     ) -> None:
         """`outcome` is that of `setup`. `splits` says whether a batch can be made smaller."""
         self._rehearse, self._setup, self._splits = rehearse, setup, splits

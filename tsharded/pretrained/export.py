@@ -13,15 +13,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded.agreement import report_progress
-from tsharded.checkpoint.full import Contents, convene
-from tsharded.checkpoint.parts import Parts, as_module
-from tsharded.checkpoint.team import Team, team_of
-from tsharded.compiled import sees_through_wrappers
-from tsharded.pretrained import _transformers, adapters, own_way
-from tsharded.pretrained.files import ALL, Writer, weights_stem
-from tsharded.pretrained.source import TOKENIZER_FILES, tokenizer_files
-from tsharded.pretrained.wholes import Whole, merged_wholes, of_all_stages, wholes_of
+from tsharded.checkpoint.pipeline import Parts, as_module
+from tsharded.checkpoint.state_dict import ShardedStateDict, convene
+from tsharded.desync import report_progress
+from tsharded.hooks.compile import sees_through_wrappers
+from tsharded.hosts.group import Team, team_of
+from tsharded.interop import _transformers, adapters
+from tsharded.pretrained import custom_export
+from tsharded.pretrained.export_tensors import (
+    LazyFullTensor,
+    merged_wholes,
+    of_all_stages,
+    wholes_of,
+)
+from tsharded.pretrained.hub import TOKENIZER_FILES, tokenizer_files
+from tsharded.pretrained.safetensors_io import ALL, Writer, weights_stem
 
 FILE_BYTES = 2 * 10**9
 _MERGED = ".tsharded-merged"  # An empty file beside a model that has an adapter added in.
@@ -57,8 +63,8 @@ def export(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
     parts, folder = as_module(model), Path(path)
-    team = team_of(crowd := convene(parts, "export"), "export")
-    contents = team.run(lambda: Contents(parts, "export"))
+    team = team_of(mesh := convene(parts, "export"), "export")
+    contents = team.run(lambda: ShardedStateDict(parts, "export"))
     module: Any = parts.stages[0] if isinstance(parts, Parts) else parts
     if merge and (module is not parts or not adapters.has_adapters(module)):
         raise ValueError("merge=True needs one PEFT model, and this is none.")
@@ -66,7 +72,7 @@ def export(
         lambda: merged_wholes(module, contents, dtype) if merge else wholes_of(contents, dtype)
     )
     if team.run(lambda: contents.pipeline) is not None:
-        wholes = of_all_stages(wholes, crowd)
+        wholes = of_all_stages(wholes, mesh)
     base = adapters.base_of(module)
     # The stages of a pipeline may be of different classes, so rank 0 chooses.
     write = team.exchange(_choose_writer(base if merge else module, merge))[0]
@@ -91,10 +97,10 @@ def _choose_writer(model: nn.Module, merged: bool) -> Callable[..., None]:
     if not hasattr(model, "save_pretrained"):
         return _stream
     if not merged and adapters.saves_only_adapters(model):
-        return own_way.save_adapter
+        return custom_export.save_adapter
     if _transformers.saves_as_usual(model) or (merged and _transformers.is_model(model)):
         return _stream
-    return own_way.save_model
+    return custom_export.save_model
 
 
 def _make_stage(folder: Path, whole: bool) -> Path:
@@ -109,7 +115,7 @@ def _make_stage(folder: Path, whole: bool) -> Path:
     return Path(tempfile.mkdtemp(prefix=".tsharded-export-", dir=folder))
 
 
-def _stream(model: nn.Module, wholes: dict[str, Whole], stage: Path, team: Team) -> None:
+def _stream(model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path, team: Team) -> None:
     writer: Any
     writer, batches = team.run(
         lambda: _lay_out(model, wholes, stage) if team.rank == 0 else (None, [])
@@ -125,7 +131,9 @@ def _stream(model: nn.Module, wholes: dict[str, Whole], stage: Path, team: Team)
     team.first(lambda: writer.check_complete())
 
 
-def _lay_out(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> tuple[Any, list[Batch]]:
+def _lay_out(
+    model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path
+) -> tuple[Any, list[Batch]]:
     likes = {key: wholes[key].like for key in _keys_to_write(model, wholes)}
     batches: list[Batch] = [([key], dict) for key in likes]
     if not _transformers.is_model(model):
@@ -136,7 +144,7 @@ def _lay_out(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> tuple[A
     return Writer(stage, likes, FILE_BYTES), batches
 
 
-def _keys_to_write(model: nn.Module, wholes: dict[str, Whole]) -> list[str]:
+def _keys_to_write(model: nn.Module, wholes: dict[str, LazyFullTensor]) -> list[str]:
     """safetensors stores no ties, so a tied weight is written under one name."""
     if not _transformers.is_model(model):
         first = {whole: key for key, whole in reversed(wholes.items())}
@@ -177,7 +185,7 @@ def _rename(name: str, state: State) -> State:
     return dict(zip([name], state.values(), strict=True))
 
 
-def _save_settings(model: nn.Module, wholes: dict[str, Whole], stage: Path) -> None:
+def _save_settings(model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path) -> None:
     sizes: Counter[torch.dtype] = Counter()
     for whole in set(wholes.values()):
         if whole.is_parameter and whole.like.is_floating_point():

@@ -9,19 +9,19 @@ from functools import partial
 import torch
 from torch import nn
 
-from tsharded import _torch
-from tsharded.agreement import working_together
-from tsharded.buffers import replace_buffers
-from tsharded.checkpoint.buffers import compute_buffers
-from tsharded.checkpoint.full import Contents
-from tsharded.checkpoint.team import team_of
-from tsharded.layout import own_rows
-from tsharded.pretrained import _transformers, adapters, ties
-from tsharded.pretrained.files import ALL, Stored, list_tensors
-from tsharded.pretrained.initialize import give_first_values
-from tsharded.pretrained.slots import slots_of
-from tsharded.pretrained.source import weight_files
-from tsharded.ranks import Ranks
+from tsharded._compat import _tensors
+from tsharded.checkpoint.state_dict import ShardedStateDict
+from tsharded.comm.mesh import ShardMesh, own_rows
+from tsharded.desync import working_together
+from tsharded.hosts.group import team_of
+from tsharded.interop import _transformers, adapters
+from tsharded.interop.slots import slots_of
+from tsharded.materialize.buffers import compute_buffers
+from tsharded.materialize.initialize import give_first_values
+from tsharded.params.buffers import replace_buffers
+from tsharded.pretrained import ties
+from tsharded.pretrained.hub import weight_files
+from tsharded.pretrained.safetensors_io import ALL, Stored, list_tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +46,10 @@ class _Converted:
 class Pretrained:
     """Files that are checked against an unsharded model, and fill it once it is sharded."""
 
-    def __init__(self, model: nn.Module, source: str | os.PathLike[str], ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, source: str | os.PathLike[str], mesh: ShardMesh) -> None:
         """Every rank must call this. It changes nothing."""
-        self._model, self._base, self._ranks = model, adapters.base_of(model), ranks
-        self._source, self._team = source, team_of(ranks.crowd, "shard")
+        self._model, self._base, self._mesh = model, adapters.base_of(model), mesh
+        self._source, self._team = source, team_of(mesh, "shard")
         saved = self._base.state_dict(keep_vars=True)
         self._slots = {key: slot for key, slot in slots_of(self._base).items() if key in saved}
         self._names = adapters.plain_keys(self._base, self._slots)
@@ -101,7 +101,9 @@ class Pretrained:
         return all(self._team.share(lambda: torch.equal(one.read(rows), other.read(rows))))
 
     def _rows(self, like: torch.Tensor) -> slice:
-        return own_rows(len(like), self._ranks.rank, self._ranks.world) if like.ndim else ALL
+        return (
+            own_rows(len(like), self._mesh.shard.rank, self._mesh.shard.size) if like.ndim else ALL
+        )
 
     def _check(self) -> None:
         if problems := list(self._problems()):
@@ -153,11 +155,11 @@ class Pretrained:
     def fill(self) -> None:
         """After sharding."""
         self._team.run(self._read)
-        with working_together(self._ranks.crowd, "in tsharded.shard"):
-            compute_buffers(self._model, self._ranks.device)
+        with working_together(self._mesh, "in tsharded.shard"):
+            compute_buffers(self._model, self._mesh.device)
             tensors = (*self._model.parameters(), *self._model.buffers())
             if rest := [tensor for tensor in tensors if tensor.is_meta]:  # Such as adapters.
-                give_first_values(self._model, rest, self._ranks)
+                give_first_values(self._model, rest, self._mesh)
         if self._unused and self._team.rank == 0:
             more = f" and {len(self._unused) - 1} more" if self._unused[1:] else ""
             warnings.warn(
@@ -168,7 +170,7 @@ class Pretrained:
 
     @torch.no_grad()
     def _read(self) -> None:
-        params = {id(p.master): p for p in Contents(self._model, "shard").params.values()}
+        params = {id(p.master): p for p in ShardedStateDict(self._model, "shard").params.values()}
         values = {
             self._slots[key].get(): self._values[self._sources[name]]
             for key, name in self._names.items()
@@ -177,12 +179,12 @@ class Pretrained:
         buffers = {}
         for own, value in values.items():
             if (param := params.get(id(own))) is not None:
-                rows, *others = param.box or (ALL,)
+                rows, *others = param.global_slices or (ALL,)
                 part = value.read(rows)
                 param.replace_shard(part[(ALL, *others)] if others else part)
-                param.arrival_dtype = value.like.dtype if own.requires_grad else own.dtype
-            elif own.is_meta or not _torch.is_plain(own):
-                buffers[own] = value.read(ALL).to(self._ranks.device, own.dtype, copy=True)
+                param.orig_dtype = value.like.dtype if own.requires_grad else own.dtype
+            elif own.is_meta or not _tensors.is_plain(own):
+                buffers[own] = value.read(ALL).to(self._mesh.device, own.dtype, copy=True)
             else:
                 own.copy_(value.read(ALL))
         replace_buffers(self._model, buffers)

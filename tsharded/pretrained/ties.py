@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import nn
 
-from tsharded.pretrained.slots import Slot
-from tsharded.tensor_parallel import Split
+from tsharded.interop.slots import Slot
+from tsharded.params.tensor_parallel import TPSpec
 
 
 def tie_groups(slots: Mapping[str, Slot], declared: Mapping[str, str]) -> list[list[str]]:
@@ -47,11 +47,11 @@ def choose_sources(
 
 def retie(slots: Mapping[str, Slot], sources: Mapping[str, str]) -> None:
     """Give names one tensor if they have one source, and otherwise each its own."""
-    chosen: dict[tuple[str, bool, Split | None], torch.Tensor] = {}
+    chosen: dict[tuple[str, bool, TPSpec | None], torch.Tensor] = {}
     taken = set()
     for name, source in sources.items():
         old = slots[name].get()
-        key = source, old.requires_grad, Split.of(old)
+        key = source, old.requires_grad, TPSpec.of(old)
         if key not in chosen:
             new = old
             if id(old) in taken:

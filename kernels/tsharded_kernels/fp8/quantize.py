@@ -5,13 +5,13 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BF16, widen
-from tsharded_kernels.fp8.matrix import MULTIPLE, Grain, Quantized
 from tsharded_kernels.fp8.rounding import Scaling, divide, encode, encode_twin, magnitude, scale_of
+from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, Quantized, ScaleGranularity
 from tsharded_kernels.launch import MAX, TileKernel
+from tsharded_kernels.multi_tensor import BF16, widen
 
-TENSOR, ROW, STRIP = (tl.constexpr(code) for code in range(3))
-_GRAINS = (Grain.TENSOR, Grain.ROW, Grain.STRIP)
+TENSOR, ROW, BLOCK_1x128 = (tl.constexpr(code) for code in range(3))
+_GRAINS = (ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity.BLOCK_1x128)
 
 # A weight's scales make a folded matrix much smaller than the recipe's floor allows for.
 FOLDED_FLOOR = 1e-30
@@ -141,7 +141,7 @@ KERNEL = TileKernel(_quantize)
 
 def quantize(
     matrix: torch.Tensor,
-    grain: Grain,
+    grain: ScaleGranularity,
     scaling: Scaling,
     plain: bool,
     transposed: bool,
@@ -150,17 +150,19 @@ def quantize(
     """A bf16 matrix of one or more tokens, and its transpose, each if it is asked for.
 
     Both are scaled by `grain` along their own rows, and zeros pad the tokens to a multiple of 16.
-    The columns of the plain one are first multiplied by `fold`, which needs `Grain.ROW`.
+    The columns of the plain one are first multiplied by `fold`, which needs `ScaleGranularity.ROW`.
     """
     (tokens, width), device = matrix.shape, matrix.device
     if matrix.dtype != torch.bfloat16 or width % MULTIPLE or not matrix.is_contiguous():
         raise ValueError(f"cannot quantize {matrix.dtype} with strides {matrix.stride()}")
     padded = tokens + -tokens % MULTIPLE
-    down, across = Grain.BLOCK.grid(tokens, width)
+    down, across = ScaleGranularity.BLOCK.grid(tokens, width)
     source, grid, code = matrix.view(torch.uint16), (down * across,), _GRAINS.index(grain)
     sizes, amax = (tokens, padded, width), None
-    if grain is not Grain.STRIP:  # A strip lies within a tile, so its amax needs no second read.
-        count = 1 if grain is Grain.TENSOR else padded + width
+    if (
+        grain is not ScaleGranularity.BLOCK_1x128
+    ):  # A strip lies within a tile, so its amax needs no second read.
+        count = 1 if grain is ScaleGranularity.TENSOR else padded + width
         amax = torch.zeros(count, dtype=torch.int32, device=device)
         AMAX_KERNEL.run(device, grid, source, fold, amax, *sizes, code, plain, transposed)
 
@@ -174,11 +176,13 @@ def quantize(
 
 
 def empty_quantized(
-    rows: int, columns: int, grain: Grain, scaling: Scaling, device: torch.device
+    rows: int, columns: int, grain: ScaleGranularity, scaling: Scaling, device: torch.device
 ) -> Quantized:
     data = torch.empty((rows, columns), dtype=scaling.dtype, device=device)
     shape = grain.grid(rows, columns)
-    strides = (1, rows) if grain is Grain.STRIP else (1, 1)  # As cuBLAS reads them.
+    strides = (
+        (1, rows) if grain is ScaleGranularity.BLOCK_1x128 else (1, 1)
+    )  # As cuBLAS reads them.
     scales = torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
     return Quantized(data, scales, grain)
 
@@ -193,7 +197,7 @@ def _plain_scaling(scaling: Scaling, fold: torch.Tensor | None) -> Scaling:
 
 def quantize_twin(
     matrix: torch.Tensor,
-    grain: Grain,
+    grain: ScaleGranularity,
     scaling: Scaling,
     plain: bool,
     transposed: bool,

@@ -6,20 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import BYTE, locate, pick, pointer
-from tsharded_kernels.fp8.pieces import (
+from tsharded_kernels.fp8.rounding import encode, encode_twin
+from tsharded_kernels.fp8.weight_shard import (
     COLUMN,
     PIECE_COLUMNS,
     ROW,
     TENSOR,
-    Piece,
+    WeightShard,
     addresses_of,
     formats_of,
     read_tile,
 )
-from tsharded_kernels.fp8.rounding import encode, encode_twin
+from tsharded_kernels.fsdp.spans import Span
 from tsharded_kernels.launch import TileKernel, address
-from tsharded_kernels.spans import Span
+from tsharded_kernels.multi_tensor import BYTE, locate, pick, pointer
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -54,7 +54,7 @@ KERNEL = TileKernel(_quantize_pack)
 
 
 def quantize_pack(
-    pieces: list[Piece], spans: Sequence[Span], slots: Sequence[torch.Tensor]
+    pieces: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
 ) -> None:
     """Write each shard, times the scales in its grid, at its span's offset in its slot."""
     device = slots[0].device
@@ -69,7 +69,7 @@ def quantize_pack(
 
 
 def quantize_pack_twin(
-    pieces: list[Piece], spans: Sequence[Span], slots: Sequence[torch.Tensor]
+    pieces: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
 ) -> None:
     for (shard, grain, skip, grid), span, slot in zip(pieces, spans, slots, strict=True):
         if rows := len(shard):

@@ -5,19 +5,19 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from tsharded_kernels.blocks import locate, pick
-from tsharded_kernels.fp8.pieces import (
+from tsharded_kernels.fp8.rounding import magnitude
+from tsharded_kernels.fp8.weight_shard import (
     COLUMN,
     PIECE_COLUMNS,
     ROW,
     TENSOR,
-    Piece,
+    WeightShard,
     addresses_of,
     formats_of,
     read_tile,
 )
-from tsharded_kernels.fp8.rounding import magnitude
 from tsharded_kernels.launch import MAX, MODEL_ROWS, TileKernel
+from tsharded_kernels.multi_tensor import locate, pick
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -48,13 +48,13 @@ def _shard_amax(
 KERNEL = TileKernel(_shard_amax, MODEL_ROWS)
 
 
-def shard_amax(pieces: list[Piece], device: torch.device) -> None:
+def shard_amax(pieces: list[WeightShard], device: torch.device) -> None:
     """Raise each piece's grid, which starts as zeros, to the amax of its cells."""
     rows = [piece.cells(device) for piece in pieces]
     KERNEL(device, rows, [addresses_of(pieces)], formats_of(pieces))
 
 
-def shard_amax_twin(pieces: list[Piece], device: torch.device) -> None:
+def shard_amax_twin(pieces: list[WeightShard], device: torch.device) -> None:
     for shard, grain, skip, grid in pieces:
         if len(shard):
             # `abs` clears the sign that a reduction may leave on a NaN.

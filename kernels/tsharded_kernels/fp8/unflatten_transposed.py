@@ -1,0 +1,76 @@
+"""Unflatten, transposed: the rank-major gather buffer becomes the transposes of byte matrices."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, ScaleGranularity
+from tsharded_kernels.fsdp.spans import Span
+from tsharded_kernels.launch import TileKernel, address
+from tsharded_kernels.multi_tensor import BYTE, locate, pick, pointer
+
+
+@triton.jit(do_not_specialize=["count"])
+def _unflatten_transposed(
+    table: tl.tensor,
+    count: tl.tensor,
+    matrices: tl.tuple,
+    tensors: tl.tuple,
+    BLOCK: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> None:
+    """tensor[j, i] = buffer[i // chunk, offset + i % chunk * width + j]: 2 bytes an element."""
+    entry, index, tile = locate(table, count, 4, BLOCK)
+    source = pointer(pick(matrices, index), BYTE, True)
+    target = pointer(pick(tensors, index), BYTE, True)
+    slot_size = tl.multiple_of(tl.load(entry), 16)
+    chunk = tl.load(entry + 1).to(tl.int32)
+    height = tl.multiple_of(tl.load(entry + 2), 16)
+    width = tl.multiple_of(tl.load(entry + 3), 16)
+    across = (width + EDGE - 1) // EDGE
+    rows = (tile // across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
+    columns = (tile % across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
+    starts = rows // chunk * slot_size + rows % chunk * width
+    live = (rows < height)[:, None] & (columns < width)[None, :]
+    values = tl.load(source + starts[:, None] + columns[None, :], live, 0)
+    live = (columns < width)[:, None] & (rows < height)[None, :]
+    tl.store(target + columns[:, None] * height + rows[None, :], tl.trans(values), live)
+
+
+KERNEL = TileKernel(_unflatten_transposed)
+
+
+def unflatten_transposed(
+    buffers: Sequence[torch.Tensor], spans: Sequence[Span], tensors: Sequence[torch.Tensor]
+) -> None:
+    """Fill `tensors` with the transposes of the matrices that `spans` find in `buffers`."""
+    if not buffers:
+        return
+    device = buffers[0].device
+    rows = []
+    sources = []
+    targets = []
+    for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
+        source = address(buffer, device) + span.offset
+        target = address(tensor, device)
+        size = buffer.shape[1]
+        width, height = tensor.shape
+        if tensor.nbytes != span.total or span.offset + span.chunk > size:
+            raise ValueError(f"{span} does not describe a tensor of {tensor.nbytes} bytes")
+        if (width | height | source | target | size) % MULTIPLE:
+            raise ValueError(f"the rows of a {height} x {width} matrix at {span} are not aligned")
+        down, across = ScaleGranularity.BLOCK.grid(height, width)
+        rows.append((down * across, (size, span.chunk // width, height, width)))
+        sources.append(source)
+        targets.append(target)
+    KERNEL(device, rows, [sources, targets])
+
+
+def unflatten_transposed_twin(
+    buffers: Sequence[torch.Tensor], spans: Sequence[Span], tensors: Sequence[torch.Tensor]
+) -> None:
+    for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
+        whole = buffer[:, span.offset : span.offset + span.chunk].flatten()[: span.total]
+        tensor.view(torch.uint8).copy_(whole.view(-1, len(tensor)).t())

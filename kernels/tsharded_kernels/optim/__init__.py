@@ -1,0 +1,1 @@
+"""Kernels of the optimizer: the norm of gradients, and AdamW."""

@@ -1,0 +1,155 @@
+"""Private API of autograd, autocast and function modes."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
+
+from tsharded._compat._tensors import no_torch_function
+
+# Modes of `__torch_function__`, and autocast
+
+no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+
+
+def innermost_function_mode() -> Any:
+    count = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def open_autocasts() -> int:
+    """How many `autocast` blocks this thread is in, enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+# Autograd
+
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True within a checkpoint that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+
+# Nodes are numbered as a thread makes them; backward runs the highest that is ready.
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+
+
+class NodeHook:
+    """Calls back before each node that it is added to. It is cheaper than `register_prehook`."""
+
+    def __init__(self, callback: Callable[[Any], None]) -> None:
+        self._holder: Any = _NOTHING.detach()
+        self._holder._backward_hooks = {0: callback}
+
+    def add_to(self, node: Any) -> None:
+        node._register_hook_dict(self._holder)
+
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def running_backward() -> int | None:
+    """A number for the innermost `backward` or `grad` that this thread is part of."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def running_node_number() -> int | None:
+    """That of the node that backward is running on this thread, if it is running one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
+def backward_fills_all_grads() -> bool:
+    """False in `autograd.grad` and in `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward succeeds. If it fails, `callback` is just dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def unseen_by_checkpoints() -> AbstractContextManager[Any]:
+    """For work that a forward and its recomputation do not share.
+
+    A selective checkpoint expects both to run the same operators.
+    """
+    if torch._C._len_torch_dispatch_stack():  # noqa: SIM102
+        if type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
+            return _pop_mode_temporarily()
+    return nullcontext()
+
+
+class no_autograd:
+    """Work that autograd must not record, on tensors that can outlive `inference_mode`.
+
+    It is entered several times for each unit, so it does only what is needed.
+    """
+
+    def __enter__(self) -> None:
+        self._contexts: list[Any] = [no_torch_function()]
+        if torch.is_inference_mode_enabled():
+            self._contexts.append(torch.inference_mode(False))
+        if torch._C._len_torch_dispatch_stack():
+            self._contexts.append(unseen_by_checkpoints())
+        for context in self._contexts:
+            context.__enter__()
+        self._grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._grad_enabled)
+        for context in reversed(self._contexts):
+            context.__exit__(None, None, None)
+
+
+def sum_gradients_in(ctx: Any, dtypes: Sequence[torch.dtype]) -> None:
+    """Set the dtypes of the gradients of a Function's outputs, which torch 2.11 cannot."""
+    if hasattr(ctx, "set_output_grad_dtype"):
+        ctx.set_output_grad_dtype(*dtypes)
+
+
+def references(tensor: torch.Tensor) -> int:
+    """Counts those in C++, and the Python object once."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # That object is not a tensor.
+
+
+no_dispatch_modes: Callable[[], Any] = _disable_current_modes
+
+
+def has_grad_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def grad_hooks(tensor: torch.Tensor) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """The hooks on a leaf, each with the name of the method that registered it."""
+    for hook in (tensor._backward_hooks or {}).values():
+        yield "register_hook", hook
+    for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+        yield "register_post_accumulate_grad_hook", hook

@@ -1,0 +1,82 @@
+"""Private API of `nn.Module`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+CALL_METHOD = "_call_impl"  # What `module(...)` looks up on the instance; it runs the hooks too.
+CONVERT_METHOD = "_apply"  # What `module.to`, `half` and their kin go through.
+
+
+_HOOKS = [f"_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+_own_hooks = operator.attrgetter(*_HOOKS)
+
+
+def share_children(copy: nn.Module, original: nn.Module) -> None:
+    """From now on, a child that either is given is the other's too."""
+    vars(copy)["_modules"] = original._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_own_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def saved_buffer_names(module: nn.Module) -> list[str]:
+    """Of the module's own buffers, those that a state dict holds once they have a value."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def overrides_call(module: nn.Module) -> bool:
+    return CALL_METHOD in vars(module) or type(module)._call_impl is not nn.Module._call_impl
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """If not, calling the module is calling its `forward`."""
+    return any(_own_hooks(module)) or any(_GLOBAL_HOOKS)
+
+
+def is_torch_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+class ParamBindings:
+    """Where modules hold a list of tensors as parameters: (module, name, index) for each."""
+
+    def __init__(self, places: Sequence[tuple[Any, str, int]]) -> None:
+        self._all = [(module._parameters, name, index) for module, name, index in places]
+        # RNNs keep a second list of their weights, and weak references to tell if it is stale.
+        self._in_rnns = [
+            (module, module._flat_weights_names.index(name), index)
+            for module, name, index in places
+            if name in vars(module).get("_flat_weights_names", ())
+        ]
+
+    def put(self, tensors: Sequence[torch.Tensor]) -> None:
+        """`setattr` without its checks, which refuse a tensor with a history."""
+        for parameters, name, index in self._all:
+            parameters[name] = tensors[index]
+        for module, position, index in self._in_rnns:
+            module._flat_weights[position] = tensors[index]
+            module._flat_weight_refs[position] = None
+
+    def first_not_held(self, tensors: Sequence[torch.Tensor]) -> int | None:
+        for parameters, name, index in self._all:
+            if parameters.get(name) is not tensors[index]:
+                return index
+        return None

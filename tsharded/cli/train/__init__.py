@@ -1,0 +1,1 @@
+"""`tsharded train`."""

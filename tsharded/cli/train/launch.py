@@ -1,0 +1,126 @@
+"""Starts the ranks with torch's launcher, or runs as one if torchrun has started them."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import uuid
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from tsharded.cli.errors import UserError
+from tsharded.cli.train.options import Options
+from tsharded.cli.train.prepare import Job, prepared
+from tsharded.cli.train.ranks import joined
+from tsharded.cli.train.run import train
+from tsharded.cli.train.supervisor import Failures, end_with_torchrun
+
+START_METHOD = "spawn"  # CUDA does not survive a fork.
+STOPPED = 128 + signal.SIGTERM
+
+
+def launch(options: Options) -> None:
+    started = dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
+    if not (_run_as_rank(options) if started else _start_ranks(options)):
+        sys.exit(STOPPED)
+
+
+@record  # For torchrun's summary, which starts with the earliest error.
+def _run_as_rank(options: Options) -> bool:
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if options.nproc not in (None, ranks):
+        raise UserError(f"torchrun started {ranks} ranks here. Leave out --nproc.")
+    _check_gpus(ranks)
+    end_with_torchrun()
+    with joined() as team, ExitStack() as claim:
+        _check_groups(options, team.world)
+        launchers = sorted(set(filter(None, team.gather(_launcher()))))
+        job = team.first(claim.enter_context, prepared(options, launchers))
+        finished = job is None or train(job, team)
+        team.first(claim.close)  # torchrun ends all ranks as soon as one exits with a code.
+    return finished
+
+
+def _start_ranks(options: Options) -> bool:
+    ranks = options.nproc or torch.cuda.device_count() or 2
+    _check_gpus(ranks)
+    _check_groups(options, ranks)
+    # Otherwise every rank would take every core.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=ranks,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        start_method=START_METHOD,
+        # On SIGTERM it would kill the ranks after 30 s, and a large save takes longer.
+        signals_to_handle="SIGINT,SIGHUP,SIGQUIT",
+    )
+    # The launcher would log each failure that is reported below.
+    for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    failures = Failures(START_METHOD)
+    before = signal.signal(signal.SIGTERM, _pass_on)
+    try:
+        with prepared(options) as job, failures.supervising():
+            return job is None or elastic_launch(config, _rank)(job, failures)[0]
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as failed:
+        if failed.get_first_failure()[1].exitcode == -signal.SIGTERM:
+            return False  # A rank defers the signal whenever it has something to save.
+        raise UserError(failures.first(failed)) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _pass_on(*_: object) -> None:
+    if not (ranks := multiprocessing.active_children()):
+        sys.exit(STOPPED)
+    for rank in ranks:
+        rank.terminate()
+
+
+def _rank(job: Job, failures: Failures) -> bool:
+    with failures.reporting(), job.folder.shared(), joined() as team:
+        return train(job, team)
+
+
+def _check_gpus(ranks: int) -> None:
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < ranks:
+        raise UserError(
+            f"{ranks} ranks need {ranks} GPUs, and this machine shows {gpus}. Start fewer ranks, "
+            'or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+
+
+def _check_groups(options: Options, ranks: int) -> None:
+    size = options.shard_size or ranks
+    if ranks % size:
+        raise UserError(
+            f"{ranks} ranks do not make groups of --shard-size {size}. Choose a divisor of {ranks}."
+        )
+    if options.offload and size < ranks:
+        raise UserError("--offload does not go with replicas. Leave out --shard-size.")
+
+
+def _launcher() -> str | None:
+    """Names the torchrun that started this rank, by the folder that it keeps for its attempts.
+
+    Its count of restarts would not do: a start that was refused somebody else's --out is restarted
+    too, and a node whose own ranks did not fail counts nothing.
+    """
+    logs, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
+    return f"{socket.gethostname()}:{logs}" if found else None

@@ -1,0 +1,82 @@
+"""Gives a rank its own sequences of each batch, in microbatches on its device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tsharded.cli.train.prepare import Job
+from tsharded.cli.train.ranks import Team
+
+Reader = Callable[[slice], torch.Tensor]  # Reads those sequences of one batch.
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    tokens: torch.Tensor
+    # A rank with no sequence left must still join the collectives. It takes the batch's first,
+    # whose loss then does not count.
+    is_filler: bool
+
+
+class Feed:
+    """Every rank must make the same calls.
+
+    A read that fails gives no microbatches, and the next `Team.told_to_stop` raises its error on
+    all ranks.
+    """
+
+    def __init__(self, job: Job, team: Team) -> None:
+        self._job = job
+        self._team = team
+        seen = all(rows.corpus.is_here() for rows in (job.rows, job.held_out) if rows)
+        self._all_can_read = team.sum(seen, "the ranks that see the tokens") == team.world
+
+    def training(self, number: int) -> list[Microbatch]:
+        """Of the batch with that number, counted from 1."""
+        options = self._job.options
+        read = partial(self._job.rows.batch, number, options.batch_size, options.seed)
+        return self._microbatches(read, options.batch_size)
+
+    def held_out(self, start: int) -> list[Microbatch]:
+        """Of the batch that begins with that held-out sequence."""
+        rows = self._job.held_out
+        assert rows is not None
+        size = min(self._job.options.batch_size, len(rows) - start)
+        return self._microbatches(partial(rows.part, start, size), size)
+
+    def _microbatches(self, read: Reader, size: int) -> list[Microbatch]:
+        if not self._all_can_read:
+            read = self._from_rank_0(read, size).__getitem__
+        return self._team.deferring_error(self._own_part, read, size) or []
+
+    def _from_rank_0(self, read: Reader, size: int) -> torch.Tensor:
+        """The whole batch, for nodes that do not see the file which rank 0 has tokenized into."""
+        team = self._team
+        batch = team.deferring_error(read, slice(None)) if team.rank == 0 else None
+        if batch is None:
+            batch = torch.zeros((size, self._job.options.seq_len + 1), dtype=torch.int32)
+        team.broadcast(batch, "the batch")
+        return batch
+
+    def _own_part(self, read: Reader, size: int) -> list[Microbatch]:
+        """All ranks have the same number of microbatches."""
+        team = self._team
+        count = min(self._job.options.accumulate, math.ceil(size / team.world))
+        own = read(slice(team.rank, None, team.world))
+        microbatches = []
+        for sequences in own.tensor_split(count):
+            is_filler = len(sequences) == 0
+            tokens = read(slice(1)) if is_filler else sequences
+            microbatches.append(Microbatch(self._upload(tokens), is_filler))
+        return microbatches
+
+    def _upload(self, tokens: torch.Tensor) -> torch.Tensor:
+        device = self._team.device
+        tokens = tokens.long()
+        if device.type == "cuda":
+            # A copy from pageable memory may wait for the step that the GPU is still working on.
+            tokens = tokens.pin_memory()
+        return tokens.to(device, non_blocking=True)

@@ -1,0 +1,111 @@
+"""Checks the user's model, and builds it and its optimizer."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+import tsharded
+from tsharded.cli.errors import UserError, loading
+from tsharded.cli.train.options import Options
+from tsharded.cli.train.ranks import Team
+from tsharded.config.options import as_precision
+from tsharded.pretrained.hub import weight_files
+
+MAX_GRAD_NORM = 1.0
+
+
+def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
+    """Its tokenizer, and how many tokens it knows. No weight is read."""
+    config = _config(name)
+    _check_config(config, name, seq_len)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if not tokenizer("Some text.", add_special_tokens=False)["input_ids"]:
+        raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer beside it.")
+    return tokenizer, getattr(config.get_text_config(), "vocab_size", None)
+
+
+def build(options: Options, precision: str, team: Team) -> tuple[Any, tsharded.AdamW]:
+    transformers.utils.logging.disable_progress_bar()
+    if (options.master, precision) == ("bf16", "fp16"):
+        raise UserError(
+            "--master bf16 has fewer digits than --precision fp16. Choose another --precision, or "
+            "save memory with --state 8bit alone."
+        )
+    on_meta = team.sum(team.each(_has_plain_safetensors, options.model), "files") == team.world
+    model = team.each(_unsharded, options, on_meta)
+    try:
+        tsharded.shard(
+            model.train(),
+            precision=replace(as_precision(precision), master=options.master),
+            mesh=team.in_groups_of(options.shard_size),
+            kernels=options.kernels,
+            weights=options.model if on_meta else None,
+            recompute=options.recompute,
+            offload=options.offload,
+            timeout=options.timeout,
+        )
+    except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.
+        raise UserError(str(error)) from error
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    return model, tsharded.AdamW(
+        trainable, lr=options.lr, weight_decay=0.0, max_grad_norm=MAX_GRAD_NORM, state=options.state
+    )
+
+
+def _has_plain_safetensors(name: str) -> bool:
+    """Fetches them too, here where the ranks may wait long for each other."""
+    with loading(name):
+        try:
+            weight_files(name)
+        except FileNotFoundError:
+            return False
+        return getattr(_config(name), "quantization_config", None) is None
+
+
+def _unsharded(options: Options, on_meta: bool) -> Any:
+    name, auto = options.model, transformers.AutoModelForCausalLM
+    with loading(name):
+        if on_meta:
+            with torch.device("meta"):
+                model = auto.from_config(_config(name), trust_remote_code=False)
+        else:
+            model = auto.from_pretrained(name, dtype="auto", trust_remote_code=False)
+    return _with_adapters(model, options.lora) if options.lora else model
+
+
+def _with_adapters(model: Any, rank: int) -> Any:
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # It sets that itself, for GPT-2.
+        try:
+            return peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise UserError(f"PEFT cannot add adapters: {error} Leave out --lora.") from error
+
+
+def _config(name: str) -> Any:
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def _check_config(config: Any, name: str, seq_len: int) -> None:
+    kind = type(config)
+    # transformers lists encoders such as BERT as causal models, though they would see the answer.
+    sees_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    )
+    causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not causal or sees_ahead or getattr(config, "is_encoder_decoder", False):
+        raise UserError(
+            f"{name} is a {config.model_type} model, not a causal language model. Choose one such "
+            "as distilbert/distilgpt2, or train this one with tsharded.shard() in Python."
+        )
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if limit is not None and 0 < limit < seq_len:
+        raise UserError(f"{name} takes {limit} tokens at most. Lower --seq-len from {seq_len}.")

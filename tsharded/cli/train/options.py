@@ -1,0 +1,114 @@
+"""The flags of `tsharded train`."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tsharded.cli.train.lr_schedule import DECAYS
+from tsharded.config.options import KERNELS, PRECISIONS
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    data: list[Path] | None
+    nproc: int | None
+    shard_size: int | None
+    timeout: float | None
+    steps: int
+    seq_len: int
+    batch_size: int
+    accumulate: int
+    lr: float
+    warmup: int
+    decay: str
+    lora: int | None
+    precision: str | None
+    kernels: str
+    master: str
+    state: str
+    recompute: bool
+    offload: bool
+    seed: int
+    eval_data: list[Path] | None
+    eval_share: float | None
+    eval_every: int | None
+    out: Path | None
+    save_every: int | None
+    keep: int
+    resume: bool
+    rollback: int
+    tensorboard: bool
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    def count(flag: str, default: int | None, meaning: str, least: int = 1) -> None:
+        meaning += "" if default is None else " (default: %(default)s)"
+        add(flag, type=_integer(least), default=default, metavar="N", help=meaning)
+
+    def files(flag: str, meaning: str) -> None:
+        add(flag, nargs="+", action="extend", type=Path, metavar="FILE", help=meaning)
+
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME_OR_FOLDER", help="a hub name or a local folder")
+    files(
+        "--data",
+        'text files, or JSON records with a "text" or "messages" field '
+        "(default: the language reference that ships with Python)",
+    )
+    count("--nproc", None, "ranks (default: all GPUs, or 2 on a CPU)")
+    count("--shard-size", None, "shard in groups of N ranks, which are replicas (default: all)")
+    stuck = "give up on a rank that keeps the others waiting (default: as the process group does)"
+    add("--timeout", type=_below(math.inf, "600"), metavar="SECONDS", help=stuck)
+    count("--steps", 100, "optimizer steps")
+    count("--seq-len", 128, "tokens a row")
+    count("--batch-size", 8, "rows a step, over all ranks together")
+    count("--accumulate", 1, "take each step's rows in N parts, to save memory")
+    add("--lr", type=_below(math.inf, "5e-5"), default=5e-5, metavar="X", help="default: 5e-5")
+    count("--warmup", 0, "steps in which the rate rises to --lr", least=0)
+    add("--decay", choices=DECAYS, default="none", help="of the rate, to zero (default: none)")
+    add("--lora", type=_integer(1), metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--precision", choices=PRECISIONS, help="default: bf16 on GPUs that have it, fp32 on a CPU")
+    add("--kernels", choices=KERNELS, default="auto", help="default: Triton on GPUs")
+    count("--seed", 0, "of data order, dropout and adapters", least=0)
+
+    add("--master", choices=("fp32", "bf16"), default="fp32", help="of shards and gradients")
+    add("--state", choices=("fp32", "8bit"), default="fp32", help="of AdamW's moments")
+    add("--recompute", action="store_true", help="run each block again in backward")
+    add("--offload", action="store_true", help="keep shards and the optimizer in host memory")
+
+    files("--eval-data", "held-out files, in the formats of --data")
+    add("--eval-share", type=_below(1, "0.05"), metavar="X", help="or hold out this much of --data")
+    count("--eval-every", None, "steps between held-out losses (default: only after the last)")
+
+    add("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: in runs/)")
+    count("--save-every", None, "steps between checkpoints (default: on SIGTERM and at the end)")
+    count("--keep", 2, "checkpoints to keep")
+    add("--resume", action="store_true", help="continue --out from its newest whole checkpoint")
+    count("--rollback", 0, "go back to a checkpoint after a loss spike, up to N times", least=0)
+    add("--tensorboard", action="store_true", help="also log to FOLDER/tensorboard")
+
+
+def _integer(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.strip().isdecimal() or not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return whole_number
+
+
+def _below(limit: float, example: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value < limit:
+            span = "above 0" if limit == math.inf else f"between 0 and {limit}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number {span}, such as {example}")
+        return value
+
+    return number

@@ -1,0 +1,268 @@
+"""One rank's part in a step, and in a held-out loss."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import tsharded
+from tsharded.cli.train.health import PATIENCE, BlownUp, Health, Replay, mean_loss
+from tsharded.cli.train.lr_schedule import rate_factor
+from tsharded.cli.train.microbatches import Feed, Microbatch
+from tsharded.cli.train.model import build
+from tsharded.cli.train.no_padding import NoPadding
+from tsharded.cli.train.prepare import Job
+from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.readout import Moment, Readout, has_a_queue
+from tsharded.cli.train.spikes import Spikes
+from tsharded.hooks.module import runtimes_in
+from tsharded.monitor.out_of_memory import explain
+
+MAX_SKIPS = 25  # In a row. fp16's loss scale can halve 16 times before it reaches 1.
+_MAX_LAST_SKIPS = 3  # In a row at the end of a run. Fewer may be the fault of their batches.
+_CLOCK_RESOLUTION = 1e-6  # Seconds, of CUDA's events.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one step. All ranks have the same, but for the speed."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens_per_second: float
+    # In fp16, gradients overflow as a matter of course until the loss scale is low enough.
+    is_finding_its_scale: bool
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+@dataclass(frozen=True)
+class _Queued:
+    step: int
+    lr: float
+    start: Moment
+    readout: Readout  # This rank's summed loss, the gradient norm and the next loss scale.
+
+
+class StepRunner:
+    """A step has three parts: `read_next_batch`, `take_step` and, maybe a step later, `read_step`.
+
+    Attributes:
+        step: The latest step that has been queued.
+        skips, spikes, health: As of the latest step that has been read.
+    """
+
+    def __init__(self, job: Job, team: Team) -> None:
+        self._job = job
+        self._options = job.options
+        self._team = team
+        self.precision = job.options.precision or _default_precision(team.device)
+        self.runs_ahead = has_a_queue(team.device)
+        torch.manual_seed(job.options.seed)
+        self.model, self.optimizer = build(job.options, self.precision, team)
+        torch.manual_seed(job.options.seed + team.rank)  # Each rank draws its own dropout.
+        self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
+        self._feed = Feed(job, team)
+        self._tokens_in_a_step = job.options.batch_size * job.options.seq_len
+        self._next_batch: list[Microbatch] = []
+        self._queued: deque[_Queued] = deque()
+        self.step = 0
+        self.skips = 0  # In a row.
+        self.spikes = Spikes()
+        self.health = Health()
+        self._is_finding_its_scale = False
+        self._replayed: Replay | None = None  # Of the present weights.
+        self.rollbacks = list(job.rollbacks)
+
+    @property
+    def unread(self) -> int:
+        """How many steps have been queued, and not read yet."""
+        return len(self._queued)
+
+    def state(self) -> dict[str, Any]:
+        """All but the model, the optimizer and the random state. The step fixes data and rate."""
+        assert not self.unread, "see Note [Running ahead]"
+        return {
+            "step": self.step,
+            "skips": self.skips,
+            "scaler": self._scaler.state_dict(),
+            "spikes": asdict(self.spikes),
+            "health": asdict(self.health),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        assert not self.unread, "see Note [Running ahead]"
+        self.step = state["step"]
+        self.skips = state["skips"]
+        self.spikes = Spikes(**state.get("spikes", {}))
+        self.health = Health(**state.get("health", {"last_good": self.step}))
+        self._replayed = None
+        if state["scaler"]:  # It is empty unless the run was in fp16.
+            self._scaler.load_state_dict(state["scaler"])
+
+    def batch_number(self, step: int | None = None) -> int:
+        """Of a step, by default the present one: more by the batches that rollbacks skipped."""
+        step = self.step if step is None else step
+        for rollback in reversed(self.rollbacks):
+            if rollback["to"] < step:
+                return rollback["skipped"][1] + step - rollback["to"]
+        return step
+
+    def read_next_batch(self) -> None:
+        """If there is a next step. `Team.told_to_stop` must follow, to raise what went wrong."""
+        if self.step < self._options.steps:
+            self._next_batch = self._feed.training(self.batch_number(self.step + 1))
+
+    def take_step(self) -> None:
+        """Queue the next step. Nothing here may wait for the device."""
+        options = self._options
+        device = self._team.device
+        # Behind another step, the time between the two counts too.
+        start = self._queued[-1].readout.arrival if self._queued else Moment(device)
+        self.step += 1
+        self._replayed = None
+        lr = options.lr * rate_factor(self.step, options.steps, options.warmup, options.decay)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        try:
+            loss = self._forward_and_backward(self._next_batch)
+        except RuntimeError as error:  # The loss, which is the largest tensor, is not the model's.
+            explain(error, runtimes_in(self.model, "train"))
+            raise
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        self.optimizer.zero_grad()
+
+        assert self.optimizer.grad_norm is not None
+        loss_scale = self._scaler.scale(torch.ones((), device=device))  # `get_scale` would wait.
+        readout = Readout([loss, self.optimizer.grad_norm, loss_scale], device)
+        self._queued.append(_Queued(self.step, lr, start, readout))
+
+    def read_step(self) -> Outcome:
+        """Wait for the oldest step that is unread, and for no later one."""
+        queued = self._queued.popleft()
+        own_loss, grad_norm, loss_scale = queued.readout.read()
+        seconds = max(queued.readout.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
+        outcome = Outcome(
+            step=queued.step,
+            loss=self._team.sum(own_loss, "the loss") / self._tokens_in_a_step,
+            grad_norm=grad_norm,
+            lr=queued.lr,
+            tokens_per_second=self._tokens_in_a_step / seconds,
+            is_finding_its_scale=loss_scale > 1,
+        )
+        self.skips = self.skips + 1 if outcome.skipped else 0
+        self.spikes.see(outcome.loss, finite=not outcome.skipped or outcome.is_finding_its_scale)
+        self.health.see(self.batch_number(outcome.step), outcome.loss)
+        self._is_finding_its_scale = outcome.is_finding_its_scale
+        return outcome
+
+    def check_progress(self) -> None:
+        """Raise `BlownUp` if more steps would be wasted, or the last has left no model to keep."""
+        is_last = self.step == self._options.steps
+        ends_stuck = is_last and self.skips >= _MAX_LAST_SKIPS and not self._is_finding_its_scale
+        if ends_stuck or self.skips >= min(MAX_SKIPS, self._options.steps):
+            raise BlownUp(
+                f"the gradients were not finite for {self.skips} steps in a row, so none was "
+                "applied."
+            )
+        if not is_last and self.health.high < PATIENCE:
+            return
+        replay = self._replay()
+        if replay and (replay.has_diverged if is_last else self.health.is_hopeless(replay)):
+            raise replay.error(self.step)
+
+    def is_good(self) -> bool:
+        """Whether a checkpoint of this step may take the place of an earlier one."""
+        if self.step == self._options.steps:
+            return True  # It has passed `check_progress`, and more --steps go on from it.
+        if self.skips:
+            return False
+        replay = self._replay()
+        return replay is None or replay.is_good
+
+    def _replay(self) -> Replay | None:
+        """See Note [Replay]. There is none until a step has had a finite loss."""
+        assert not self.unread, "see Note [Running ahead]"
+        best = self.health.best
+        if self._replayed is not None or not best:
+            return self._replayed
+        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        with self._evaluating():
+            for number, _ in best:
+                microbatches = self._feed.training(number)
+                self._team.told_to_stop()  # Only for a read's error: a SIGTERM's save needs this.
+                for microbatch in microbatches:
+                    total += self._summed_loss(microbatch)
+        tokens = len(best) * self._tokens_in_a_step
+        loss = self._team.sum(total.item(), "the replayed loss") / tokens
+        self._replayed = Replay(before=mean_loss(best), now=loss, tokens=tokens)
+        self.health.see_replay(self._replayed)
+        return self._replayed
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Without dropout, so the random state stays as it is."""
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
+
+    def evaluation_is_due(self) -> bool:
+        options = self._options
+        due = self.step == options.steps or self.step % (options.eval_every or options.steps) == 0
+        return due and self._job.held_out is not None
+
+    def evaluate(self) -> dict[str, float]:
+        """The held-out loss, if one is due at this step. A SIGTERM does not wait for it."""
+        held_out = self._job.held_out
+        if held_out is None or not self.evaluation_is_due():
+            return {}
+        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        with self._evaluating():
+            for start in range(0, len(held_out), self._options.batch_size):
+                microbatches = self._feed.held_out(start)
+                if self._team.told_to_stop():
+                    return {}
+                for microbatch in microbatches:
+                    total += self._summed_loss(microbatch)
+        tokens = len(held_out) * self._options.seq_len
+        return {"eval_loss": self._team.sum(total.item(), "the held-out loss") / tokens}
+
+    def _forward_and_backward(self, microbatches: list[Microbatch]) -> torch.Tensor:
+        """Returns the sum of the losses of this rank's tokens."""
+        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        # The ranks' gradients are averaged, however unevenly the batch splits.
+        weight = self._team.world / self._tokens_in_a_step
+        for microbatch in microbatches:
+            loss = self._summed_loss(microbatch)
+            is_last = microbatch is microbatches[-1]
+            with nullcontext() if is_last else tsharded.no_sync(self.model, replicas_only=True):
+                self._scaler.scale(loss * weight).backward()
+            total += loss.detach()
+        return total
+
+    def _summed_loss(self, microbatch: Microbatch) -> torch.Tensor:
+        inputs = microbatch.tokens[:, :-1]
+        targets = microbatch.tokens[:, 1:]
+        mask = NoPadding.like(inputs)
+        logits = self.model(input_ids=inputs, attention_mask=mask, use_cache=False).logits
+        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        return loss * 0 if microbatch.is_filler else loss
+
+
+def _default_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"

@@ -1,0 +1,1 @@
+"""The options of `shard`, checked. Plain Python."""

@@ -1,0 +1,112 @@
+"""fp8 matmuls on a CPU. They refuse what CUDA refuses, which torch's CPU versions do not."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+
+from tsharded._compat import _tensors
+from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, SIDE, Quantized, ScaleGranularity
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    *,
+    bias: torch.Tensor | None,
+    fast: bool,
+) -> torch.Tensor:
+    """`torch._scaled_mm` with tensorwise or rowwise scales."""
+    _check_operands(a, b, bias, scale_a, scale_b)
+    rowwise = (scale_a.numel(), scale_b.numel()) != (1, 1)
+    if rowwise:
+        shapes = (scale_a.shape, scale_b.shape)
+        _require(shapes == ((len(a), 1), (1, b.shape[1])), "rowwise scales of [M, 1] and [1, N]")
+        _require(scale_a.is_contiguous() and scale_b.stride(1) == 1, "contiguous rowwise scales")
+        _require(b.dtype == torch.float8_e4m3fn, "B in e4m3 under rowwise scales")
+        if not _has_rowwise():
+            return _product(a.float() * scale_a, b.float() * scale_b, bias)
+    with torch.autocast("cpu", enabled=False):
+        return _tensors.scaled_mm(a, b, scale_a, scale_b, bias=bias, fast=fast)
+
+
+def block_scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    kind_a: F.ScalingType,
+    scale_b: torch.Tensor,
+    kind_b: F.ScalingType,
+    *,
+    bias: torch.Tensor | None,
+    output_dtype: torch.dtype,
+) -> torch.Tensor:
+    """`F.scaled_mm` with 1x128 scales for A, and 1x128 or 128x128 scales for B."""
+    _check_operands(a, b, bias, scale_a, scale_b)
+    (m, k), n = a.shape, b.shape[1]
+    steps = -(-k // SIDE)
+    _require(kind_a == F.ScalingType.BlockWise1x128, "1x128 scales for A")
+    _require(a.dtype == b.dtype == torch.float8_e4m3fn, "e4m3 operands under block scales")
+    _require(output_dtype == torch.bfloat16, "a bf16 output")
+    _require(m % 4 == 0, "M to be a multiple of 4 under block scales")
+    _require_column_major(scale_a, (m, steps))
+    if kind_b == F.ScalingType.BlockWise1x128:
+        _require_column_major(scale_b, (n, steps))
+        right = Quantized(b.t(), scale_b, ScaleGranularity.BLOCK_1x128)
+    else:
+        _require_column_major(scale_b, (steps + -steps % 4, -(-n // SIDE)))
+        right = Quantized(b.t(), scale_b[:steps].t(), ScaleGranularity.BLOCK)
+    return _product(
+        Quantized(a, scale_a, ScaleGranularity.BLOCK_1x128).dequantize(),
+        right.dequantize().t(),
+        bias,
+    )
+
+
+def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return (a @ b if bias is None else torch.addmm(bias.float(), a, b)).bfloat16()
+
+
+def _check_operands(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *scales: torch.Tensor
+) -> None:
+    (_, k), (depth, n) = a.shape, b.shape
+    _require(k == depth and k % MULTIPLE == n % MULTIPLE == 0, "K and N to be multiples of 16")
+    _require(a.stride() == (k, 1), "A to be row-major")
+    _require(b.stride() == (1, k), "B to be column-major")
+    _require(a.dtype in _FP8 and b.dtype in _FP8, "fp8 operands")
+    _require(torch.float8_e4m3fn in (a.dtype, b.dtype), "at most one operand in e5m2")
+    _require(all(scale.dtype == torch.float32 for scale in scales), "fp32 scales")
+    if bias is not None:
+        fits = (bias.shape, bias.stride(), bias.dtype) == ((n,), (1,), torch.bfloat16)
+        _require(fits, "a contiguous bias of N elements in the output's dtype")
+    starts = (t.storage_offset() * t.itemsize for t in (a, b, bias, *scales) if t is not None)
+    _require(all(start % 16 == 0 for start in starts), "addresses that are multiples of 16")
+
+
+def _require_column_major(scales: torch.Tensor, shape: tuple[int, int]) -> None:
+    strides = [(1, shape[0]), (1, 1)] if shape[1] == 1 else [(1, shape[0])]
+    fits = scales.shape == shape and scales.stride() in strides
+    _require(fits, f"column-major block scales of shape {list(shape)}")
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise RuntimeError(f"an fp8 matmul would fail on CUDA, which needs {rule}.")
+
+
+@cache
+def _has_rowwise() -> bool:
+    """torch 2.11 has only tensorwise scales on a CPU."""
+    data = torch.zeros((16, 16), dtype=torch.float8_e4m3fn, device="cpu")
+    scales = torch.ones((16, 1), dtype=torch.float32, device="cpu")
+    try:
+        _tensors.scaled_mm(data, data.t(), scales, scales.view(1, 16), bias=None, fast=False)
+    except RuntimeError:
+        return False
+    return True

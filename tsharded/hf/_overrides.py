@@ -1,0 +1,121 @@
+"""The methods of `transformers.Trainer` that assume whole weights. Most are private to it."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+import tsharded
+from tsharded.comm.mesh import ShardMesh
+from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part, together
+from tsharded.hooks.module import runtimes_in
+from tsharded.hosts.barrier import meet
+
+
+class Overrides(transformers.Trainer):
+    """Every rank runs each of these, also where Trainer's own acts on the first rank alone."""
+
+    @property
+    def _mesh(self) -> ShardMesh:
+        return runtimes_in(self.model, "hf.Trainer")[0].mesh
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The shards stay where `shard` put them."""
+
+    # Gradients
+
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.accelerator.sync_gradients:
+            return super().training_step(model, *args, **kwargs)
+        with tsharded.no_sync(self.model, replicas_only=True):
+            return super().training_step(model, *args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
+        self.accelerator.unscale_gradients()
+        return tsharded.clip_grad_norm_(model, self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        if grad_norm is not None:
+            return grad_norm
+        self.accelerator.unscale_gradients()
+        return tsharded.clip_grad_norm_(model, math.inf)
+
+    # Saving
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Export the model, or a PeftModel's adapter, with its tokenizer. Call it on every rank."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        meet(self._mesh, "Trainer.save_model")
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        tsharded.export(folder, self.model, tokenizer=processor)
+        with together(self._mesh):
+            if self.args.should_save:
+                torch.save(self.args, folder / "training_args.bin")
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        meet(self._mesh, "Trainer's save of a checkpoint")
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        with together(self._mesh):
+            if self.args.should_save:  # While an earlier run's is overwritten, it is not whole.
+                (folder / STATE).unlink(missing_ok=True)
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            tsharded.save(folder / SHARDED, self.model)  # An export may be rounded.
+        with together(self._mesh):
+            super()._save_checkpoint(model, trial)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"scheduler": self.lr_scheduler.state_dict(), "batch": self._global_batch}
+        tsharded.save(Path(output_dir, SHARDED), self.model, self._own_optimizer, extra=extra)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        with together(self._mesh):
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        with together(self._mesh):
+            super()._save_rng_state(output_dir)
+
+    # Loading. Trainer reads its scaler and random state itself, with `weights_only=True`.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with together(self._mesh):
+            folder = sharded_part(resume_from_checkpoint)
+        if not self.is_in_train:  # Otherwise the weights come with the optimizer's state.
+            tsharded.load(folder, self.model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        extra = tsharded.load(sharded_part(checkpoint), self.model, self._own_optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        if extra["batch"] != self._global_batch and not self.args.ignore_data_skip:
+            warnings.warn(
+                f"{checkpoint} was trained with a global batch of {extra['batch']}, and this run "
+                f"has {self._global_batch}, so it goes on from another place in the data. Set the "
+                "batch size or gradient_accumulation_steps to match.",
+                stacklevel=2,
+            )
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        with together(self._mesh):  # Each rank has a file of its own.
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        tsharded.load(sharded_part(self.state.best_model_checkpoint), self.model)
+
+    @property
+    def _own_optimizer(self) -> Any:
+        """Without accelerate's wrapper."""
+        return getattr(self.optimizer, "optimizer", self.optimizer)
+
+    @property
+    def _global_batch(self) -> int:
+        return self.get_total_train_batch_size(self.args)

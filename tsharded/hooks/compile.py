@@ -1,0 +1,151 @@
+"""What a sharded model does differently once some of it is under torch.compile."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from tsharded._compat import _dynamo, _modules
+from tsharded.hooks.autograd import UnitCall
+from tsharded.interop.accelerate_prepare import expect_prepare
+from tsharded.interop.kv_cache import has_cache
+from tsharded.shards.master import MasterTensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Dynamo's watcher at the nearest call of a sharded module that is still running.
+_outer_watcher: ContextVar[Any] = ContextVar("outer_watcher", default=None)
+
+
+class Compiles:
+    """Finds out whether a model is compiled. Users compile before `shard` as well as after."""
+
+    has_traced = False  # Whether Dynamo has traced a module of any sharded model.
+
+    def __init__(self, model: nn.Module) -> None:
+        self.found = False
+        self._model = model
+        self._modules: list[nn.Module] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"found": False, "_modules": []}
+
+    def look(self, changed: bool) -> list[nn.Module]:
+        """As a forward starts. Returns the new wrappers, if the model's modules have `changed`."""
+        if _dynamo.compiles_autograd():
+            raise RuntimeError(
+                "compiled autograd cannot run the hooks that gather a sharded model's weights in "
+                "backward. Turn it off: torch.compile compiles each block's backward without it."
+            )
+        expect_prepare(self._model)  # A later `Accelerator` may ask to compile it.
+        wrappers = []
+        if changed or not self._modules:
+            self._modules = list(self._model.modules())
+            wrappers = [m for m in self._modules if _dynamo.inside_wrapper(m) is not m]
+        self.found = self.found or bool(wrappers) or any(map(_dynamo.compiled_call, self._modules))
+        return wrappers
+
+
+@torch.compiler.assume_constant_result
+def note_tracing() -> None:
+    """Dynamo runs this for real when it comes to it, and leaves nothing in the graph."""
+    Compiles.has_traced = True
+
+
+@contextmanager
+def _unwrapped(model: nn.Module) -> Iterator[Any]:
+    """The wrappers put their own name into every key, and hide the classes of the blocks."""
+    model = _dynamo.inside_wrapper(model)
+    places = [
+        (children, name, child)
+        for children in map(_modules.own_children, model.modules())
+        for name, child in children.items()
+        if _dynamo.inside_wrapper(child) is not child
+    ]
+    try:
+        for children, name, wrapper in places:
+            children[name] = _dynamo.inside_wrapper(wrapper)
+        yield model
+    finally:
+        for children, name, wrapper in places:
+            children[name] = wrapper
+
+
+def sees_through_wrappers(function: Callable[P, T]) -> Callable[P, T]:
+    """Give `function` its model, and any `units`, without torch.compile's wrappers."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        given = next((v for v in (*args, kwargs.get("model")) if isinstance(v, nn.Module)), None)
+        if given is None:
+            return function(*args, **kwargs)
+        with _unwrapped(given) as model:
+            named: Any = {name: _dynamo.inside_wrapper(value) for name, value in kwargs.items()}
+            if isinstance(named.get("units"), list | tuple | set | Iterator):
+                named["units"] = list(map(_dynamo.inside_wrapper, named["units"]))
+            result: Any = function(*map(_dynamo.inside_wrapper, args), **named)  # type: ignore[call-arg]
+        return given if result is model else result  # type: ignore[return-value]
+
+    return call
+
+
+def call(
+    method: Callable[..., Any], watcher: Any, recomputes: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run the user's `method`, which is compiled itself or by `watcher`, or calls what is."""
+    if has_cache(args, kwargs):
+        # Dynamo would guard each block's place in the cache, and so compile every block apart.
+        _dynamo.excuse_eager_call()
+        with torch.compiler.set_stance("force_eager"):
+            return method(*args, **kwargs)
+    with _dynamo.side_effects_only_in_forward() if recomputes else nullcontext():
+        return watched(watcher, method, args, kwargs)
+
+
+@_dynamo.skip
+def watched(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if watcher is _dynamo.COMPILES_NO_MORE:
+        # A frame in between has reached its limit, which must not leave the blocks below it eager.
+        # See Note [Dynamo's limit].
+        watcher = _outer_watcher.get() or watcher
+    if watcher and _dynamo.records_cuda_graphs(watcher):
+        raise RuntimeError(
+            "CUDA graphs hold the addresses of weights, and a sharded model's change at every "
+            'gather. Compile in the default mode, or with mode="max-autotune-no-cudagraphs".'
+        )
+    token = _outer_watcher.set(watcher)
+    before = _dynamo.watch_with(watcher)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        _dynamo.watch_with(before)
+        _outer_watcher.reset(token)
+
+
+def watch_inside(call: UnitCall, module: nn.Module, outputs: list[torch.Tensor]) -> None:
+    """Have backward open `call` at any of its nodes, as traced layers could not see to that."""
+    kept = [value for below in module.modules() for value in vars(below).values()]
+    call.watch_all([*outputs, *(v for v in kept if isinstance(v, torch.Tensor))])
+
+
+@_dynamo.skip
+def refuse_compiled_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Before a step. Dynamo cannot trace a master, and would fail with an error of its own."""
+    if torch.compiler.is_dynamo_compiling():
+        _dynamo.break_graph()  # It then runs this for real.
+    if _dynamo.watcher() and _holds_masters(optimizer):
+        raise RuntimeError(
+            "torch.compile cannot compile an optimizer's step for a sharded model. Call "
+            "optimizer.step() outside the compiled function. tsharded.AdamW is fused already."
+        )
+
+
+@_dynamo.skip_all
+def _holds_masters(optimizer: torch.optim.Optimizer) -> bool:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return any(isinstance(param, MasterTensor) for param in params)

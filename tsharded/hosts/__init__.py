@@ -1,0 +1,1 @@
+"""What the ranks' processes do together outside a step: starting, waiting, and sharing errors."""

@@ -1,0 +1,1 @@
+"""What tsharded knows of transformers, PEFT, Accelerate and Transformer Engine."""

@@ -1,0 +1,57 @@
+"""What is refused when Accelerate prepares a sharded model, which is before any step is taken."""
+
+from typing import Any
+
+from tsharded._compat.callers import callers
+
+# The methods in which transformers' Trainer writes tensors on the main process alone.
+_SAVING_METHODS = ("save_model", "_save_optimizer_and_scheduler")
+
+
+def check_prepare(compute: str, mixed_precision: str) -> None:
+    """`compute` is the model's format, and `mixed_precision` is Accelerate's setting."""
+    trainer, is_training = _calling_trainer()
+    if trainer is not None and _saves_shards(trainer):
+        return  # That is tsharded.hf.Trainer, which has rules of its own for precision.
+    if is_training:
+        raise RuntimeError(
+            f"{type(trainer).__name__} could not save a sharded model, so its training would be "
+            "lost. Import Trainer from tsharded.hf, or for a subclass inherit from both: "
+            "`class Mine(tsharded.hf.Trainer, Other)`."
+        )
+    _check_precision(compute, mixed_precision)
+
+
+def _calling_trainer() -> tuple[Any, bool]:
+    """The Trainer that is preparing the model, if one is, and whether it is about to train."""
+    for module, frame in callers():
+        if module == "transformers.trainer" and frame.f_code.co_qualname.startswith("Trainer."):
+            trainer = frame.f_locals.get("self")
+            return trainer, getattr(trainer, "is_in_train", False)
+    return None, False
+
+
+def _saves_shards(trainer: Any) -> bool:
+    methods = (getattr(trainer, name) for name in _SAVING_METHODS)
+    return not any(method.__module__.startswith("transformers.") for method in methods)
+
+
+def _check_precision(compute: str, mixed_precision: str) -> None:
+    """Accelerate's setting does not reach the model, but it does decide on loss scaling."""
+    if mixed_precision == "fp8":
+        raise ValueError(
+            "accelerate's fp8 does not reach a sharded model. Pass precision='fp8' to "
+            "tsharded.shard(), and mixed_precision='bf16' to Accelerator."
+        )
+    if mixed_precision == "no" and compute == "fp16":
+        raise ValueError(
+            "the model is sharded in fp16, whose small gradients vanish without loss scaling. Pass "
+            "mixed_precision='fp16' to Accelerator, or precision='bf16' to tsharded.shard()."
+        )
+    if mixed_precision not in ("no", compute):
+        matching = "no" if compute == "fp32" else compute
+        raise ValueError(
+            f"the model is sharded in {compute}, but Accelerate is set to {mixed_precision}. Pass "
+            f"precision={mixed_precision!r} to tsharded.shard(), or mixed_precision={matching!r} "
+            "to Accelerator."
+        )

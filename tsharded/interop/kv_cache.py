@@ -1,0 +1,40 @@
+"""transformers' key-value caches, which neither a recomputed nor a compiled block can update."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from tsharded.pytree import find_tensors
+
+
+def is_cache(value: Any) -> bool:
+    """A cache, or a layer of one."""
+    return any(
+        cls.__module__.startswith("transformers.") and "Cache" in cls.__name__
+        for cls in type(value).__mro__
+    )
+
+
+def has_cache(args: Any, kwargs: Any) -> bool:
+    return any(is_cache(value) for value in (*args, *kwargs.values()))
+
+
+def makes_cache(module: nn.Module) -> bool:
+    return hasattr(vars(module).get("config"), "use_cache") and (
+        "use_cache" in inspect.signature(module.forward).parameters
+    )
+
+
+def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Unless asked not to, transformers keeps every layer's keys and values, also in training."""
+    unasked = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+    if unasked and len(args) < 2 and module.training and torch.is_grad_enabled():
+        return args, kwargs | {"use_cache": False}
+    return args, kwargs
+
+
+def tensors_in_arguments(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """All that a call is given, in any container. A cache would add those of every other block."""
+    return find_tensors([value for value in (*args, *kwargs.values()) if not is_cache(value)])

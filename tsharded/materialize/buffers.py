@@ -1,0 +1,17 @@
+"""The buffers that no state dict holds."""
+
+import torch
+from torch import nn
+
+from tsharded.materialize.initializer import buffer_values
+from tsharded.params.buffers import replace_buffers
+
+
+def compute_buffers(model: nn.Module, device: torch.device) -> None:
+    """Fill those on the meta device, such as rotary frequencies, or raise."""
+    empty = [buffer for buffer in model.buffers() if buffer.is_meta]
+    if empty:
+        saved = set(map(id, model.state_dict(keep_vars=True).values()))
+        empty = [buffer for buffer in empty if id(buffer) not in saved]
+    if empty:
+        replace_buffers(model, buffer_values(model, empty, device, seed=0))

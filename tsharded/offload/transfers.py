@@ -1,0 +1,2 @@
+UPLOAD = "upload"
+DOWNLOAD = "download"

@@ -1,0 +1,1 @@
+"""A model's parameters: checking them, choosing their units and dtypes, and sharding each."""

@@ -1,0 +1,141 @@
+"""Decides which weights are gathered in fp32 whatever the compute dtype. It changes nothing."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from tsharded.config.options import Precision
+from tsharded.config.recipes import te_class_names
+from tsharded.config.selection import modules_named, shown
+from tsharded.params.built_in_fp32 import built_in_fp32
+from tsharded.params.param import Dtypes
+from tsharded.params.partition import ParamUse, Partition
+from tsharded.precision.casts import DTYPES, has_statistics
+from tsharded.precision.operands import FLOATS
+
+_WIDE = (torch.float32, torch.float64)
+_NORM = re.compile(r"Norm(?!al)")
+_OF_A_NORM = ("weight", "bias", "scale", "gamma", "beta", "g", "b")
+_OF_A_MATMUL = re.compile(r"(.*_)?(weight|proj)(_.*)?")
+_LAYERS = (
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.MultiheadAttention,
+    nn.utils.parametrize.ParametrizationList,
+)
+
+
+@dataclass(frozen=True)
+class Fp32Params:
+    """Parameters, by their paths."""
+
+    declared: frozenset[str]  # By the model or by `keep_fp32`. No matmul rounds them either.
+    frozen: frozenset[str]  # Tables, such as frequencies. They are data, and treated as such.
+
+    def describe(self) -> list[str]:
+        return [f"'{path}' in fp32" for path in sorted(self.declared | self.frozen)]
+
+    def dtypes_of(self, claim: ParamUse, precision: Precision) -> Dtypes:
+        if claim.path in self.declared:
+            return Dtypes(torch.float32, torch.float32, kept=True)
+        if any(has_statistics(module) for module, _ in claim.places):
+            return Dtypes(torch.float32, torch.float32)
+        compute = torch.float32 if claim.path in self.frozen else DTYPES[precision.compute]
+        return Dtypes(compute, DTYPES[precision.master])
+
+
+def choose_kept(model: nn.Module, plan: Partition, precision: Precision) -> Fp32Params:
+    named = {id(tensor) for tensor in _named_by_user(model, plan, precision)}
+    if precision.compute == "fp32":
+        return Fp32Params(frozenset(), frozenset())
+    for module in plan.paths:
+        named.update(map(id, _declared_by(module, precision.compute)))
+    named.update(map(id, built_in_fp32(model)))
+    claims = [c for claims in plan.units.values() for c in claims if c.tensor.dtype in FLOATS]
+    arrives_narrow = any(claim.tensor.itemsize == 2 for claim in claims)
+
+    declared = set()
+    frozen = set()
+    for claim in claims:
+        is_table = claim.tensor.dtype in _WIDE and not any(
+            _is_of_a_layer(module, name, claim.tensor) for module, name in claim.places
+        )
+        # `from_pretrained` leaves in fp32 what the model's constructor made so, as Mamba's `A_log`.
+        built_wide = arrives_narrow and _comes_from(claim.places[0][0], "transformers")
+        if id(claim.tensor) in named or (is_table and built_wide):
+            declared.add(claim.path)
+        # Where nothing is converted, what is computed from an fp32 table could meet no layer.
+        elif is_table and not claim.tensor.requires_grad and precision.cast_inputs:
+            frozen.add(claim.path)
+    return Fp32Params(frozenset(declared), frozenset(frozen))
+
+
+def _named_by_user(
+    model: nn.Module, plan: Partition, precision: Precision
+) -> Iterator[torch.Tensor]:
+    for selector in precision.keep_fp32:
+        modules = modules_named("keep_fp32", selector, plan.paths)
+        found = [tensor for module in modules for tensor in module.parameters()]
+        if isinstance(selector, str):
+            everywhere = model.named_parameters(remove_duplicate=False)
+            found += [tensor for path, tensor in everywhere if fnmatchcase(path, selector)]
+        if not found:
+            raise ValueError(
+                f"keep_fp32 holds {shown(selector)}, which matches no parameter of the model. A "
+                "pattern must match a whole path of named_modules() or named_parameters(), as "
+                "'*.gate' does."
+            )
+        yield from found
+
+
+def _declared_by(module: nn.Module, compute: str) -> Iterator[torch.Tensor]:
+    """The parameters below `module` that its library's `from_pretrained` would leave in fp32."""
+    names = _declaration(module, "_keep_in_fp32_modules_strict")
+    # transformers applies the other list only to fp16, whose range is what those modules exceed.
+    if compute == "fp16" or not _comes_from(module, "transformers"):
+        names += _declaration(module, "_keep_in_fp32_modules")
+    if not names:
+        return
+    by_whole_names = _comes_from(module, "diffusers")
+    for path, tensor in module.named_parameters(remove_duplicate=False):
+        # peft puts this name before the weight of a layer that it adapts.
+        path = path.replace(".base_layer.", ".")
+        if by_whole_names:
+            matches = not set(names).isdisjoint(path.split("."))
+        else:
+            matches = any(re.search(name.replace("*", ".*"), path) for name in names)
+        if matches:
+            yield tensor
+
+
+def _declaration(module: nn.Module, attribute: str) -> list[str]:
+    """Not by `getattr`, which a PeftModel would answer for the model inside it."""
+    names = vars(module).get(attribute, getattr(type(module), attribute, None))
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _comes_from(module: nn.Module, library: str) -> bool:
+    return any(base.__module__.startswith(f"{library}.") for base in type(module).__mro__)
+
+
+def _is_of_a_layer(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
+    """Whether it is the weight or bias of a matmul, an embedding or a norm.
+
+    A matmul's weight that this misses costs only bandwidth: the matmul rounds it all the same.
+    """
+    if isinstance(module, _LAYERS) or te_class_names(module):
+        return True
+    if any(_NORM.search(base.__name__) for base in type(module).__mro__):
+        return name in _OF_A_NORM
+    if "bias" in name.split("_"):
+        # A routing bias, such as `e_score_correction_bias`, has no weight of the same name.
+        stem = name.removesuffix("_bias") if name.endswith("proj_bias") else "weight"
+        weight = getattr(module, stem, None) if name == "bias" or stem != "weight" else None
+        return isinstance(weight, torch.Tensor) and weight.ndim > 1
+    return tensor.ndim > 1 and bool(
+        _OF_A_MATMUL.fullmatch(name) or "Expert" in type(module).__name__
+    )

@@ -1,0 +1,124 @@
+"""Checks that turn what would be a hang or silently wrong training into an error."""
+
+import hashlib
+import itertools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tsharded._compat import _dtensor, _modules, _tensors
+from tsharded.comm.mesh import ShardMesh
+from tsharded.config.options import Options
+from tsharded.params.param import REPLACED
+from tsharded.params.partition import Partition
+from tsharded.params.tensor_parallel import TPSpec
+from tsharded.shards.master import MasterTensor
+from tsharded.shards.origin import origin
+
+
+def check_shardable(model: nn.Module) -> None:
+    starts: dict[tuple[int, int], str] = {}
+    for path, param in model.named_parameters():
+        if isinstance(param, nn.UninitializedParameter):
+            raise ValueError(f"'{path}' has no shape yet. Run one forward before tsharded.shard().")
+        if isinstance(param, MasterTensor):
+            raise ValueError(
+                f"'{path}' is already sharded. Call tsharded.shard() once, on the whole model, and "
+                "use no other sharding on it."
+            )
+        if param.requires_grad and hasattr(param, REPLACED):
+            raise ValueError(
+                f"'{path}' is also '{getattr(param, REPLACED)}' of a model that is already "
+                "sharded, and the two would train apart. Put both in one module, and shard that."
+            )
+        part = _dtensor.local(param) if TPSpec.of(param) else param
+        if not _tensors.is_plain(part):
+            raise ValueError(
+                f"'{path}' is a {type(param).__name__} with layout {param.layout}, which cannot be "
+                "split by rows. Make it a dense nn.Parameter, or a buffer."
+            )
+        if part.numel() and not part.is_meta:
+            start = (_tensors.storage_id(part), int(part.storage_offset()))
+            if (other := starts.setdefault(start, path)) != path:
+                raise ValueError(
+                    f"'{other}' and '{path}' are two parameters on the same memory, and sharding "
+                    "would part them. Tie them by assigning one Parameter object to both."
+                )
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"'{path}' has max_norm, which would rewrite different rows on each rank. Remove "
+                "it, and renormalise the weight after each step instead."
+            )
+
+
+def describe(model: nn.Module, plan: Partition, options: Options, fp8: list[str]) -> list[str]:
+    """All that must be the same on every rank for the collectives to match."""
+    compute, cast_inputs = options.precision.compute, options.precision.cast_inputs
+    lines = [f"precision {compute=}, {cast_inputs=}", *fp8]
+    lines += [f"reshard={options.reshard}", f"transport={options.transport!r}"]
+    lines += [f"master={options.precision.master!r}", f"recompute={options.recompute}"]
+    lines += [f"offload={options.offload}"]
+    lines += ["weights to load" if options.has_weights else "no weights to load"]
+    for unit, claims in plan.units.items():
+        owner = f"unit '{plan.paths[unit]}'" if plan.paths[unit] else "the root unit"
+        for claim in claims:
+            state = "trainable" if claim.tensor.requires_grad else "frozen"
+            tied = f", tied {len(claim.places)} ways" if len(claim.places) > 1 else ""
+            lines.append(f"{state} parameter {_tensor(claim.path, claim.tensor)}{tied} in {owner}")
+    return lines + [f"buffer {_tensor(path, buffer)}" for path, buffer in model.named_buffers()]
+
+
+def _tensor(path: str, tensor: torch.Tensor) -> str:
+    meta = " on the meta device" if tensor.is_meta else ""
+    split = f" split as {each.placement}" if (each := TPSpec.of(tensor)) else ""
+    return f"'{path}' ({tensor.dtype}, shape {list(tensor.shape)}){split}{meta}"
+
+
+def check_agreement(mesh: ShardMesh, description: list[str], error: Exception | None) -> None:
+    """Raise on every rank if one has an `error`, or if their descriptions differ."""
+    digest = hashlib.sha256("\n".join(description).encode()).digest()
+    reports = mesh.all_gather_object((digest, None if error is None else str(error)))
+    if error is not None:
+        raise error
+    for rank, (_, message) in enumerate(reports):
+        if message is not None:
+            raise ValueError(f"rank {rank} cannot shard its model: {message}")
+    odd = next((rank for rank, report in enumerate(reports) if report != reports[0]), None)
+    if odd is None:
+        return
+    descriptions = mesh.all_gather_object(description if mesh.rank in (0, odd) else [])
+    pairs = itertools.zip_longest(descriptions[0], descriptions[odd], fillvalue="nothing more")
+    first, other = next(pair for pair in pairs if pair[0] != pair[1])
+    raise ValueError(
+        f"the ranks hold different models or options: where rank 0 has {first}, rank {odd} has "
+        f"{other}. Build the same model on every rank, and give tsharded.shard() the same options."
+    )
+
+
+def guard_conversions(model: nn.Module) -> None:
+    for module in model.modules():
+        if next(module.parameters(), None) is not None:
+            vars(module)[_modules.CONVERT_METHOD] = MethodType(_apply, module)
+
+
+def _apply(module: nn.Module, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands before `module.to(dtype)` and its kin, which would round the masters for good.
+
+    It has torch's name for that method, by which a module that is pickled finds it again.
+    """
+    tried = set()
+    for param in module.parameters():
+        if (source := origin(param)) is not None and param.dtype not in tried:
+            tried.add(param.dtype)
+            dtype = fn(torch.empty(0, dtype=param.dtype, device=param.device)).dtype
+            if dtype != param.dtype:
+                raise RuntimeError(
+                    f"cannot convert '{source.path}' from {param.dtype} to {dtype} once it "
+                    "is sharded. Choose the compute dtype with tsharded.shard(precision=...), or "
+                    "convert the model before tsharded.shard(). Nothing has been changed."
+                )
+    return getattr(type(module), _modules.CONVERT_METHOD)(module, fn, *args, **kwargs)

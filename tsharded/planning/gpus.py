@@ -1,0 +1,109 @@
+"""GPUs by their figures. docs/plan.md gives the sources."""
+
+import math
+import re
+from dataclasses import dataclass, fields, replace
+
+from tsharded.config.options import Precision
+from tsharded.config.recipes import as_recipe
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    """Rates are the maker's peaks, without sparsity. Those of links are for one direction."""
+
+    name: str
+    memory: float  # GiB, as the driver reports it.
+    tflops: float  # Of 16-bit matmuls.
+    bandwidth: float  # Of memory, in GB/s.
+    capability: float = 8.0
+    link: float = 32  # To the GPUs of its node, in GB/s.
+    network: float = 12.5  # To other nodes, in GB/s for each GPU.
+    host: float = 32  # To host memory, in GB/s.
+    fp32: float = 0  # TFLOPS without tensor cores. Zero stands for a sixteenth of `tflops`.
+
+    @property
+    def precision(self) -> str:
+        """The one that a run on it would use."""
+        return "bf16" if self.capability >= 8 else "fp16"
+
+    def holds(self, size: float) -> bool:
+        return size <= self.memory * GIB
+
+    def flops(self, itemsize: int) -> float:
+        """Each second, in a matmul of such elements."""
+        if itemsize > 2:
+            return 1e12 * (self.fp32 or self.tflops / 16)
+        return 1e12 * self.tflops * 2 / itemsize
+
+    def check(self, precision: Precision) -> None:
+        has = f"the {self.name} has compute capability {self.capability}"
+        if precision.fp8 is not None and self.capability < 8.9:
+            raise ValueError(f"fp8 needs compute capability 8.9, and {has}. Use {self.precision}.")
+        if precision.compute == "bf16" and self.capability < 8:
+            raise ValueError(f"bf16 needs compute capability 8.0, and {has}. Use fp16.")
+        blockwise = precision.fp8 is not None and as_recipe(precision.fp8).scaling == "blockwise"
+        if blockwise and int(self.capability) != 9:
+            raise ValueError(
+                f"blockwise fp8 needs compute capability 9, and {has}. Use fp8 or fp8-rowwise."
+            )
+
+
+# A name without a size means the first card that it matches.
+CARDS = (
+    GpuSpec("T4", 15, 65, 300, 7.5, link=16, host=16, fp32=8.1),
+    GpuSpec("V100-16GB", 16, 125, 900, 7.0, link=150, host=16, fp32=15.7),
+    GpuSpec("V100-32GB", 32, 125, 900, 7.0, link=150, host=16, fp32=15.7),
+    GpuSpec("A100-80GB", 80, 312, 2000, 8.0, link=300, network=25, fp32=19.5),
+    GpuSpec("A100-40GB", 40, 312, 1600, 8.0, link=300, network=25, fp32=19.5),
+    GpuSpec("L40S-48GB", 44.99, 362, 864, 8.9, fp32=91.6),
+    GpuSpec("RTX-4090", 23.99, 165, 1000, 8.9, fp32=82.6),
+    GpuSpec("H100-80GB", 79.65, 989, 3350, 9.0, link=450, network=50, host=64, fp32=67),
+    GpuSpec("H200-141GB", 140.4, 989, 4800, 9.0, link=450, network=50, host=64, fp32=67),
+    GpuSpec("B200-180GB", 179.06, 2250, 8000, 10.0, link=900, network=50, host=64, fp32=80),
+)
+
+_FIGURES = [field.name for field in fields(GpuSpec)][1:]
+_NEEDED = _FIGURES[:3]
+_NOISE = re.compile(r"nvidia|tesla|geforce|rtx|sxm\d?(?!\d)|sxm|hbm\de?|gi?b?\b|[\W_]")
+_BY_FIGURES = "give its figures, as in 'memory=24,tflops=121,bandwidth=300,capability=8.9'"
+
+
+def find_card(text: str) -> GpuSpec:
+    """From a name, from figures, or from a name and the figures that differ."""
+    if not isinstance(text, str):
+        raise TypeError(f"gpu takes a string, not {text!r}. Name a card, or {_BY_FIGURES}.")
+    parts = [part.strip() for part in text.split(",")]
+    name = "" if "=" in parts[0] else parts.pop(0)
+    figures = dict(map(_figure, parts))
+    if name:
+        card = _named(name)
+        return replace(card, name=f"modified {card.name}", **figures) if figures else card
+    if missing := [figure for figure in _NEEDED if figure not in figures]:
+        raise ValueError(f"the GPU {text!r} lacks {', '.join(missing)}. Name it, or {_BY_FIGURES}.")
+    return GpuSpec("custom GPU", **figures)
+
+
+def _named(name: str) -> GpuSpec:
+    wanted = _NOISE.sub("", name.lower())
+    for card in CARDS:
+        whole = card.name.lower()
+        if wanted in (_NOISE.sub("", whole), _NOISE.sub("", re.sub(r"-\d+gb", "", whole))):
+            return card
+    known = ", ".join(card.name for card in CARDS)
+    raise ValueError(f"the GPU {name!r} is not known. Use one of {known}, or {_BY_FIGURES}.")
+
+
+def _figure(part: str) -> tuple[str, float]:
+    key, _, text = (side.strip().lower() for side in part.partition("="))
+    if key not in _FIGURES:
+        raise ValueError(f"a GPU has no figure {key!r}. Use some of: {', '.join(_FIGURES)}.")
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError(f"the GPU's {key} must be a number above 0, not {text!r}.")
+    return key, value

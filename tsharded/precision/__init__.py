@@ -1,0 +1,1 @@
+"""Mixed precision: lets a model's data meet weights of another dtype."""

@@ -1,0 +1,1 @@
+"""The FSDP core: all-gathers weights, frees them, and reduce-scatters gradients."""

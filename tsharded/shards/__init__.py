@@ -1,0 +1,1 @@
+"""The DTensors that users hold between calls: masters, their gradients, and writes to them."""

@@ -1,0 +1,63 @@
+"""The marks on a sharded tensor that say which parameter it is of, and the errors that name it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tsharded._compat import _tensors
+from tsharded.shards.operation import Operation
+
+ORIGIN = "_tsharded_origin"
+HELD = "_tsharded_held"  # On a gradient: a weak reference to the sum that `no_sync` keeps for it.
+
+
+class Origin(NamedTuple):
+    path: str
+    kernels: str
+
+
+def origin(tensor: torch.Tensor) -> Origin | None:
+    return vars(tensor).get(ORIGIN)
+
+
+def path_of(tensor: torch.Tensor) -> str:
+    return vars(tensor)[ORIGIN].path
+
+
+def held_for(grad: torch.Tensor) -> Any:
+    """The sum that `no_sync` keeps for `grad`, unless `zero_grad` has discarded it."""
+    kept = vars(grad)[HELD]() if HELD in vars(grad) else None
+    return kept if kept is not None and _tensors.version(kept.stand_in) == kept.version else None
+
+
+def held_error(tensor: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"the gradient of '{path_of(tensor)}' has not been reduced, so a write would miss a part "
+        "of it. Write after the last backward, which runs outside `tsharded.no_sync`, or discard "
+        "the gradient with zero_grad()."
+    )
+
+
+def mixing_error(source: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"'{path_of(source)}' is sharded here, so it cannot be combined with a plain tensor. A "
+        "weight is whole only while its module runs. Put this code inside "
+        "`with tsharded.gathered(module):`, on every rank, and read the weight there. To resize "
+        "or replace a weight, do that before tsharded.shard()."
+    )
+
+
+def unsupported_error(source: torch.Tensor, operation: Operation) -> RuntimeError:
+    return RuntimeError(
+        f"'{path_of(source)}' is sharded here, and DTensor cannot run `{operation.kind.name}` on "
+        "its shards. Call .full_tensor() first, or read the weight inside "
+        "`with tsharded.gathered(module):`, on every rank. To resize or replace a weight, do that "
+        "before tsharded.shard()."
+    )
+
+
+def reshaping_error(path: str) -> ValueError:
+    return ValueError(
+        f"cannot give '{path}' or its gradient another shape, dtype or memory once it is "
+        "sharded. Change it before tsharded.shard()."
+    )

@@ -1,0 +1,350 @@
+"""The DTensors that users are given: masters, their gradients, and what is computed from them.
+
+Note [Writes to shards]
+DTensor makes a "view" across shards, such as `grad[:80]`, by gathering a copy, and a write to that
+copy is lost. It also refuses a plain operand, such as a mask. So these classes see every function.
+They remember how each such copy was made, and apply a write to the rows that this rank owns. A
+plain operand is taken to be the same on every rank.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tsharded._compat import _dtensor, _tensors
+from tsharded._compat.callers import callers
+from tsharded.shards import in_use, lone_shards
+from tsharded.shards.exact import finer_than, whole_of
+from tsharded.shards.operation import Operation, Rerun
+from tsharded.shards.origin import (
+    HELD,
+    ORIGIN,
+    Origin,
+    held_error,
+    held_for,
+    mixing_error,
+    origin,
+    path_of,
+    reshaping_error,
+    unsupported_error,
+)
+from tsharded.shards.row_writes import (
+    is_native,
+    replicated,
+    split_like,
+    write_natively,
+    write_to_shards,
+)
+
+_COPY = "_tsharded_copy"  # On what passes for a view, but has its own memory.
+
+# From DTensor's errors for an operator that it cannot run on these shards.
+_UNSUPPORTED = ("sharding strategy", "Sharding propagation failed")
+
+# What training loops ask of every parameter in every step.
+_ATTRIBUTES = {
+    getattr(getattr(torch.Tensor, name), access)
+    for name in ("requires_grad", "dtype", "device", "shape")
+    for access in ("__get__", "__set__")
+} | {torch.is_complex, torch.Tensor.is_complex, torch.Tensor.numel}
+_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+_SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+class _Copy(NamedTuple):
+    """How to find, in the whole of `source`, the view that was asked for."""
+
+    source: "ShardedTensor"
+    view: Callable[[torch.Tensor], torch.Tensor]
+
+
+class ShardedTensor(DTensor):
+    """A DTensor that loses no write, and can name its parameter. See Note [Writes to shards]."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _tensors.no_torch_function():
+            if func in _ATTRIBUTES:
+                return func(*args, **kwargs or {})
+            if func == _GET_GRAD:
+                grad = func(*args)
+                is_ready = grad is None or isinstance(grad, Gradient)
+                return grad if is_ready else _adopt_grad(args[0], grad)
+            if func == _SET_GRAD:
+                return _set_grad(*args)
+            operation = Operation(func, args, kwargs or {})
+            for each in types:
+                if issubclass(each, ShardedTensor):
+                    each.before(operation)
+            try:
+                return _run(operation)
+            except RuntimeError as error:
+                source = _first_sharded(operation.tensors())
+                if source is None or not any(words in str(error) for words in _UNSUPPORTED):
+                    raise
+                raise unsupported_error(source, operation) from error
+
+    @classmethod
+    def before(cls, operation: Operation) -> None:
+        """Called before each operation in which a tensor of this class takes part."""
+
+    def class_of(self, result: DTensor, operation: Operation) -> "type[ShardedTensor] | None":
+        """For what `operation` has computed from this tensor. None leaves it a plain DTensor."""
+        # Optimizers make their state this way, and every step would pay for its class.
+        is_state = "memory_format" in operation.kwargs and operation.kind.name.endswith("_like")
+        is_number = not result.ndim and result.is_floating_point()  # Such as a norm.
+        return None if is_state or is_number or operation.kind.foreach else type(self)
+
+    @property
+    def data(self) -> torch.Tensor:
+        with _tensors.no_torch_function():
+            return _inherit(super().data, self, type(self), is_view=True)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # On a plain DTensor, this assignment changes nothing and says nothing.
+        stands_in = finer_than(value) is not None  # A gathered weight, for its master.
+        if value.shape != self.shape or (value.dtype != self.dtype and not stands_in):
+            raise reshaping_error(path_of(self))
+        with torch.no_grad():
+            self.data.copy_(value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = _dtensor.distribute_like(_dtensor.local(self).clone(), self)
+        return _inherit(twin, self, type(self), is_view=False)
+
+    @classmethod
+    def __tensor_unflatten__(cls, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
+        """Makes what stands for a tensor while it is traced. A graph takes only that class.
+
+        torchao's optimizers always compile their update, which works on whole shards. Other graphs
+        might write to some of the rows and lose that, so they go on refusing these classes.
+        """
+        tensor = DTensor.__tensor_unflatten__(*args, **kwargs)
+        if any(module.startswith("torchao.optim.") for module, _ in callers()):
+            tensor.__class__ = cls
+            vars(tensor)[ORIGIN] = Origin("a traced parameter", "torch")
+        return tensor
+
+    def storage(self) -> Any:
+        # safetensors asks for this before it writes, and would fail with a riddle about pointers.
+        raise RuntimeError(
+            f"'{path_of(self)}' is sharded, so it has no storage that safetensors could write. "
+            f"{lone_shards.INSTEAD}"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if lone_shards.is_split(self):
+            is_made = type(self) is ShardedTensor  # Such as a clone of the best weights so far.
+            lone_shards.refuse_pickling("a tensor made from " * is_made + f"'{path_of(self)}'")
+        # A saved state dict holds plain DTensors, and so opens without this package.
+        return _dtensor.distribute_like(_dtensor.local(self), self).__reduce_ex__(protocol)
+
+
+def _register(cls: type[ShardedTensor]) -> None:
+    _tensors.allow_foreach(cls)
+    # `dcp.async_save` copies what `__slots__` names. With our own empty one, it would skip the
+    # shard and write uninitialised memory. Set after the class is made, this changes no layout.
+    cls.__slots__ = DTensor.__slots__  # type: ignore[assignment]
+
+
+_register(ShardedTensor)
+
+
+class Gradient(ShardedTensor):
+    """A master's gradient, or what is computed from it. Plain tensors may meet it anywhere."""
+
+    __slots__ = ()
+
+    # Stock optimizers read these of every gradient, which is too often for `__torch_function__`.
+    is_sparse = False
+    dtype = property(lambda self: _dtensor.shard_in(self).dtype)  # type: ignore[assignment]
+    device = property(lambda self: _dtensor.shard_in(self).device)  # type: ignore[assignment]
+
+
+def as_gradient(grad: torch.Tensor, master: torch.Tensor, cls: type[Gradient] = Gradient) -> Any:
+    """Gradients are made as plain DTensors, and get their class when a user can see them."""
+    grad.__class__ = cls
+    vars(grad)[ORIGIN] = origin(master)
+    return grad
+
+
+def _adopt_grad(master: DTensor, grad: torch.Tensor) -> Gradient:
+    if not isinstance(grad, DTensor):  # A hook has returned a plain tensor.
+        master.grad = grad = split_like(master, grad)
+    return as_gradient(grad, master)
+
+
+def _set_grad(master: DTensor, grad: torch.Tensor | None) -> None:
+    if grad is not None:
+        if master.grad is not None and grad is not master.grad and held_for(master.grad):
+            raise held_error(master)
+        if not isinstance(grad, DTensor) and grad.shape == master.shape:
+            grad = split_like(master, grad)
+    master.grad = grad
+
+
+def _run(operation: Operation) -> Any:
+    written = operation.written
+    if isinstance(written, torch.Tensor):
+        return _write(operation, written)
+    if written is not None and operation.kind.in_place:
+        return _write_all(operation, written)
+    return _read(operation)
+
+
+# Reads
+
+
+def _read(operation: Operation) -> Any:
+    if operation.kind.name == "__getitem__" and _picks_elements(*operation.args):
+        # The first half of `grad[mask] *= 2`, for which DTensor has no rule.
+        source = operation.args[0]
+        picked = replicated(operation.map(whole_of).run(), source)
+        return _inherit(picked, source, type(source), is_view=False)
+    try:
+        result = operation.run()
+    except RuntimeError as error:
+        if not _is_mixing(error):
+            raise
+        sources = [tensor for tensor in operation.tensors() if isinstance(tensor, ShardedTensor)]
+        for source in sources:
+            if not isinstance(source, Gradient):
+                raise mixing_error(source) from error
+        operation = operation.map(lambda tensor: replicated(tensor, sources[0]))
+        result = operation.run()
+    if operation.kind.foreach and not torch.is_grad_enabled():
+        return result
+    parts = result if type(result) in (tuple, list) else (result,)
+    for index, part in enumerate(parts):
+        if type(part) is DTensor:
+            _follow(part, operation, index if parts is result else None)
+    return result
+
+
+def _picks_elements(tensor: torch.Tensor, index: Any) -> bool:
+    """Whether `tensor[index]` is a copy even for a plain tensor, and needs no gradient."""
+    if not isinstance(tensor, ShardedTensor) or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, list) or getattr(part, "ndim", 0) for part in parts)
+
+
+def _follow(result: DTensor, operation: Operation, index: int | None) -> None:
+    """Give `result`, which is item `index` of what `operation` returned, its class."""
+    source = _first_sharded(operation.args)
+    if source is None:
+        return
+    # DTensor takes a plain scalar here, and only fails in backward.
+    if result.grad_fn is not None and operation.func is not torch.autograd.grad:  # noqa: SIM102
+        if any(type(arg) is torch.Tensor and arg.requires_grad for arg in operation.args):
+            raise mixing_error(source)
+    is_view = _tensors.view_base(result) is not None or operation.kind.name == "detach"
+    if not is_view or source is not operation.args[0]:
+        if (cls := source.class_of(result, operation)) is not None:
+            _inherit(result, source, cls, is_view=False)
+        elif result.ndim:
+            lone_shards.guard_tensor(result, f"a tensor made from '{path_of(source)}'")
+        return
+    _inherit(result, source, type(source), is_view=True)
+    copy = vars(source).get(_COPY)
+    if copy is None and _same_memory(result, source):
+        return
+    root, earlier = copy or (source, lambda whole: whole)
+    func, (_, *args), kwargs = operation
+
+    def view(whole: torch.Tensor) -> torch.Tensor:
+        found = func(earlier(whole), *args, **kwargs)
+        return found if index is None else found[index]
+
+    vars(result)[_COPY] = _Copy(root, view)
+
+
+def _first_sharded(value: Any) -> ShardedTensor | None:
+    if isinstance(value, list | tuple):
+        return next((found for item in value if (found := _first_sharded(item)) is not None), None)
+    return value if isinstance(value, ShardedTensor) else None
+
+
+def _inherit(result: torch.Tensor, source: ShardedTensor, cls: type, is_view: bool) -> torch.Tensor:
+    result.__class__ = cls
+    attributes = vars(result)
+    attributes.update(vars(source))
+    for name in (_tensors.PARAMETER_MARK,) if is_view else (_tensors.PARAMETER_MARK, _COPY, HELD):
+        attributes.pop(name, None)
+    return result
+
+
+def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    ours, theirs = (_dtensor.awaited(_dtensor.shard_in(tensor)) for tensor in (first, second))
+    return _tensors.storage_id(ours) == _tensors.storage_id(theirs)
+
+
+# Writes
+
+
+def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
+    """A foreach or fused write. An optimizer's goes straight through."""
+    usual = all(map({_COPY, HELD}.isdisjoint, map(vars, targets)))
+    if not operation.kind.foreach or (usual and not Rerun.active):
+        masters = in_use.in_use(each for each in targets if isinstance(each, ShardedTensor))
+        try:
+            return _with_notice(masters, operation.run)
+        except RuntimeError as error:
+            if not (operation.kind.foreach and _is_mixing(error)):
+                raise
+    for target, single in operation.one_by_one():
+        _write(single, target)
+    return targets
+
+
+def _with_notice(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
+    """A forward may write to the masters of a unit that is prefetched, or even gathered."""
+    for runtime, unit, _ in masters:
+        runtime.master_will_change(unit)
+    result = write()
+    for _, unit, index in masters:
+        unit.master_changed(index)
+    return result
+
+
+def _write(operation: Operation, target: torch.Tensor) -> Any:
+    if not isinstance(target, DTensor):
+        return _write_to_plain(operation, target)
+    root, find = vars(target).get(_COPY) or (target, lambda whole: whole)
+    if (kept := held_for(target)) is not None:
+        if operation.kind.name != "zero" or target.shape != kept.stand_in.shape:
+            raise held_error(target)
+        torch.autograd.graph.increment_version(kept.stand_in)  # `.data` has its own counter.
+    masters = in_use.in_use([root]) if isinstance(root, ShardedTensor) else []
+    if masters and Rerun.active:
+        return target
+    if root is target and is_native(operation):
+        return _with_notice(masters, lambda: write_natively(operation, target))
+    in_use.announce_edit(root)
+    return _with_notice(masters, lambda: write_to_shards(operation, target, root, find))
+
+
+def _write_to_plain(operation: Operation, target: torch.Tensor) -> Any:
+    """As in `total += param.grad`."""
+    for tensor in operation.tensors():
+        if isinstance(tensor, ShardedTensor) and not isinstance(tensor, Gradient):
+            raise mixing_error(tensor)
+    whole = operation.map(whole_of)
+    if "_exact" not in vars(target):
+        return whole.run()
+    with _tensors.torch_function():  # A gathered weight sees to its own writes.
+        return whole.map(lambda tensor: tensor.data if tensor is target else tensor).run()
+
+
+def _is_mixing(error: RuntimeError) -> bool:
+    return "mixed torch.Tensor and DTensor" in str(error)

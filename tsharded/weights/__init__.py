@@ -1,0 +1,1 @@
+"""Gathered weights: their storage, the tensors that modules hold, and writes to them."""

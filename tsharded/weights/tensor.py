@@ -1,0 +1,361 @@
+"""A gathered weight: the tensor that a module holds during a call, and the tensors made from it.
+
+Operators see a weight as a plain tensor, so a forward pays nothing for it. Only the methods that
+write, or that lead to a write, are its own. See Note [Exact rows] in shards/exact.py.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from tsharded._compat import _dynamo, _tensors
+from tsharded.precision.function_mode import read_attribute
+from tsharded.runtime.formats import freed_message
+from tsharded.shards import in_use
+from tsharded.shards.exact import EXACT, Exact, derive, exact_of, outlived, replay
+from tsharded.shards.operation import Operation, Rerun, kind_of
+from tsharded.shards.origin import reshaping_error
+from tsharded.shards.tensor import ShardedTensor
+from tsharded.weights.write_back import ExactWeight, WriteLog
+
+_VIEWS = (
+    *("__getitem__", "detach", "t", "transpose", "permute", "view", "view_as", "reshape"),
+    *("flatten", "unflatten", "squeeze", "unsqueeze", "narrow", "select", "diagonal"),
+    *("chunk", "split", "unbind"),
+)
+# How code computes a weight's next value from the weight.
+_ARITHMETIC = (
+    *("__add__", "__sub__", "__mul__", "__rmul__", "__truediv__"),
+    *("add", "sub", "mul", "div", "lerp", "clamp", "clone"),
+)
+_CONVERSIONS = ("to", "float", "double", "type_as", "cpu", "cuda", "contiguous")
+
+DESCRIPTIONS = {
+    *("dtype", "device", "shape", "ndim", "size", "dim", "numel", "element_size"),
+    *("requires_grad", "is_floating_point", "is_cuda", "is_meta", "__hash__"),
+}
+_MORE_DESCRIPTIONS = {"layout", "stride", "untyped_storage", "grad_fn", "is_leaf", "_version"}
+_MORE_DESCRIPTIONS |= {"_base", "is_inference", "is_complex", "is_sparse", "storage_offset"}
+
+
+class Alias(torch.Tensor):
+    """A tensor on the memory of a gathered weight."""
+
+    __torch_function__: Any = _dynamo.NoTorchFunction(read_attribute)
+    _exact: Exact | None = None
+
+    @property
+    def data(self) -> torch.Tensor:
+        data = super().data
+        if not is_compiling() and _intercepts(self):
+            _follow_view(data, self, Watched)
+            if isinstance(exact := self._exact, ExactWeight) and exact.usable:
+                # A kernel may write through it, and no version counter would show that.
+                exact.ledger.exposed.add(exact.index)
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if isinstance(self._exact, ExactWeight) and value.shape != self.shape:
+            raise reshaping_error(self._exact.param.path)
+        with torch.no_grad():
+            self.data.copy_(value)
+
+    @property
+    def T(self) -> torch.Tensor:  # type: ignore[override]
+        return self.permute(tuple(reversed(range(self.ndim))))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        with _tensors.no_torch_function():
+            return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _tensors.no_torch_function():
+            plain = self.detach()
+            return torch.Tensor.__reduce_ex__(plain, protocol)
+
+
+setattr(Alias, _tensors.PARAMETER_MARK, _tensors.ParameterForModes())
+
+
+class GatheredTensor(Alias):
+    """A whole weight."""
+
+    _master: torch.Tensor
+
+    @property
+    def grad(self) -> Any:
+        """The master's, so that `zero_grad` and clipping are not lost on a temporary."""
+        # The compiler would take that for this tensor's, and refuse its shape and dtype.
+        return None if _dynamo.is_inspecting() else self._master.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self._master.grad = value
+
+    @_dynamo.skip_all
+    def __radd__(self, other: Any) -> torch.Tensor:  # type: ignore[override]
+        """The backward of `x + weight` may give both the same tensor.
+
+        The weight's waits until the call is closed, and a custom backward may change x's meanwhile.
+        """
+        if not isinstance(other, torch.Tensor):
+            return torch.Tensor.__radd__(self, other)
+        result = torch.add(other, self)
+        if is_compiling() or result.numel() != self.numel():
+            return result
+        if self.requires_grad and other.requires_grad and result.grad_fn is not None:
+            result.grad_fn.register_hook(_copy_second)
+        return result
+
+
+def _copy_second(grads: Any, _: Any) -> Any:
+    return grads[0], None if grads[1] is None else grads[1].clone()
+
+
+class Watched(Alias):
+    """A weight's `.data`, or what is computed from weights outside autograd.
+
+    It is there to be written to or from, so it sees every function, such as `torch._foreach_lerp_`.
+    """
+
+    @classmethod
+    @_dynamo.skip_all
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _tensors.no_torch_function():
+            if is_compiling() or _tensors.in_dispatch_handler():
+                return func(*args, **kwargs or {})
+            return run(Operation(func, args, kwargs or {}), watched=True)
+
+
+class Freed(torch.Tensor):
+    """What an `Alias` is while it has no memory. Before torch 2.16, a read would be a crash."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _tensors.no_torch_function():
+            if name_of(func) in DESCRIPTIONS or name_of(func) in _MORE_DESCRIPTIONS:
+                return func(*args, **kwargs or {})
+            tensors = Operation(func, args, kwargs or {}).tensors()
+            culprit = next((tensor for tensor in tensors if type(tensor) is cls), None)
+        path = "?" if culprit is None else vars(culprit)[EXACT].param.path
+        raise RuntimeError(freed_message(path))
+
+
+def name_of(func: Any) -> str:
+    """Of a function, or of the attribute that it reads."""
+    return getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+
+
+def as_gathered(tensor: torch.Tensor, master: torch.Tensor, exact: Exact | None) -> GatheredTensor:
+    """A new tensor on the memory of `tensor`, with the attributes that were set on `master`."""
+    alias = tensor.detach()
+    if type(alias) is torch.Tensor:
+        alias.__class__ = GatheredTensor
+    vars(alias).update(vars(master), _master=master, _exact=exact)
+    return alias  # type: ignore[return-value]
+
+
+def mark_freed(ledger: WriteLog) -> None:
+    alive = []
+    for reference in ledger.aliases:
+        if isinstance(alias := reference(), Alias | Freed) and vars(alias)[EXACT] is not None:
+            alias.__class__ = Freed
+            alive.append(reference)
+    ledger.aliases = alive
+
+
+def mark_restored(ledger: WriteLog) -> None:
+    for reference in ledger.aliases:
+        if (alias := reference()) is not None:
+            alias.__class__ = GatheredTensor if "_master" in vars(alias) else Alias
+
+
+def stop_watching(ledger: WriteLog) -> None:
+    """The call is over. What was computed from its weights may become part of another model."""
+    watched, ledger.watched = ledger.watched, []
+    for reference in watched:
+        if type(tensor := reference()) is Watched:
+            if isinstance(tensor._exact, ExactWeight):
+                tensor.__class__ = Alias  # type: ignore[assignment]
+            else:
+                outlived[tensor] = vars(tensor).pop(EXACT)
+                tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+                del vars(tensor)["_ledger"]
+
+
+# What autograd has accumulated in a gathered weight itself.
+own_grad: Callable[[GatheredTensor], torch.Tensor | None] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+
+
+def run(operation: Operation, watched: bool) -> Any:
+    """Run an operation that involves gathered weights, with `__torch_function__` turned off.
+
+    Unless it is `watched`, it may be part of any forward, and must not cost more than it has to.
+    """
+    written, kind = operation.written, operation.kind
+    if isinstance(written, torch.Tensor):
+        return _write(operation, written)
+    if kind.foreach and kind.in_place:
+        for target, single in operation.one_by_one():
+            _write(single, target)
+        return written
+    result = _run_as_usual(operation)
+    source = operation.args[0] if operation.args else None
+    computes = kind.pointwise or kind.name in _CONVERSIONS or kind.name == "__getitem__"
+    for part in result if type(result) in (tuple, list) else (result,):
+        if type(part) is not torch.Tensor:
+            continue
+        if isinstance(source, Alias) and _tensors.storage_id(part) == _tensors.storage_id(source):
+            _follow_view(part, source, Watched if type(source) is Watched else Alias)
+        elif computes and part is result and not part.requires_grad and part.is_floating_point():
+            _follow_result(part, operation, watched or not in_use.running())
+    return result
+
+
+def _run_as_usual(operation: Operation) -> Any:
+    for tensor in operation.tensors():
+        if isinstance(tensor, ShardedTensor):
+            return tensor.__torch_function__(operation.func, (type(tensor),), *operation[1:])
+    return operation.run()
+
+
+def _write(operation: Operation, target: torch.Tensor) -> Any:
+    exact = exact_of(target)
+    if exact is None:
+        return _run_as_usual(operation)
+    if isinstance(exact, ExactWeight):
+        if not exact.usable:
+            raise RuntimeError(
+                f"this copy of '{exact.param.path}' is no longer gathered, so a write to it would "
+                "be lost. Write inside the `with tsharded.gathered(module):` block, or read the "
+                "weight from its module again."
+            )
+        if (
+            operation.kind.name == "set"
+            and len(operation.args) == 2
+            and operation.args[1] is target
+        ):
+            return target  # `register_parametrization` does this, and peft calls it in a forward.
+        if operation.kind.name in ("set", "resize", "resize_as", "as_strided"):
+            raise reshaping_error(exact.param.path)
+        if Rerun.active:
+            return target
+    return replay(operation, target, exact)
+
+
+def _log_of(alias: Any) -> WriteLog:
+    return vars(alias).get("_ledger") or alias._exact.ledger
+
+
+def _follow_view(view: torch.Tensor, source: Alias, cls: type[Alias]) -> None:
+    exact = source._exact
+    if exact is None or view.dtype != source.dtype or view.layout is not torch.strided:
+        return
+    ledger = _log_of(source)
+    view.__class__ = cls
+    vars(view).update(_exact=exact, _ledger=ledger)
+    if ledger.marks_freed and isinstance(exact, ExactWeight):
+        ledger.aliases.append(weakref.ref(view))
+    if cls is Watched:
+        ledger.watched.append(weakref.ref(view))
+
+
+def _follow_result(result: torch.Tensor, operation: Operation, thorough: bool) -> None:
+    kind = operation.kind
+    if not thorough and not kind.pointwise:
+        return
+    aliases = [t for t in operation.tensors() if isinstance(t, Alias) and t._exact is not None]
+    if not aliases or not (ledger := _log_of(aliases[0])).users:
+        return
+    # A conversion to any other format is a rounding that the code asks for.
+    shown = (aliases[0].dtype, *ledger.dtypes, torch.float32, torch.float64)
+    if kind.name in _CONVERSIONS and result.dtype not in shown:
+        return
+    if (exact := derive(operation, result, any_shape=thorough)) is not None:
+        result.__class__ = Watched
+        vars(result).update(_exact=exact, _ledger=ledger)
+        ledger.watched.append(weakref.ref(result))
+
+
+def _intercepts(alias: Alias) -> bool:
+    """False for an fp8 weight, and in the work of tsharded and of torch itself."""
+    enabled = _tensors.torch_function_enabled() and not _tensors.in_dispatch_handler()
+    return enabled and alias._exact is not None
+
+
+def __rmul__(weight: torch.Tensor, other: Any) -> torch.Tensor:
+    """Python sends `x * weight` here, and torch's own method would swap the factors.
+
+    On a CPU that rounds an fp32 scalar to the dtype of `x`.
+    """
+    if isinstance(other, torch.Tensor):
+        return torch.mul(other, weight)
+    return torch.Tensor.__rmul__(weight, other)
+
+
+def _intercept(name: str, wanted: Callable[..., bool]) -> None:
+    """Give `Alias` its own method `name`, for the calls that are `wanted`."""
+    func = __rmul__ if name == "__rmul__" else getattr(torch.Tensor, name)
+
+    @_dynamo.skip_all
+    def method(self: Alias, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not (wanted(self, args) and _intercepts(self)):
+            return func(self, *args, **kwargs)
+        with _tensors.no_torch_function():
+            return run(Operation(func, (self, *args), kwargs), type(self) is Watched)
+
+    method.__name__ = name
+    setattr(Alias, name, method)
+
+
+def _intercept_view(name: str) -> None:
+    """As `_intercept`, with a short cut: many forwards take views of their weights."""
+    func = getattr(torch.Tensor, name)
+
+    @_dynamo.skip_all
+    def method(self: Alias, *args: Any, **kwargs: Any) -> Any:
+        result = func(self, *args, **kwargs)
+        if is_compiling() or type(self) is Watched or not _intercepts(self):
+            return result
+        for part in result if type(result) is tuple else (result,):
+            if type(part) is not torch.Tensor:
+                continue
+            if _tensors.storage_id(part) == _tensors.storage_id(self):
+                _follow_view(part, self, Alias)
+            elif name == "__getitem__" and not part.requires_grad and not in_use.running():
+                with _tensors.no_torch_function():  # As in `weight[mask] += 0.001`.
+                    _follow_result(part, Operation(func, (self, *args), kwargs), thorough=True)
+        return result
+
+    method.__name__ = name
+    setattr(Alias, name, method)
+
+
+def _may_become_a_weight(alias: Alias, operands: Any) -> bool:
+    """Whether a result is outside autograd, and is not an activation."""
+    if alias.requires_grad and torch.is_grad_enabled():
+        return False
+    return all(not isinstance(each, torch.Tensor) or each.ndim <= alias.ndim for each in operands)
+
+
+def _converts_for_an_edit(alias: Alias, operands: Any) -> bool:
+    return not (alias.requires_grad and torch.is_grad_enabled()) and not in_use.running()
+
+
+for _name in dir(torch.Tensor):
+    if _name.endswith("_") and kind_of(_name).in_place:
+        _intercept(_name, lambda *_: True)
+for _name in _ARITHMETIC:
+    _intercept(_name, _may_become_a_weight)
+for _name in _CONVERSIONS:
+    _intercept(_name, _converts_for_an_edit)
+for _name in _VIEWS:
+    _intercept_view(_name)
