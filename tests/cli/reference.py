@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from tests.cli.runs import BATCH, LR, SEQ_LEN
-from tsharded.cli.data.sampler import Rows
+from tsharded.cli.data.sampler import TokenDataset
 from tsharded.cli.data.token_file import write_corpus
 
 
@@ -30,7 +30,7 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
     metrics = {"loss": [], "grad_norm": [], "eval_loss": []}
     with tempfile.TemporaryDirectory() as scratch:
         corpus = write_corpus(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
-        held_out, rows = Rows(corpus, range(len(corpus))).split(held)
+        held_out, rows = TokenDataset(corpus, range(len(corpus))).split(held)
         for step, factor in zip(numbers or count(1), factors, strict=False):
             loss = loss_of(model, rows.batch(step, batch, seed=0))
             loss.backward()

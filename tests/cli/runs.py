@@ -23,11 +23,11 @@ def command(model, data, out, *more):
 
 def attempt(*arguments, draw=False):
     """The exit code or the error's message, and what rank 0 printed."""
-    from tsharded.cli.train.metrics import Report
+    from tsharded.cli.train.metrics import MetricsLogger
 
     code, output = 0, io.StringIO()
     # A picture takes longer than one of these runs.
-    drawing = nullcontext() if draw else mock.patch.object(Report, "draw")
+    drawing = nullcontext() if draw else mock.patch.object(MetricsLogger, "draw")
     with redirect_stdout(output), redirect_stderr(output), drawing:
         try:
             main(command(*arguments[:3], "--precision", "fp32", *arguments[3:]))
@@ -65,9 +65,9 @@ def after_step(step, action=lambda: signal.raise_signal(signal.SIGTERM)):
 
     take_step = StepRunner.take_step
 
-    def watched(learner):
-        values = take_step(learner)
-        if learner.step == step and dist.get_rank() == dist.get_world_size() - 1:
+    def watched(runner):
+        values = take_step(runner)
+        if runner.step == step and dist.get_rank() == dist.get_world_size() - 1:
             action()
         return values
 

@@ -36,10 +36,10 @@ def counting(path):
 
     totals, take_step = {}, StepRunner.take_step
 
-    def counted(learner):
+    def counted(runner):
         sent = {name: sender.call_count for name, sender in senders.items()}
-        totals[learner.step + 1] = Counter(fakegpu.counts() | sent)
-        take_step(learner)
+        totals[runner.step + 1] = Counter(fakegpu.counts() | sent)
+        take_step(runner)
 
     with ExitStack() as stack:
         senders = {
@@ -58,7 +58,7 @@ def counting(path):
 def serve(rank, folder):
     # Not before the fork: transformers asks the driver for its GPUs, which a child then cannot use.
     from tsharded.cli.main import main
-    from tsharded.cli.train.metrics import Report
+    from tsharded.cli.train.metrics import MetricsLogger
 
     torch.set_num_threads(1)
     torch.cuda.set_device(rank)
@@ -68,7 +68,7 @@ def serve(rank, folder):
         if rank == 0 and "copy_of" in each:
             as_if_killed_after(each["step"], Path(each["copy_of"]), out)
         # A picture takes longer than one of these runs.
-        with counting(out / f"costs-{rank}.json"), mock.patch.object(Report, "draw"):
+        with counting(out / f"costs-{rank}.json"), mock.patch.object(MetricsLogger, "draw"):
             main(each["arguments"])
     dist.destroy_process_group()
 

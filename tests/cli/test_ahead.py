@@ -14,7 +14,7 @@ from tests.cli.runs import after_step, assert_same_run, metric, refusal, run, sa
 from tests.cli.test_rollback import harmful
 from tsharded.cli.data.token_file import Corpus
 from tsharded.cli.errors import UserError
-from tsharded.cli.train.metrics import Report
+from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.no_padding import NoPadding
 from tsharded.cli.train.step_runner import StepRunner
 
@@ -24,9 +24,9 @@ def running_ahead(ahead=True):
     """On any device. Yields the steps that were read only after the next had been queued."""
     late, read_step = [], StepRunner.read_step
 
-    def noted(learner):
-        outcome = read_step(learner)
-        if outcome.step < learner.step:
+    def noted(runner):
+        outcome = read_step(runner)
+        if outcome.step < runner.step:
             late.append(outcome.step)
         return outcome
 
@@ -124,7 +124,7 @@ def test_a_file_error_on_one_rank_stops_all_and_no_later_step_is_saved(llama, da
     with running_ahead(), after_step(2, cut_the_tokens):
         assert "has been cut short" in refusal(llama, data, tmp_path / "read")
 
-    no_room = mock.patch.object(Report, "step", side_effect=UserError("no room"))
+    no_room = mock.patch.object(MetricsLogger, "step", side_effect=UserError("no room"))
     with running_ahead(), no_room:
         assert "no room" in refusal(llama, data, tmp_path / "write", "--save-every", 2)
     assert not (tmp_path / "write/checkpoints").exists()

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tsharded.cli.data.sampler import Rows, shuffled
+from tsharded.cli.data.sampler import TokenDataset, shuffled
 from tsharded.cli.data.token_file import find_corpus, survey, write_corpus
 from tsharded.cli.errors import UserError
-from tsharded.cli.train.lr_schedule import rate_factor
+from tsharded.cli.train.lr_schedule import lr_factor
 
 
 def corpus_of(text, folder, tokenizer, seq_len, known=None):
@@ -37,7 +37,7 @@ def test_a_token_that_the_model_lacks_is_refused(tmp_path, tokenizer):
 @pytest.mark.parametrize("size", [2, 7])
 def test_each_pass_takes_every_row_once_but_for_those_held_out(tmp_path, tokenizer, size):
     corpus = corpus_of("abcdefg", tmp_path, tokenizer, seq_len=1)
-    held_out, rows = Rows(corpus, range(len(corpus))).split(2)
+    held_out, rows = TokenDataset(corpus, range(len(corpus))).split(2)
     held = spelled(held_out.part(0, 100)[:, :1], tokenizer)
     drawn = torch.cat([rows.batch(step, size, seed=0) for step in range(1, 11)])
     passes = spelled(drawn[:, 0].view(-1, 5), tokenizer)
@@ -61,5 +61,5 @@ def test_the_rate_rises_and_then_follows_transformers(decay):
 
     name = "constant_with_warmup" if decay == "none" else decay
     theirs = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), 4, 10).lr_lambdas[0]
-    ours = [rate_factor(step, 10, 4, decay) for step in range(1, 11)]
+    ours = [lr_factor(step, 10, 4, decay) for step in range(1, 11)]
     assert ours == pytest.approx([0.25, 0.5, 0.75, 1, *map(theirs, range(4, 10))])

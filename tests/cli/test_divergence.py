@@ -76,10 +76,10 @@ def without_finite_gradients(steps):
     """The loss stays as it is."""
     backward = StepRunner._forward_and_backward
 
-    def spoiled(learner, microbatches):
-        loss = backward(learner, microbatches)
-        if learner.step in steps:
-            learner.model.model.norm.weight.grad.to_local().fill_(math.inf)
+    def spoiled(runner, microbatches):
+        loss = backward(runner, microbatches)
+        if runner.step in steps:
+            runner.model.model.norm.weight.grad.to_local().fill_(math.inf)
         return loss
 
     with mock.patch.object(StepRunner, "_forward_and_backward", spoiled):

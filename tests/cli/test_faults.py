@@ -104,11 +104,11 @@ def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_pa
 
     finish = training._finish
 
-    def impatiently(job, learner, *others):
+    def impatiently(job, runner, *others):
         # Only from here on, so that a busy machine cannot make a step run out of time.
-        ledger = state_of(learner.model).runtime.tagger.ledger
+        ledger = state_of(runner.model).runtime.tagger.ledger
         stack.enter_context(mock.patch.object(ledger, "timeout", TIMEOUT))
-        finish(job, learner, *others)
+        finish(job, runner, *others)
 
     with ExitStack() as stack, mock.patch.object(training, "_finish", impatiently):
         if dist.get_rank() == 0:  # One call within the library, and one of the command's own.

@@ -66,10 +66,10 @@ def test_replicas_average_once_a_step_and_stop_when_they_drift(llama, data, tmp_
     options = ["--shard-size", 2, "--batch-size", 8, "--accumulate", 2, "--save-every", 1]
     take_step = StepRunner.take_step
 
-    def faulty(learner):
-        values = take_step(learner)
-        if learner.step == 3 and dist.get_rank() == 2:
-            learner.model.model.norm.weight.detach().to_local()[0] += 1e-6
+    def faulty(runner):
+        values = take_step(runner)
+        if runner.step == 3 and dist.get_rank() == 2:
+            runner.model.model.norm.weight.detach().to_local()[0] += 1e-6
         return values
 
     with mock.patch.object(StepRunner, "take_step", faulty), counting_averages() as averages:

@@ -27,10 +27,10 @@ def killed_before(step):
     """Every rank ends with no chance to save."""
     take_step = StepRunner.take_step
 
-    def fatal(learner):
-        if learner.step + 1 == step:
+    def fatal(runner):
+        if runner.step + 1 == step:
             raise Killed
-        return take_step(learner)
+        return take_step(runner)
 
     with mock.patch.object(StepRunner, "take_step", fatal), pytest.raises(Killed):
         yield
@@ -40,14 +40,14 @@ def killed_before(step):
 @contextmanager
 def files_up_to(size):
     """Writes fail as on a full disk, once the ranks have met: they do that through a file."""
-    before, prepared = resource.getrlimit(resource.RLIMIT_FSIZE), launch.prepared
+    before, prepare_run = resource.getrlimit(resource.RLIMIT_FSIZE), launch.prepare_run
 
     def limited(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-        return prepared(*arguments)
+        return prepare_run(*arguments)
 
     try:
-        with mock.patch.object(launch, "prepared", limited):
+        with mock.patch.object(launch, "prepare_run", limited):
             yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
@@ -133,7 +133,7 @@ def shared_run(tmp_path_factory):
 
 @pytest.mark.ranks(2, 3, 1)
 def test_each_number_of_ranks_extends_the_run_of_the_one_before(llama, data, shared_run):
-    steps = 2 + on_first(lambda: max(run_dir.Folder(shared_run).saved_steps(), default=0))
+    steps = 2 + on_first(lambda: max(run_dir.RunDir(shared_run).saved_steps(), default=0))
     run(llama, data, shared_run, "--resume", "--steps", steps)
     model, metrics = plain_run(llama, data, factors=[1] * steps)
     assert metric(shared_run, "loss") == pytest.approx(metrics["loss"], abs=1e-5)
@@ -221,6 +221,6 @@ def test_a_disk_with_room_for_the_model_alone_still_gets_it(llama, data, tmp_pat
 
 def test_two_runs_on_one_folder_are_refused(llama, data, tmp_path, monkeypatch):
     monkeypatch.setattr(run_dir, "LOCK_PATIENCE", 0.01)
-    with run_dir.Folder(tmp_path).claimed(resume=False):
+    with run_dir.RunDir(tmp_path).claimed(resume=False):
         for options in ([], ["--resume"]):
             assert "another run is using" in refusal(llama, data, tmp_path, *options)

@@ -30,10 +30,10 @@ def harmful(batch, factor):
     """Training on `batch` multiplies the last rank's part of the final norm by `factor`."""
     take_step = StepRunner.take_step
 
-    def harmed(learner):
-        values = take_step(learner)
-        if learner.batch_number() in batch and dist.get_rank() == dist.get_world_size() - 1:
-            learner.model.model.norm.weight.detach().to_local().mul_(factor)
+    def harmed(runner):
+        values = take_step(runner)
+        if runner.batch_number() in batch and dist.get_rank() == dist.get_world_size() - 1:
+            runner.model.model.norm.weight.detach().to_local().mul_(factor)
         return values
 
     with mock.patch.object(StepRunner, "take_step", harmed):

@@ -52,7 +52,7 @@ def test_skipping_blocks_changes_no_figure(build, label):
     ) as repeat:
         short = asdict(plan_memory.planned(model, 8, options))
     assert repeat.called
-    with mock.patch.object(simulator, "find_runs", lambda *_: []):  # noqa: PT008
+    with mock.patch.object(simulator, "find_repeated_blocks", lambda *_: []):  # noqa: PT008
         whole = asdict(plan_memory.planned(model, 8, options))
     for name in ("step_seconds", "exposed_share", "sent_bytes"):
         assert short.pop(name) == pytest.approx(whole.pop(name), rel=1e-3)
@@ -65,7 +65,7 @@ def test_skipping_blocks_changes_no_reserve(options):
     config = llama("8B")
     config.num_hidden_layers = 10
     short = tsharded.plan(config, world_size=8, seq_len=4096, **options)
-    with mock.patch.object(simulator, "find_runs", lambda *_: []):  # noqa: PT008
+    with mock.patch.object(simulator, "find_repeated_blocks", lambda *_: []):  # noqa: PT008
         whole = tsharded.plan(config, world_size=8, seq_len=4096, **options)
     assert short.reserve == whole.reserve
 

@@ -16,8 +16,8 @@ from perf.llamas import llama
 from perf.plan_memory import build
 from tests.models import Block, Stack
 from tsharded.cli.main import main
-from tsharded.planning.gpus import find_card
-from tsharded.planning.sim.dispatch_mode import Device
+from tsharded.planning.gpus import find_gpu
+from tsharded.planning.sim.dispatch_mode import SimulatedDevice
 
 pytestmark = pytest.mark.cpu
 
@@ -91,8 +91,8 @@ def test_with_inputs_only_the_options_and_the_gpus_change():
 
 def test_the_work_does_not_grow_with_the_ranks_or_the_depth():
     def operators(world, depth):
-        real, calls = Device.move, []
-        with mock.patch.object(Device, "move", lambda *args: calls.append(real(*args))):
+        real, calls = SimulatedDevice.move, []
+        with mock.patch.object(SimulatedDevice, "move", lambda *args: calls.append(real(*args))):
             inputs = torch.zeros(4, 96)
             tsharded.plan(stack(depth), world_size=world, inputs=inputs, transport="packed")
         return len(calls)
@@ -214,12 +214,12 @@ def test_the_command_runs_no_remote_code(tmp_path):
     ],
 )
 def test_names_of_cards_are_forgiving(text, name):
-    assert find_card(text).name == name
+    assert find_gpu(text).name == name
 
 
 def test_a_card_can_be_given_by_its_figures():
-    assert find_card("h100, memory=94") == replace(find_card("h100"), name=mock.ANY, memory=94)
-    assert find_card("memory=24,tflops=121,bandwidth=300").flops(2) == 121e12
+    assert find_gpu("h100, memory=94") == replace(find_gpu("h100"), name=mock.ANY, memory=94)
+    assert find_gpu("memory=24,tflops=121,bandwidth=300").flops(2) == 121e12
 
 
 @pytest.mark.parametrize(

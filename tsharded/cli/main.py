@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from tsharded.cli.errors import UserError
 from tsharded.cli.plan import add_plan, run_plan
-from tsharded.cli.train.options import Options, add_options
+from tsharded.cli.train.options import TrainOptions, add_options
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run_plan(**arguments)
         from tsharded.cli.train.launch import launch
 
-        launch(Options(**arguments))
+        launch(TrainOptions(**arguments))
     except UserError as error:
         sys.exit(f"tsharded {command}: {error}")
     except KeyboardInterrupt:

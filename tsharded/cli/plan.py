@@ -9,7 +9,7 @@ from typing import Any
 import tsharded
 from tsharded.cli.errors import UserError
 from tsharded.config.options import PRECISIONS, TRANSPORTS, as_precision
-from tsharded.planning.gpus import CARDS, find_card
+from tsharded.planning.gpus import GPUS, find_gpu
 from tsharded.planning.result import describe
 
 
@@ -29,7 +29,7 @@ def add_plan(commands: Any) -> None:
     add(
         "--gpu",
         default="h100",
-        help=f"{', '.join(card.name for card in CARDS)}, or figures such as "
+        help=f"{', '.join(spec.name for spec in GPUS)}, or figures such as "
         "memory=24,tflops=121,bandwidth=300 (default: h100)",
     )
     count("--seq-len", "tokens a row (needed for models that read text)")
@@ -49,7 +49,7 @@ def run_plan(
     model: str, gpu: str, precision: str | None, master: str, as_json: bool, **options: Any
 ) -> None:
     try:
-        formats = replace(as_precision(precision or find_card(gpu).precision), master=master)
+        formats = replace(as_precision(precision or find_gpu(gpu).precision), master=master)
         result = tsharded.plan(model, gpu=gpu, precision=formats, **options)
     except ValueError as error:
         raise UserError(str(error)) from error

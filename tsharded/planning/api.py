@@ -6,13 +6,13 @@ from typing import Any, Literal
 from torch import nn
 
 from tsharded.config.options import Precision, as_precision, check_choice
-from tsharded.planning.gpus import GIB, find_card
+from tsharded.planning.gpus import GIB, find_gpu
 from tsharded.planning.hf_models import as_module
 from tsharded.planning.model_parallel import end_stages, tensor_part
 from tsharded.planning.pipeline import Pipeline
 from tsharded.planning.result import Plan
 from tsharded.planning.search import Search
-from tsharded.planning.sim.simulator import Setup, Simulator, leaving_no_trace
+from tsharded.planning.sim.simulator import RunConfig, Simulator, leaving_no_trace
 from tsharded.precision.casts import DTYPES
 from tsharded.pytree import find_tensors
 
@@ -58,9 +58,9 @@ def plan(
         state: That of `AdamW`.
         precision: By default "bf16", or "fp16" on a card that has no bf16.
     """
-    card = find_card(gpu)
-    precision = as_precision(card.precision if precision is None else precision)
-    card.check(precision)
+    spec = find_gpu(gpu)
+    precision = as_precision(spec.precision if precision is None else precision)
+    spec.check(precision)
     check_choice("state", state, ("fp32", "8bit"))
     counts = {"world_size": world_size, "accumulate": accumulate}
     counts |= (layout := {"replicas": replicas, "tensor": tensor, "stages": stages})
@@ -89,7 +89,7 @@ def plan(
         "recompute": recompute,
         "offload": offload,
     }
-    setup = Setup(
+    config = RunConfig(
         world_size,
         batch_size or world_size // (tensor * stages),
         accumulate,
@@ -104,34 +104,34 @@ def plan(
         units = list(units) if isinstance(units, Iterator) else units
         part = tensor_part(module, tensor) if tensor > 1 else module
         parts = end_stages(part, stages, DTYPES[precision.compute]) if stages > 1 else [part]
-        ends = [Simulator(part, units, precision, card, seq_len, inputs) for part in parts]
-        rehearse = Pipeline(*ends) if stages > 1 else ends[0]
-        outcome = rehearse(setup)
-        fits = card.holds(outcome.needed_bytes)
+        ends = [Simulator(part, units, precision, spec, seq_len, inputs) for part in parts]
+        simulate = Pipeline(*ends) if stages > 1 else ends[0]
+        estimate = simulate(config)
+        fits = spec.holds(estimate.needed_bytes)
         alternatives = []
-        notes = outcome.notes
+        notes = estimate.notes
         if not fits:
-            alternatives = Search(rehearse, setup, outcome, inputs is None).alternatives()
+            alternatives = Search(simulate, config, estimate, inputs is None).alternatives()
             if not alternatives:
                 notes = ["No option or number of GPUs helps. Try shorter rows or smaller units."]
-                notes += outcome.notes
+                notes += estimate.notes
 
-    seconds, waiting, sending, sent = outcome.totals
+    seconds, waiting, sending, sent = estimate.totals
     return Plan(
         model=type(module).__name__,
         parameters=sum(param.numel() for param in module.parameters()),
-        gpu=card.name,
+        gpu=spec.name,
         world_size=world_size,
-        batch_size=setup.batch_size,
+        batch_size=config.batch_size,
         seq_len=seq_len,
-        units=outcome.units,
-        memory={str(kind): size for kind, size in outcome.memory.items()},
-        peak_bytes=outcome.peak_bytes,
-        reserve=outcome.reserve,
-        reserve_bytes=outcome.reserve_bytes,
-        capacity_bytes=int(card.memory * GIB),
+        units=estimate.units,
+        memory={str(kind): size for kind, size in estimate.memory.items()},
+        peak_bytes=estimate.peak_bytes,
+        reserve=estimate.reserve,
+        reserve_bytes=estimate.reserve_bytes,
+        capacity_bytes=int(spec.memory * GIB),
         fits=fits,
-        host_bytes=outcome.host_bytes,
+        host_bytes=estimate.host_bytes,
         sent_bytes=round(sent),
         step_seconds=seconds,
         exposed_share=min(1.0, waiting / sending) if sending else 0.0,

@@ -35,13 +35,13 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     )
 
 
-def moving(card: GpuSpec, size: float) -> float:
+def moving(gpu: GpuSpec, size: float) -> float:
     """The seconds of a kernel that waits for `size` bytes of memory."""
-    return KERNEL_SECONDS + size / (card.bandwidth * 1e9 * MEMORY)
+    return KERNEL_SECONDS + size / (gpu.bandwidth * 1e9 * MEMORY)
 
 
 def operator_seconds(
-    card: GpuSpec,
+    gpu: GpuSpec,
     func: Any,
     arguments: dict[str, Any],
     inputs: Sequence[torch.Tensor],
@@ -55,7 +55,7 @@ def operator_seconds(
         inputs = outputs
     elif name in _SKIP_FIRST or name.startswith("new_") or name.endswith("_like"):
         inputs = inputs[1:]
-    seconds = moving(card, bytes_of(inputs) + bytes_of(outputs))
+    seconds = moving(gpu, bytes_of(inputs) + bytes_of(outputs))
 
     flops, itemsize, share = 0.0, outputs[0].itemsize if outputs else 4, MATMUL
     if name in MATMULS:
@@ -68,7 +68,7 @@ def operator_seconds(
     elif name in ("convolution", "convolution_backward"):
         result = outputs[0] if name == "convolution" else outputs
         flops = _convolution_flops(func, list(arguments.values()), result)
-    return max(seconds, KERNEL_SECONDS + flops / (card.flops(itemsize) * share))
+    return max(seconds, KERNEL_SECONDS + flops / (gpu.flops(itemsize) * share))
 
 
 def _attention_flops(name: str, arguments: dict[str, Any]) -> float:
@@ -85,13 +85,13 @@ def _convolution_flops(func: Any, args: list[Any], result: Any) -> float:
     return flop_registry[func.overloadpacket](*args, out_val=result)
 
 
-def copy_seconds(card: GpuSpec, size: int) -> float:
+def copy_seconds(gpu: GpuSpec, size: int) -> float:
     """To or from the host."""
-    return COLLECTIVE_SECONDS + size / (card.host * 1e9 * LINK)
+    return COLLECTIVE_SECONDS + size / (gpu.host * 1e9 * LINK)
 
 
 def collective_cost(
-    card: GpuSpec, world: int, stride: int, size: float, in_ring: bool
+    gpu: GpuSpec, world: int, stride: int, size: float, in_ring: bool
 ) -> tuple[float, float]:
     """The seconds and the bytes sent, for a collective over a whole tensor of `size` bytes.
 
@@ -100,9 +100,9 @@ def collective_cost(
     if world == 1:
         return 0.0, 0.0
     sent = size * (world - 1) / world
-    seconds = sent / card.link
+    seconds = sent / gpu.link
     if world > (near := max(1, NODE // stride)):
         # Rings leave a node by all its network cards at once, and cross each boundary once.
         leaving = sent / near if in_ring else size * (world - near) / world
-        seconds = max(seconds, leaving / card.network)
+        seconds = max(seconds, leaving / gpu.network)
     return COLLECTIVE_SECONDS + HOP_SECONDS * (world - 1) + seconds / (1e9 * LINK), sent

@@ -52,7 +52,7 @@ class GpuSpec:
 
 
 # A name without a size means the first card that it matches.
-CARDS = (
+GPUS = (
     GpuSpec("T4", 15, 65, 300, 7.5, link=16, host=16, fp32=8.1),
     GpuSpec("V100-16GB", 16, 125, 900, 7.0, link=150, host=16, fp32=15.7),
     GpuSpec("V100-32GB", 32, 125, 900, 7.0, link=150, host=16, fp32=15.7),
@@ -71,7 +71,7 @@ _NOISE = re.compile(r"nvidia|tesla|geforce|rtx|sxm\d?(?!\d)|sxm|hbm\de?|gi?b?\b|
 _BY_FIGURES = "give its figures, as in 'memory=24,tflops=121,bandwidth=300,capability=8.9'"
 
 
-def find_card(text: str) -> GpuSpec:
+def find_gpu(text: str) -> GpuSpec:
     """From a name, from figures, or from a name and the figures that differ."""
     if not isinstance(text, str):
         raise TypeError(f"gpu takes a string, not {text!r}. Name a card, or {_BY_FIGURES}.")
@@ -79,8 +79,8 @@ def find_card(text: str) -> GpuSpec:
     name = "" if "=" in parts[0] else parts.pop(0)
     figures = dict(map(_figure, parts))
     if name:
-        card = _named(name)
-        return replace(card, name=f"modified {card.name}", **figures) if figures else card
+        spec = _named(name)
+        return replace(spec, name=f"modified {spec.name}", **figures) if figures else spec
     if missing := [figure for figure in _NEEDED if figure not in figures]:
         raise ValueError(f"the GPU {text!r} lacks {', '.join(missing)}. Name it, or {_BY_FIGURES}.")
     return GpuSpec("custom GPU", **figures)
@@ -88,11 +88,11 @@ def find_card(text: str) -> GpuSpec:
 
 def _named(name: str) -> GpuSpec:
     wanted = _NOISE.sub("", name.lower())
-    for card in CARDS:
-        whole = card.name.lower()
+    for spec in GPUS:
+        whole = spec.name.lower()
         if wanted in (_NOISE.sub("", whole), _NOISE.sub("", re.sub(r"-\d+gb", "", whole))):
-            return card
-    known = ", ".join(card.name for card in CARDS)
+            return spec
+    known = ", ".join(spec.name for spec in GPUS)
     raise ValueError(f"the GPU {name!r} is not known. Use one of {known}, or {_BY_FIGURES}.")
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from tsharded.planning.hf_models import head_of
 from tsharded.planning.sim.dispatch_mode import META
-from tsharded.planning.sim.fake_comm import Group
+from tsharded.planning.sim.fake_comm import FakeProcessGroup
 
 
 def _editable(model: nn.Module) -> Any:
@@ -48,7 +48,7 @@ def _split(layer: nn.Linear, by_outputs: bool, ranks: int) -> None:
             shape[not by_outputs] = -(-shape[not by_outputs] // ranks)
         empty = torch.empty(shape, dtype=param.dtype, device=META)
         setattr(layer, name, nn.Parameter(empty, param.requires_grad))
-    group = Group(ranks)
+    group = FakeProcessGroup(ranks)
     if by_outputs:
         layer.register_forward_pre_hook(lambda _, args: _Summed.apply(args[0], group, False))
     else:
@@ -59,7 +59,7 @@ class _Summed(torch.autograd.Function):
     """An all-reduce of the tensor, or else of its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: Group, now: bool) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, group: FakeProcessGroup, now: bool) -> torch.Tensor:
         ctx.group = None if now else group
         if now:
             group.allreduce([tensor])

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tsharded.planning.gpus import GpuSpec
-from tsharded.planning.sim.simulator import Outcome, Setup, Simulator
+from tsharded.planning.sim.simulator import Estimate, RunConfig, Simulator
 
 
 class Pipeline(NamedTuple):
@@ -11,17 +11,17 @@ class Pipeline(NamedTuple):
     last: Simulator
 
     @property
-    def card(self) -> GpuSpec:
-        return self.first.card
+    def gpu(self) -> GpuSpec:
+        return self.first.gpu
 
-    def __call__(self, setup: Setup) -> Outcome:
-        outcomes = self.first(setup, in_flight=setup.stages), self.last(setup)
-        fullest = max(outcomes, key=lambda outcome: outcome.needed_bytes)
-        slowest = max(outcome.totals for outcome in outcomes)
+    def __call__(self, config: RunConfig) -> Estimate:
+        estimates = self.first(config, in_flight=config.stages), self.last(config)
+        fullest = max(estimates, key=lambda estimate: estimate.needed_bytes)
+        slowest = max(estimate.totals for estimate in estimates)
         # Each stage idles for as many microbatches as there are other stages.
-        seconds = slowest.seconds * (setup.parts + setup.stages - 1) / setup.parts
-        end = "first" if fullest is outcomes[0] else "last"
-        note = f"Units and memory are those of the {end} of {setup.stages} stages, under 1F1B."
+        seconds = slowest.seconds * (config.parts + config.stages - 1) / config.parts
+        end = "first" if fullest is estimates[0] else "last"
+        note = f"Units and memory are those of the {end} of {config.stages} stages, under 1F1B."
         return fullest._replace(
             totals=slowest._replace(seconds=seconds), notes=[*fullest.notes, note]
         )

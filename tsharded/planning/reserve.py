@@ -24,12 +24,12 @@ OVER_NVLINK = Channels(collective=24, to_each_peer=32)
 OVER_PCIE = Channels(collective=4, to_each_peer=2)
 
 
-def workspace_bytes(card: GpuSpec) -> int:
+def workspace_bytes(gpu: GpuSpec) -> int:
     """What torch sets aside for cuBLAS, through the caching allocator."""
-    return 32 * MIB if card.capability >= 9 else 8 * MIB
+    return 32 * MIB if gpu.capability >= 9 else 8 * MIB
 
 
-def nccl_bytes(card: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
+def nccl_bytes(gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
     """If NCCL connects every channel that it may, as it does with its own defaults.
 
     Args:
@@ -37,7 +37,7 @@ def nccl_bytes(card: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: 
         others: The sizes of the mesh's other dimensions.
         all_to_all: Whether any gradient goes direct.
     """
-    has_nvlink = card.link > FASTEST_PCIE
+    has_nvlink = gpu.link > FASTEST_PCIE
     channels = OVER_NVLINK if has_nvlink else OVER_PCIE
     communicators = sum(size > 1 for size in (shards, *others))
     if communicators > 1:
@@ -45,7 +45,7 @@ def nccl_bytes(card: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: 
     # Within a node the tree is a chain, so a rank has one neighbour less.
     on_one_node = shards <= NODE and communicators == 1
     each = channels.collective * (COLLECTIVE_CONNECTIONS - on_one_node) * CONNECTION
-    if has_nvlink and card.capability >= 9:
+    if has_nvlink and gpu.capability >= 9:
         each += SWITCH_BUFFERS
     peers = min(shards, NODE) - 1 if all_to_all else 0
     return communicators * each + peers * channels.to_each_peer * CONNECTION

@@ -11,7 +11,7 @@ _ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenDataset:
     """Some of a corpus's rows, spread over all of it."""
 
     corpus: Corpus
@@ -20,8 +20,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.places)
 
-    def split(self, count: int) -> tuple["Rows", "Rows"]:
-        return Rows(self.corpus, self.places[:count]), Rows(self.corpus, self.places[count:])
+    def split(self, count: int) -> tuple["TokenDataset", "TokenDataset"]:
+        return TokenDataset(self.corpus, self.places[:count]), TokenDataset(
+            self.corpus, self.places[count:]
+        )
 
     def batch(self, step: int, size: int, seed: int, only: slice = _ALL) -> torch.Tensor:
         """The global batch of `step`, counted from 1. Each pass has every row, in a new order.

@@ -16,24 +16,24 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, r
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tsharded.cli.errors import UserError
-from tsharded.cli.train.options import Options
-from tsharded.cli.train.prepare import Job, prepared
+from tsharded.cli.train.options import TrainOptions
+from tsharded.cli.train.prepare import PreparedRun, prepare_run
 from tsharded.cli.train.ranks import joined
 from tsharded.cli.train.run import train
-from tsharded.cli.train.supervisor import Failures, end_with_torchrun
+from tsharded.cli.train.supervisor import Supervisor, end_with_torchrun
 
 START_METHOD = "spawn"  # CUDA does not survive a fork.
 STOPPED = 128 + signal.SIGTERM
 
 
-def launch(options: Options) -> None:
+def launch(options: TrainOptions) -> None:
     started = dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
     if not (_run_as_rank(options) if started else _start_ranks(options)):
         sys.exit(STOPPED)
 
 
 @record  # For torchrun's summary, which starts with the earliest error.
-def _run_as_rank(options: Options) -> bool:
+def _run_as_rank(options: TrainOptions) -> bool:
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if options.nproc not in (None, ranks):
         raise UserError(f"torchrun started {ranks} ranks here. Leave out --nproc.")
@@ -42,13 +42,13 @@ def _run_as_rank(options: Options) -> bool:
     with joined() as team, ExitStack() as claim:
         _check_groups(options, team.world)
         launchers = sorted(set(filter(None, team.gather(_launcher()))))
-        job = team.first(claim.enter_context, prepared(options, launchers))
-        finished = job is None or train(job, team)
+        run = team.first(claim.enter_context, prepare_run(options, launchers))
+        finished = run is None or train(run, team)
         team.first(claim.close)  # torchrun ends all ranks as soon as one exits with a code.
     return finished
 
 
-def _start_ranks(options: Options) -> bool:
+def _start_ranks(options: TrainOptions) -> bool:
     ranks = options.nproc or torch.cuda.device_count() or 2
     _check_gpus(ranks)
     _check_groups(options, ranks)
@@ -70,17 +70,17 @@ def _start_ranks(options: Options) -> bool:
     # The launcher would log each failure that is reported below.
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    failures = Failures(START_METHOD)
+    supervisor = Supervisor(START_METHOD)
     before = signal.signal(signal.SIGTERM, _pass_on)
     try:
-        with prepared(options) as job, failures.supervising():
-            return job is None or elastic_launch(config, _rank)(job, failures)[0]
+        with prepare_run(options) as run, supervisor.supervising():
+            return run is None or elastic_launch(config, _rank)(run, supervisor)[0]
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as failed:
         if failed.get_first_failure()[1].exitcode == -signal.SIGTERM:
             return False  # A rank defers the signal whenever it has something to save.
-        raise UserError(failures.first(failed)) from None
+        raise UserError(supervisor.first(failed)) from None
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -92,9 +92,9 @@ def _pass_on(*_: object) -> None:
         rank.terminate()
 
 
-def _rank(job: Job, failures: Failures) -> bool:
-    with failures.reporting(), job.folder.shared(), joined() as team:
-        return train(job, team)
+def _rank(run: PreparedRun, supervisor: Supervisor) -> bool:
+    with supervisor.reporting(), run.dir.shared(), joined() as team:
+        return train(run, team)
 
 
 def _check_gpus(ranks: int) -> None:
@@ -106,7 +106,7 @@ def _check_gpus(ranks: int) -> None:
         )
 
 
-def _check_groups(options: Options, ranks: int) -> None:
+def _check_groups(options: TrainOptions, ranks: int) -> None:
     size = options.shard_size or ranks
     if ranks % size:
         raise UserError(

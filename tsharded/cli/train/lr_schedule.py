@@ -10,7 +10,7 @@ DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def rate_factor(step: int, steps: int, warmup: int, decay: str) -> float:
+def lr_factor(step: int, steps: int, warmup: int, decay: str) -> float:
     """The share of the peak rate at `step`, counted from 1. No step is wasted on a rate of zero."""
     if step <= warmup:
         return step / warmup

@@ -12,16 +12,16 @@ import torch
 from tqdm import tqdm
 
 from tsharded.cli.errors import say, writing
-from tsharded.cli.train.prepare import Job
+from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.tensorboard_log import TensorBoardLogger
 from tsharded.desync import report_progress
 
 
-class Report:
+class MetricsLogger:
     """Only rank 0 calls its methods."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self._job, self._path, self._device = job, job.folder.metrics, device
+    def __init__(self, run: PreparedRun, device: torch.device) -> None:
+        self._run, self._path, self._device = run, run.dir.metrics, device
         self._board: TensorBoardLogger | None = None
         self._bar: tqdm[Any] | None = None
         self._losses = array("d")
@@ -43,9 +43,9 @@ class Report:
                 start += len(line)
                 report_progress()
             file.truncate(end)
-        if self._job.options.tensorboard:
-            with writing(self._job.folder.tensorboard):
-                self._board = TensorBoardLogger(self._job.folder.tensorboard, step)
+        if self._run.options.tensorboard:
+            with writing(self._run.dir.tensorboard):
+                self._board = TensorBoardLogger(self._run.dir.tensorboard, step)
         self._bar = tqdm(initial=step, total=steps, unit="step", dynamic_ncols=True)
         return self._last if self._last.get("step") == step else {}
 
@@ -80,7 +80,7 @@ class Report:
 
     def draw(self, title: str, rollbacks: list[int]) -> None:
         """A picture that cannot be made is no reason for a run to fail."""
-        path = self._job.folder.picture
+        path = self._run.dir.picture
         if not self._losses:
             return
         if find_spec("matplotlib") is None:
@@ -107,7 +107,7 @@ class Report:
             self._remember(record, file.tell())
             file.write(json.dumps(record).encode() + b"\n")
         if self._board is not None:
-            with writing(self._job.folder.tensorboard):
+            with writing(self._run.dir.tensorboard):
                 self._board.write(record["step"], {k: v for k, v in record.items() if k != "step"})
 
     def _remember(self, record: dict[str, Any], start: int) -> None:

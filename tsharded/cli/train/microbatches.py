@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from tsharded.cli.train.prepare import Job
+from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Team
 
 Reader = Callable[[slice], torch.Tensor]  # Reads those sequences of one batch.
@@ -21,30 +21,30 @@ class Microbatch:
     is_filler: bool
 
 
-class Feed:
+class MicrobatchLoader:
     """Every rank must make the same calls.
 
     A read that fails gives no microbatches, and the next `Team.told_to_stop` raises its error on
     all ranks.
     """
 
-    def __init__(self, job: Job, team: Team) -> None:
-        self._job = job
+    def __init__(self, run: PreparedRun, team: Team) -> None:
+        self._run = run
         self._team = team
-        seen = all(rows.corpus.is_here() for rows in (job.rows, job.held_out) if rows)
+        seen = all(rows.corpus.is_here() for rows in (run.dataset, run.held_out) if rows)
         self._all_can_read = team.sum(seen, "the ranks that see the tokens") == team.world
 
     def training(self, number: int) -> list[Microbatch]:
         """Of the batch with that number, counted from 1."""
-        options = self._job.options
-        read = partial(self._job.rows.batch, number, options.batch_size, options.seed)
+        options = self._run.options
+        read = partial(self._run.dataset.batch, number, options.batch_size, options.seed)
         return self._microbatches(read, options.batch_size)
 
     def held_out(self, start: int) -> list[Microbatch]:
         """Of the batch that begins with that held-out sequence."""
-        rows = self._job.held_out
+        rows = self._run.held_out
         assert rows is not None
-        size = min(self._job.options.batch_size, len(rows) - start)
+        size = min(self._run.options.batch_size, len(rows) - start)
         return self._microbatches(partial(rows.part, start, size), size)
 
     def _microbatches(self, read: Reader, size: int) -> list[Microbatch]:
@@ -57,14 +57,14 @@ class Feed:
         team = self._team
         batch = team.deferring_error(read, slice(None)) if team.rank == 0 else None
         if batch is None:
-            batch = torch.zeros((size, self._job.options.seq_len + 1), dtype=torch.int32)
+            batch = torch.zeros((size, self._run.options.seq_len + 1), dtype=torch.int32)
         team.broadcast(batch, "the batch")
         return batch
 
     def _own_part(self, read: Reader, size: int) -> list[Microbatch]:
         """All ranks have the same number of microbatches."""
         team = self._team
-        count = min(self._job.options.accumulate, math.ceil(size / team.world))
+        count = min(self._run.options.accumulate, math.ceil(size / team.world))
         own = read(slice(team.rank, None, team.world))
         microbatches = []
         for sequences in own.tensor_split(count):

@@ -9,7 +9,7 @@ import transformers
 
 import tsharded
 from tsharded.cli.errors import UserError, loading
-from tsharded.cli.train.options import Options
+from tsharded.cli.train.options import TrainOptions
 from tsharded.cli.train.ranks import Team
 from tsharded.config.options import as_precision
 from tsharded.pretrained.hub import weight_files
@@ -27,7 +27,7 @@ def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
     return tokenizer, getattr(config.get_text_config(), "vocab_size", None)
 
 
-def build(options: Options, precision: str, team: Team) -> tuple[Any, tsharded.AdamW]:
+def build(options: TrainOptions, precision: str, team: Team) -> tuple[Any, tsharded.AdamW]:
     transformers.utils.logging.disable_progress_bar()
     if (options.master, precision) == ("bf16", "fp16"):
         raise UserError(
@@ -65,7 +65,7 @@ def _has_plain_safetensors(name: str) -> bool:
         return getattr(_config(name), "quantization_config", None) is None
 
 
-def _unsharded(options: Options, on_meta: bool) -> Any:
+def _unsharded(options: TrainOptions, on_meta: bool) -> Any:
     name, auto = options.model, transformers.AutoModelForCausalLM
     with loading(name):
         if on_meta:

@@ -11,7 +11,7 @@ from tsharded.config.options import KERNELS, PRECISIONS
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainOptions:
     model: str
     data: list[Path] | None
     nproc: int | None

@@ -9,29 +9,31 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tsharded.cli.data.sampler import Rows
+from tsharded.cli.data.sampler import TokenDataset
 from tsharded.cli.data.token_file import Corpus, find_corpus, survey, write_corpus
 from tsharded.cli.errors import UserError, loading, say, writing
 from tsharded.cli.train.model import describe_model
-from tsharded.cli.train.options import Options
+from tsharded.cli.train.options import TrainOptions
 from tsharded.cli.train.resume import announcements, check_same, settings_of
-from tsharded.cli.train.run_dir import Folder
+from tsharded.cli.train.run_dir import RunDir
 
 
 @dataclass(frozen=True)
-class Job:
-    options: Options
-    folder: Folder
+class PreparedRun:
+    options: TrainOptions
+    dir: RunDir
     settings: dict[str, Any]
     tokenizer: Any
-    rows: Rows
-    held_out: Rows | None
+    dataset: TokenDataset
+    held_out: TokenDataset | None
     exported: int  # The step whose model is in the folder, or 0.
     rollbacks: list[dict[str, Any]]  # Those of earlier starts.
 
 
 @contextmanager
-def prepared(options: Options, launchers: Sequence[str] = ()) -> Iterator[Job | None]:
+def prepare_run(
+    options: TrainOptions, launchers: Sequence[str] = ()
+) -> Iterator[PreparedRun | None]:
     """Claim the run's folder and tokenize the data into it. There is no job if the run is over.
 
     One process does this for all ranks. If one of the `launchers` has started the run before, this
@@ -39,16 +41,18 @@ def prepared(options: Options, launchers: Sequence[str] = ()) -> Iterator[Job | 
     """
     _check_options(options)
     label = re.sub(r"[^\w.-]+", "-", Path(options.model).name)
-    folder = Folder(options.out or Path("runs") / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
+    run_dir = RunDir(options.out or Path("runs") / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
     for path in [options.out] if options.out else Path("runs").glob(f"{label}-*"):
-        if Folder(path).was_started_by(launchers):
-            options, folder = replace(options, resume=True), Folder(path)
-    with folder.claimed(options.resume):
-        yield _prepare(options, folder, launchers)
+        if RunDir(path).was_started_by(launchers):
+            options, run_dir = replace(options, resume=True), RunDir(path)
+    with run_dir.claimed(options.resume):
+        yield _prepare(options, run_dir, launchers)
 
 
-def _prepare(options: Options, folder: Folder, launchers: Sequence[str]) -> Job | None:
-    record = folder.read_record() if folder.has_work() else None
+def _prepare(
+    options: TrainOptions, run_dir: RunDir, launchers: Sequence[str]
+) -> PreparedRun | None:
+    record = run_dir.read_record() if run_dir.has_work() else None
     with loading(options.model):
         tokenizer, known = describe_model(options.model, options.seq_len)
         settings = settings_of(options, None)
@@ -57,7 +61,7 @@ def _prepare(options: Options, folder: Folder, launchers: Sequence[str]) -> Job 
     def check(digest: str | None) -> None:
         settings["digests"]["data"] = digest
         if record:
-            check_same(record["settings"], settings, folder.path)
+            check_same(record["settings"], settings, run_dir.path)
 
     def corpus_of(paths: Sequence[Path] | None, digest: str | None, flag: str) -> Corpus:
         # Tokens that a run left before its first step may be another tokenizer's.
@@ -71,21 +75,21 @@ def _prepare(options: Options, folder: Folder, launchers: Sequence[str]) -> Job 
             )
         return corpus
 
-    rollbacks = folder.read_rollbacks()
+    rollbacks = run_dir.read_rollbacks()
     # From the quickest check to the slowest.
     check(None)
     check(digest := survey(options.data))
     held_digest = survey(options.eval_data) if options.eval_data else None
-    exported = record["exported"] if record and folder.model.exists() else 0
-    if not _has_steps_left(options, folder, exported):
+    exported = record["exported"] if record and run_dir.model.exists() else 0
+    if not _has_steps_left(options, run_dir, exported):
         return None
-    tokens = folder.scratch / "tokens"
+    tokens = run_dir.scratch / "tokens"
     corpus = corpus_of(options.data, digest, "--data")
     check(corpus.digest)
-    rows, held_out = Rows(corpus, range(len(corpus))), None
+    rows, held_out = TokenDataset(corpus, range(len(corpus))), None
     if options.eval_data:
         other = corpus_of(options.eval_data, held_digest, "--eval-data")
-        held_out = Rows(other, range(len(other)))
+        held_out = TokenDataset(other, range(len(other)))
     elif options.eval_share:
         held_out, rows = rows.split(max(1, round(len(rows) * options.eval_share)))
         if not len(rows):
@@ -103,10 +107,10 @@ def _prepare(options: Options, folder: Folder, launchers: Sequence[str]) -> Job 
         say("No --data given: training on Python's language reference.")
     for change in announcements(record["settings"], settings) if record else ():
         say(change)
-    return Job(options, folder, settings, tokenizer, rows, held_out, exported, rollbacks)
+    return PreparedRun(options, run_dir, settings, tokenizer, rows, held_out, exported, rollbacks)
 
 
-def _check_options(options: Options) -> None:
+def _check_options(options: TrainOptions) -> None:
     if options.resume and not options.out:
         raise UserError("--resume needs --out, the folder of the run to continue.")
     if options.eval_data and options.eval_share:
@@ -121,20 +125,20 @@ def _check_options(options: Options) -> None:
         raise UserError("--rollback needs checkpoints to go back to. Add --save-every.")
 
 
-def _has_steps_left(options: Options, folder: Folder, exported: int) -> bool:
-    saved = folder.saved_steps()
+def _has_steps_left(options: TrainOptions, run_dir: RunDir, exported: int) -> bool:
+    saved = run_dir.saved_steps()
     reached = max([exported, *saved])
     if reached > options.steps:
         raise UserError(
-            f"{folder.path} has reached step {reached}, which is past --steps {options.steps}. "
+            f"{run_dir.path} has reached step {reached}, which is past --steps {options.steps}. "
             "Raise --steps, or choose another --out."
         )
     if exported == options.steps:
-        print(f"The run has finished its {exported} steps. The model is in {folder.model}")
+        print(f"The run has finished its {exported} steps. The model is in {run_dir.model}")
         return False
     if exported and not saved:
         raise UserError(
-            f"{folder.path} has the model of step {exported}, but no checkpoint to go on from. "
-            f"Choose another --out, with --model {folder.model} to train that further."
+            f"{run_dir.path} has the model of step {exported}, but no checkpoint to go on from. "
+            f"Choose another --out, with --model {run_dir.model} to train that further."
         )
     return True

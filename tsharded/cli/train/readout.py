@@ -11,7 +11,7 @@ def has_a_queue(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class Moment:
+class Timestamp:
     """The time at which the device has done all the work that has been queued so far."""
 
     def __init__(self, device: torch.device) -> None:
@@ -25,14 +25,14 @@ class Moment:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         """Call `wait` first."""
         if self._event is None or earlier._event is None:
             return self._on_host - earlier._on_host
         return earlier._event.elapsed_time(self._event) / 1e3
 
 
-class Readout:
+class AsyncScalars:
     """Scalars on their way to the host.
 
     `Tensor.item` would queue its copy at the time of the read, behind the next step, and the GPU
@@ -43,7 +43,7 @@ class Readout:
     def __init__(self, scalars: Sequence[torch.Tensor], device: torch.device) -> None:
         # torch gives a non-blocking copy from a GPU a pinned buffer, from its cache of them.
         self._copies = [scalar.to("cpu", non_blocking=True) for scalar in scalars]
-        self.arrival = Moment(device)
+        self.arrival = Timestamp(device)
 
     def read(self) -> list[float]:
         self.arrival.wait()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tsharded.cli.errors import UserError
-from tsharded.cli.train.options import Options
+from tsharded.cli.train.options import TrainOptions
 
 # These decide what the weights mean, or which rows a step takes.
 _FIXED = ("model", "lora", "data", "seq_len", "batch_size", "seed", "eval_share")
@@ -20,7 +20,7 @@ _MODEL_FILES = (
 _SAMPLES, _SAMPLE_BYTES = 32, 2**16
 
 
-def settings_of(options: Options, data_digest: str | None) -> dict[str, Any]:
+def settings_of(options: TrainOptions, data_digest: str | None) -> dict[str, Any]:
     """Models and data are known by their contents, so that they may move."""
     settings = {name: getattr(options, name) for name in _FIXED + _ANNOUNCED}
     settings["data"] = options.data and " ".join(map(str, options.data))

@@ -20,7 +20,7 @@ LOCK_PATIENCE = 5.0  # Seconds. The ranks of a launcher that was just killed nee
 
 
 @dataclass(frozen=True)
-class Folder:
+class RunDir:
     path: Path
 
     @property

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 
 import tsharded
 from tsharded.cli.train.health import PATIENCE, BlownUp, Health, Replay, mean_loss
-from tsharded.cli.train.lr_schedule import rate_factor
-from tsharded.cli.train.microbatches import Feed, Microbatch
+from tsharded.cli.train.lr_schedule import lr_factor
+from tsharded.cli.train.microbatches import Microbatch, MicrobatchLoader
 from tsharded.cli.train.model import build
 from tsharded.cli.train.no_padding import NoPadding
-from tsharded.cli.train.prepare import Job
+from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Team
-from tsharded.cli.train.readout import Moment, Readout, has_a_queue
+from tsharded.cli.train.readout import AsyncScalars, Timestamp, has_a_queue
 from tsharded.cli.train.spikes import Spikes
 from tsharded.hooks.module import runtimes_in
 from tsharded.monitor.out_of_memory import explain
@@ -29,7 +29,7 @@ _CLOCK_RESOLUTION = 1e-6  # Seconds, of CUDA's events.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """Of one step. All ranks have the same, but for the speed."""
 
     step: int
@@ -49,8 +49,8 @@ class Outcome:
 class _Queued:
     step: int
     lr: float
-    start: Moment
-    readout: Readout  # This rank's summed loss, the gradient norm and the next loss scale.
+    start: Timestamp
+    readout: AsyncScalars  # This rank's summed loss, the gradient norm and the next loss scale.
 
 
 class StepRunner:
@@ -61,18 +61,18 @@ class StepRunner:
         skips, spikes, health: As of the latest step that has been read.
     """
 
-    def __init__(self, job: Job, team: Team) -> None:
-        self._job = job
-        self._options = job.options
+    def __init__(self, run: PreparedRun, team: Team) -> None:
+        self._run = run
+        self._options = run.options
         self._team = team
-        self.precision = job.options.precision or _default_precision(team.device)
+        self.precision = run.options.precision or _default_precision(team.device)
         self.runs_ahead = has_a_queue(team.device)
-        torch.manual_seed(job.options.seed)
-        self.model, self.optimizer = build(job.options, self.precision, team)
-        torch.manual_seed(job.options.seed + team.rank)  # Each rank draws its own dropout.
+        torch.manual_seed(run.options.seed)
+        self.model, self.optimizer = build(run.options, self.precision, team)
+        torch.manual_seed(run.options.seed + team.rank)  # Each rank draws its own dropout.
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
-        self._feed = Feed(job, team)
-        self._tokens_in_a_step = job.options.batch_size * job.options.seq_len
+        self._loader = MicrobatchLoader(run, team)
+        self._tokens_in_a_step = run.options.batch_size * run.options.seq_len
         self._next_batch: list[Microbatch] = []
         self._queued: deque[_Queued] = deque()
         self.step = 0
@@ -81,7 +81,7 @@ class StepRunner:
         self.health = Health()
         self._is_finding_its_scale = False
         self._replayed: Replay | None = None  # Of the present weights.
-        self.rollbacks = list(job.rollbacks)
+        self.rollbacks = list(run.rollbacks)
 
     @property
     def unread(self) -> int:
@@ -120,17 +120,17 @@ class StepRunner:
     def read_next_batch(self) -> None:
         """If there is a next step. `Team.told_to_stop` must follow, to raise what went wrong."""
         if self.step < self._options.steps:
-            self._next_batch = self._feed.training(self.batch_number(self.step + 1))
+            self._next_batch = self._loader.training(self.batch_number(self.step + 1))
 
     def take_step(self) -> None:
         """Queue the next step. Nothing here may wait for the device."""
         options = self._options
         device = self._team.device
         # Behind another step, the time between the two counts too.
-        start = self._queued[-1].readout.arrival if self._queued else Moment(device)
+        start = self._queued[-1].readout.arrival if self._queued else Timestamp(device)
         self.step += 1
         self._replayed = None
-        lr = options.lr * rate_factor(self.step, options.steps, options.warmup, options.decay)
+        lr = options.lr * lr_factor(self.step, options.steps, options.warmup, options.decay)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         try:
@@ -144,15 +144,15 @@ class StepRunner:
 
         assert self.optimizer.grad_norm is not None
         loss_scale = self._scaler.scale(torch.ones((), device=device))  # `get_scale` would wait.
-        readout = Readout([loss, self.optimizer.grad_norm, loss_scale], device)
+        readout = AsyncScalars([loss, self.optimizer.grad_norm, loss_scale], device)
         self._queued.append(_Queued(self.step, lr, start, readout))
 
-    def read_step(self) -> Outcome:
+    def read_step(self) -> StepResult:
         """Wait for the oldest step that is unread, and for no later one."""
         queued = self._queued.popleft()
         own_loss, grad_norm, loss_scale = queued.readout.read()
         seconds = max(queued.readout.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
-        outcome = Outcome(
+        result = StepResult(
             step=queued.step,
             loss=self._team.sum(own_loss, "the loss") / self._tokens_in_a_step,
             grad_norm=grad_norm,
@@ -160,11 +160,11 @@ class StepRunner:
             tokens_per_second=self._tokens_in_a_step / seconds,
             is_finding_its_scale=loss_scale > 1,
         )
-        self.skips = self.skips + 1 if outcome.skipped else 0
-        self.spikes.see(outcome.loss, finite=not outcome.skipped or outcome.is_finding_its_scale)
-        self.health.see(self.batch_number(outcome.step), outcome.loss)
-        self._is_finding_its_scale = outcome.is_finding_its_scale
-        return outcome
+        self.skips = self.skips + 1 if result.skipped else 0
+        self.spikes.see(result.loss, finite=not result.skipped or result.is_finding_its_scale)
+        self.health.see(self.batch_number(result.step), result.loss)
+        self._is_finding_its_scale = result.is_finding_its_scale
+        return result
 
     def check_progress(self) -> None:
         """Raise `BlownUp` if more steps would be wasted, or the last has left no model to keep."""
@@ -199,7 +199,7 @@ class StepRunner:
         total = torch.zeros((), dtype=torch.float64, device=self._team.device)
         with self._evaluating():
             for number, _ in best:
-                microbatches = self._feed.training(number)
+                microbatches = self._loader.training(number)
                 self._team.told_to_stop()  # Only for a read's error: a SIGTERM's save needs this.
                 for microbatch in microbatches:
                     total += self._summed_loss(microbatch)
@@ -222,17 +222,17 @@ class StepRunner:
     def evaluation_is_due(self) -> bool:
         options = self._options
         due = self.step == options.steps or self.step % (options.eval_every or options.steps) == 0
-        return due and self._job.held_out is not None
+        return due and self._run.held_out is not None
 
     def evaluate(self) -> dict[str, float]:
         """The held-out loss, if one is due at this step. A SIGTERM does not wait for it."""
-        held_out = self._job.held_out
+        held_out = self._run.held_out
         if held_out is None or not self.evaluation_is_due():
             return {}
         total = torch.zeros((), dtype=torch.float64, device=self._team.device)
         with self._evaluating():
             for start in range(0, len(held_out), self._options.batch_size):
-                microbatches = self._feed.held_out(start)
+                microbatches = self._loader.held_out(start)
                 if self._team.told_to_stop():
                     return {}
                 for microbatch in microbatches:

@@ -36,7 +36,7 @@ def _end_with(launcher: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Failures:
+class Supervisor:
     """Made by the launcher, and passed to the ranks."""
 
     def __init__(self, start_method: str) -> None:

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from tsharded.cli.errors import UserError, say
-from tsharded.cli.train.options import Options
-from tsharded.cli.train.step_runner import Outcome
+from tsharded.cli.train.options import TrainOptions
+from tsharded.cli.train.step_runner import StepResult
 
 _LONGEST_GAP, _FEWEST = 50, 20  # Steps between calls, and calls in a run.
 _SHORTEST_GAP_AHEAD = 10  # A call drains the GPU, which a short run must not do in every step.
 _SHOWN = 3
 
 
-def stats_are_due(options: Options, step: int, runs_ahead: bool) -> bool:
+def stats_are_due(options: TrainOptions, step: int, runs_ahead: bool) -> bool:
     """They are also due before a save, which would keep one replica and hide the drift."""
     gap = min(_LONGEST_GAP, math.ceil(options.steps / _FEWEST))
     if runs_ahead:
@@ -21,15 +21,15 @@ def stats_are_due(options: Options, step: int, runs_ahead: bool) -> bool:
     return saves or step % gap == 0
 
 
-def announce_skip(outcome: Outcome, latest: Outcome, stats: dict[str, Any] | None) -> None:
-    """`stats` were taken after the `latest` step, which on a GPU may be the one after `outcome`."""
-    if not outcome.skipped or outcome.is_finding_its_scale or not (stats and stats["non_finite"]):
+def announce_skip(result: StepResult, latest: StepResult, stats: dict[str, Any] | None) -> None:
+    """`stats` were taken after the `latest` step, which on a GPU may be the one after `result`."""
+    if not result.skipped or result.is_finding_its_scale or not (stats and stats["non_finite"]):
         return
-    if latest.skipped and latest.step != outcome.step:  # The names are those of the latest skip.
-        say(f"Step {outcome.step} was skipped, like the next.")
+    if latest.skipped and latest.step != result.step:  # The names are those of the latest skip.
+        say(f"Step {result.step} was skipped, like the next.")
     else:
         names = _some(stats["non_finite"])
-        say(f"Step {outcome.step} was skipped: the gradient was not finite in {names}.")
+        say(f"Step {result.step} was skipped: the gradient was not finite in {names}.")
 
 
 def check_drift(stats: dict[str, Any] | None, step: int) -> None:

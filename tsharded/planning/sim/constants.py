@@ -15,7 +15,7 @@ INTEGERS, FLOATS = 1 << 21, 1 << 16
 _CPU = torch.device("cpu")
 
 
-class Values:
+class KnownValues:
     """A storage has a twin on the CPU if all that went into it is known."""
 
     def __init__(self) -> None:

@@ -12,9 +12,9 @@ from tsharded.planning.sim.dispatch_mode import META
 
 
 class AsOnCuda(TorchFunctionMode):
-    def __init__(self, card: GpuSpec) -> None:
+    def __init__(self, gpu: GpuSpec) -> None:
         super().__init__()
-        self._has_flash = card.capability >= 8
+        self._has_flash = gpu.capability >= 8
         self._choices: dict[Any, Any] = {
             F.scaled_dot_product_attention: self._attention,
             F.dropout: _dropout,

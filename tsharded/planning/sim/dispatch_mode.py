@@ -22,9 +22,9 @@ from tsharded.planning.cost_model import (
 )
 from tsharded.planning.gpus import GpuSpec
 from tsharded.planning.reserve import workspace_bytes
-from tsharded.planning.sim.constants import Values, tensors_in
+from tsharded.planning.sim.constants import KnownValues, tensors_in
 from tsharded.planning.sim.shape_cache import describe, make, signature
-from tsharded.planning.sim.timeline import Allocation, Kind, Send, Timeline, Work
+from tsharded.planning.sim.timeline import Allocation, Communication, Kind, Timeline, Work
 from tsharded.pytree import map_tensors
 
 META = torch.device("meta")
@@ -34,11 +34,11 @@ _aten = torch.ops.aten
 class _Follower:
     """Keeps an allocation at its storage's size. Only the storage refers to this object."""
 
-    def __init__(self, storage: torch.UntypedStorage, tape: Timeline) -> None:
+    def __init__(self, storage: torch.UntypedStorage, timeline: Timeline) -> None:
         # The runtime caches a few constants, which must not keep a tape.
-        self._storage, self.tape = weakref.ref(storage), weakref.ref(tape)
+        self._storage, self.timeline = weakref.ref(storage), weakref.ref(timeline)
         self.allocation = Allocation()
-        tape.resize(self.allocation, storage.nbytes())
+        timeline.resize(self.allocation, storage.nbytes())
 
     def __call__(self, size: int) -> Any:
         self._note(size)
@@ -48,8 +48,8 @@ class _Follower:
         self._note(0)
 
     def _note(self, size: int) -> None:
-        if (tape := self.tape()) is not None:
-            tape.resize(self.allocation, size)
+        if (timeline := self.timeline()) is not None:
+            timeline.resize(self.allocation, size)
 
 
 class _Result(NamedTuple):
@@ -59,11 +59,16 @@ class _Result(NamedTuple):
     seconds: float
 
 
-class Device(_dispatch.DispatchMode):
-    def __init__(self, card: GpuSpec, results: dict[Any, _Result]) -> None:
+class SimulatedDevice(_dispatch.DispatchMode):
+    def __init__(self, gpu: GpuSpec, results: dict[Any, _Result]) -> None:
         """`results` may be shared by all devices of one card: meta operators are slow."""
         super().__init__()
-        self.card, self.tape, self.values, self._results = card, Timeline(), Values(), results
+        self.gpu, self.timeline, self.values, self._results = (
+            gpu,
+            Timeline(),
+            KnownValues(),
+            results,
+        )
         self.stream = COMPUTE
         self._workspace = Allocation(kind=Kind.SCRATCH)  # cuBLAS's, from the first matmul on.
 
@@ -71,8 +76,8 @@ class Device(_dispatch.DispatchMode):
         storage = tensor.untyped_storage()
         # No operator announces `resize_`, which is how the runtime frees weights.
         follower = vars(storage).get("resize_")
-        if follower is None or follower.tape() is not self.tape:
-            follower = vars(storage)["resize_"] = _Follower(storage, self.tape)
+        if follower is None or follower.timeline() is not self.timeline:
+            follower = vars(storage)["resize_"] = _Follower(storage, self.timeline)
         return follower.allocation
 
     def label(self, tensors: Iterable[torch.Tensor | None], kind: Kind) -> None:
@@ -93,7 +98,7 @@ class Device(_dispatch.DispatchMode):
 
     def move(self, size: float) -> None:
         """A kernel reads and writes so many bytes."""
-        self.tape.entries.append(Work(moving(self.card, size)))
+        self.timeline.records.append(Work(moving(self.gpu, size)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -143,7 +148,7 @@ class Device(_dispatch.DispatchMode):
         outputs = tensors_in(result)
         self._account(inputs, outputs)
         if func.overloadpacket.__name__ in MATMULS:
-            self.tape.resize(self._workspace, workspace_bytes(self.card))
+            self.timeline.resize(self._workspace, workspace_bytes(self.gpu))
         elif func is _aten.add.Tensor and _sums_gradients(inputs):
             self.allocation(result).adds_to = self.allocation(inputs[0])
         if written := _dispatch.written_arguments(func):
@@ -151,16 +156,16 @@ class Device(_dispatch.DispatchMode):
             outputs = tensors_in([arguments.get(name) for name in written])
         if known is None:
             arguments = _dispatch.named_arguments(func, args, kwargs)
-            seconds = operator_seconds(self.card, func, arguments, inputs, outputs)
+            seconds = operator_seconds(self.gpu, func, arguments, inputs, outputs)
             known = _Result(describe(result, inputs), seconds)
             if "out" not in kwargs:  # That may have been resized.
                 self._results[key] = known
         if self.stream in (UPLOAD, DOWNLOAD):
             self._copy(*inputs)
         elif known.seconds and outputs and self.is_on_host(outputs[0]):
-            self.tape.entries.append(Work(bytes_of([*inputs, *outputs]) / HOST_BANDWIDTH, True))
+            self.timeline.records.append(Work(bytes_of([*inputs, *outputs]) / HOST_BANDWIDTH, True))
         elif known.seconds:
-            self.tape.entries.append(Work(known.seconds))
+            self.timeline.records.append(Work(known.seconds))
         if outputs:
             self.values.follow(func, args, kwargs, inputs, outputs)
         return result
@@ -171,7 +176,9 @@ class Device(_dispatch.DispatchMode):
         else:
             self.label([source], Kind.GRADIENTS)
             self.label([target], Kind.HOST)
-        self.tape.entries.append(Send(self.stream, copy_seconds(self.card, source.nbytes), None))
+        self.timeline.records.append(
+            Communication(self.stream, copy_seconds(self.gpu, source.nbytes), None)
+        )
 
     def _account(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """What is made from the logits and is about as large counts as logits too."""

@@ -10,30 +10,30 @@ from tsharded._compat import _dispatch
 from tsharded.comm.mesh import MeshAxis, ShardMesh
 from tsharded.comm.streams import COMPUTE, Launch
 from tsharded.planning.cost_model import NODE, collective_cost
-from tsharded.planning.sim.dispatch_mode import META, Device
-from tsharded.planning.sim.timeline import Kind, Send
+from tsharded.planning.sim.dispatch_mode import META, SimulatedDevice
+from tsharded.planning.sim.timeline import Communication, Kind
 
 
-class Streams:
+class FakeStreams:
     """Puts the marks and waits of the schedule's actions on the tape."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._tape = device, device.tape
+    def __init__(self, device: SimulatedDevice) -> None:
+        self._device, self._timeline = device, device.timeline
 
     def mark(self) -> Any:
-        return self._tape.mark(COMPUTE)
+        return self._timeline.mark(COMPUTE)
 
     def launch(self, stream: str, start: Launch) -> Any:
         self._device.stream = stream
         start(False)
         self._device.stream = COMPUTE
-        return self._tape.mark(stream)
+        return self._timeline.mark(stream)
 
     def wait(self, stream: str, event: Any) -> None:
-        self._tape.wait(stream, event)
+        self._timeline.wait(stream, event)
 
 
-class Group:
+class FakeProcessGroup:
     """Has the methods of a process group that a step calls. torch never hears of it."""
 
     supports_coalescing = True
@@ -44,14 +44,14 @@ class Group:
         self._grouped: Counter[bool] | None = None
 
     @property
-    def _device(self) -> Device:
+    def _device(self) -> SimulatedDevice:
         """DTensor's caches hand later rehearsals an earlier one's mesh, and so its group."""
-        return _dispatch.dispatch_mode(Device)
+        return _dispatch.dispatch_mode(SimulatedDevice)
 
     def size(self) -> int:
         return self._world
 
-    def _get_backend(self, device: torch.device) -> "Group":
+    def _get_backend(self, device: torch.device) -> "FakeProcessGroup":
         return self
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -89,32 +89,36 @@ class Group:
         if self._grouped is not None:
             self._grouped[in_ring] += size
             return
-        cost = collective_cost(self._device.card, self._world, self.stride, size, in_ring)
-        self._device.tape.entries.append(Send(self._device.stream, *cost))
+        cost = collective_cost(self._device.gpu, self._world, self.stride, size, in_ring)
+        self._device.timeline.records.append(Communication(self._device.stream, *cost))
 
 
 @dataclass(frozen=True)
 class FakeMeshAxis(MeshAxis):
     """The first of `world` ranks, which has the most rows."""
 
-    modelled: Streams
+    modelled: FakeStreams
 
     def on_one_node(self) -> bool:
-        return self.size * cast(Group, self.group).stride <= NODE
+        return self.size * cast(FakeProcessGroup, self.group).stride <= NODE
 
     @property
     def is_trivial(self) -> bool:
         return True
 
-    def new_streams(self) -> Streams:
+    def new_streams(self) -> FakeStreams:
         return self.modelled
 
 
-def fake_mesh(device: Device, shards: int, stride: int = 1, replicas: int = 1) -> ShardMesh:
+def fake_mesh(
+    device: SimulatedDevice, shards: int, stride: int = 1, replicas: int = 1
+) -> ShardMesh:
     """The mesh of the first rank. The ranks that shard are `stride` apart."""
 
     def axis(size: int, apart: int) -> FakeMeshAxis:
-        return FakeMeshAxis(_dispatch.LoneMesh(Group(size, apart)), META, 0, size, Streams(device))
+        return FakeMeshAxis(
+            _dispatch.LoneMesh(FakeProcessGroup(size, apart)), META, 0, size, FakeStreams(device)
+        )
 
     replicate = axis(replicas, stride * shards) if replicas > 1 else None
     return ShardMesh(axis(shards, stride), replicate=replicate)

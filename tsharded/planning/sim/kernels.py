@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tsharded.planning.cost_model import HOST_BANDWIDTH, HOST_SMALL_ADAMW
-from tsharded.planning.sim.dispatch_mode import Device
+from tsharded.planning.sim.dispatch_mode import SimulatedDevice
 from tsharded.planning.sim.timeline import Kind, Work
 from tsharded_kernels.fp8.quantize import empty_quantized
 from tsharded_kernels.fp8.rounding import Scaling
@@ -22,7 +22,7 @@ Tensors = Sequence[torch.Tensor]
 class FakeKernels:
     """Each says how many bytes its kernel moves, and what the tensors that it is given are."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: SimulatedDevice) -> None:
         self._device = device
 
     def suite(self) -> KernelSet:
@@ -104,14 +104,14 @@ class FakeKernels:
     def small_adamw(self, operands: Any, *_: Any) -> None:
         if self._device.is_on_host(operands.params[0]):
             elements = sum(t.numel() * self._device.allocation(t).copies for t in operands.params)
-            self._device.tape.entries.append(Work(elements * HOST_SMALL_ADAMW, on_host=True))
+            self._device.timeline.records.append(Work(elements * HOST_SMALL_ADAMW, on_host=True))
         else:
             self.adamw(operands)
 
     def _move_all(self, tensors: Tensors) -> None:
         size = sum(tensor.nbytes * self._device.allocation(tensor).copies for tensor in tensors)
         if self._device.is_on_host(tensors[0]):
-            self._device.tape.entries.append(Work(size / HOST_BANDWIDTH, on_host=True))
+            self._device.timeline.records.append(Work(size / HOST_BANDWIDTH, on_host=True))
         else:
             self._device.move(size)
 

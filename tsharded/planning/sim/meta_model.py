@@ -14,13 +14,15 @@ from tsharded.config.options import Precision
 from tsharded.fp8.select import Fp8Selection
 from tsharded.params.keep_fp32 import Fp32Params
 from tsharded.planning.sim.constants import is_small
-from tsharded.planning.sim.dispatch_mode import META, Device
-from tsharded.planning.sim.repeated_blocks import BlockBoundaries, Run, Skipped
+from tsharded.planning.sim.dispatch_mode import META, SimulatedDevice
+from tsharded.planning.sim.repeated_blocks import BlockBoundaries, RepeatedBlocks, Skipped
 from tsharded.pytree import find_tensors
 
 
 class MetaModel:
-    def __init__(self, model: nn.Module, runs: Sequence[Run], device: Device) -> None:
+    def __init__(
+        self, model: nn.Module, runs: Sequence[RepeatedBlocks], device: SimulatedDevice
+    ) -> None:
         self._memo: dict[int, Any] = {}
         outputs: list[list[Any]] = [[] for _ in runs]
         for run, output in zip(runs, outputs, strict=True):
@@ -36,8 +38,8 @@ class MetaModel:
         self.marks = []
         self.copies: dict[nn.Module, int] = {}  # Of the modules that stand for skipped ones.
         for run, output in zip(runs, outputs, strict=True):
-            own = Run(run.period, *map(self.of, run[1:]))
-            self.marks.append(BlockBoundaries(own, output, device.tape))
+            own = RepeatedBlocks(run.period, *map(self.of, run[1:]))
+            self.marks.append(BlockBoundaries(own, output, device.timeline))
             self.copies |= {m: 1 + run.times for block in own.repeated for m in block.modules()}
 
     def of(self, original: Any) -> Any:
@@ -66,7 +68,7 @@ class MetaModel:
             for child in module.children():
                 yield from self._modules(child)
 
-    def _share(self, module: nn.Module, device: Device) -> None:
+    def _share(self, module: nn.Module, device: SimulatedDevice) -> None:
         """Keep `deepcopy` from copying any of the module's large tensors."""
         for param in own_parameters(module).values():
             if param is not None and id(param) not in self._memo:

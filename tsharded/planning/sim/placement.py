@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tsharded.planning.sim.heap import Block, Heap
-from tsharded.planning.sim.timeline import Allocation, Grow, Kind, Repeat, Timeline
+from tsharded.planning.sim.timeline import Allocation, Kind, MemoryChange, Repeat, Timeline
 
 _NEVER = sys.maxsize
 
@@ -40,27 +40,27 @@ class _Series:
         return max(life.end for life in self.lives)
 
 
-def reserved_bytes(tape: Timeline) -> int:
+def reserved_bytes(timeline: Timeline) -> int:
     """The most that the caching allocator reserves, from the start of the tape to its end."""
-    return _Replay(tape).run().reserved
+    return _Replay(timeline).run().reserved
 
 
 class _Replay:
-    def __init__(self, tape: Timeline) -> None:
-        self._tape = tape
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
         # Both are by position on the tape.
         self._grows = {
-            position: entry
-            for position, entry in enumerate(tape.entries)
-            if type(entry) is Grow and entry.allocation.kind is not Kind.HOST
+            position: record
+            for position, record in enumerate(timeline.records)
+            if type(record) is MemoryChange and record.allocation.kind is not Kind.HOST
         }
         self._series = self._one_for_each_tensor()
         self._repeated = {
-            position for repeat in tape.repeats for position in range(repeat.start, repeat.end)
+            position for repeat in timeline.repeats for position in range(repeat.start, repeat.end)
         }
-        for repeat in tape.repeats:
+        for repeat in timeline.repeats:
             self._join_counterparts(repeat)
-        for repeat in tape.repeats:
+        for repeat in timeline.repeats:
             self._join_prefetches(repeat)
 
     def run(self) -> Heap:
@@ -158,7 +158,7 @@ class _Replay:
 
     def _whole_model(self) -> Iterator[int]:
         """The positions of allocations and frees, as a run of all blocks would go through them."""
-        everything = self._tape.positions(0, len(self._tape.entries))
+        everything = self._timeline.positions(0, len(self._timeline.records))
         for count, stretch in groupby(filter(self._grows.__contains__, everything), self._copies):
             yield from list(stretch) * count
 

@@ -11,7 +11,7 @@ from tsharded.fp8.select import Fp8Selection
 from tsharded.params.keep_fp32 import Fp32Params
 from tsharded.params.partition import Partition
 from tsharded.planning.sim.constants import tensors_in
-from tsharded.planning.sim.timeline import Grow, Send, Timeline, Work
+from tsharded.planning.sim.timeline import Communication, MemoryChange, Timeline, Work
 from tsharded.pytree import find_tensors
 
 LONGEST_PERIOD = 12
@@ -21,7 +21,7 @@ class Irregular(Exception):
     """Blocks that look alike did not run alike, so none may be skipped."""
 
 
-class Run(NamedTuple):
+class RepeatedBlocks(NamedTuple):
     """Blocks whose kinds repeat with a `period`.
 
     The first few blocks and the last few differ in what is prefetched and reduced beside them. Two
@@ -39,9 +39,9 @@ class Run(NamedTuple):
         return len(self.skipped) // self.period
 
 
-def find_runs(
+def find_repeated_blocks(
     module: nn.Module, partition: Partition, kept: Fp32Params, fp8: Fp8Selection, ahead: int
-) -> Iterator[Run]:
+) -> Iterator[RepeatedBlocks]:
     """`ahead` is the number of units by which the runtime works ahead of compute."""
     children, gone = list(module.children()), set()
     if isinstance(module, nn.ModuleList | nn.Sequential) and len(children) == len(module):
@@ -53,11 +53,13 @@ def find_runs(
             marked, skipped = rest[: 2 * period + 1 : period], rest[last + 1 :]
             # Leaving a block out must change no unit outside it.
             if all(set(partition.needs[block]) <= set(block.modules()) for block in skipped):
-                yield Run(period, marked, rest[period + 1 : 2 * period + 1], rest[last], skipped)
+                yield RepeatedBlocks(
+                    period, marked, rest[period + 1 : 2 * period + 1], rest[last], skipped
+                )
                 gone.update(children[start:end])
     for child in children:
         if child not in gone:
-            yield from find_runs(child, partition, kept, fp8, ahead)
+            yield from find_repeated_blocks(child, partition, kept, fp8, ahead)
 
 
 def _stretches(kinds: Sequence[int], offset: int, margin: int) -> list[tuple[int, int, int]]:
@@ -121,16 +123,16 @@ class Skipped(nn.Module):
 class BlockBoundaries:
     """Where on the tape each pass went by the marked blocks of one run."""
 
-    def __init__(self, run: Run, output: list[Any], tape: Timeline) -> None:
+    def __init__(self, run: RepeatedBlocks, output: list[Any], timeline: Timeline) -> None:
         """`run` is of the copy that is rehearsed, and `output` is what its `Skipped` return."""
-        self._run, self._output, self._tape = run, output, tape
+        self._run, self._output, self._timeline = run, output, timeline
         self._places: dict[bool, list[tuple[nn.Module, int]]] = {False: [], True: []}
         self._gaps: list[int] = []
         for block in run.marked:
             block.register_forward_hook(self._ended)
         run.last.register_forward_hook(self._last_ended)
         for block in run.skipped[0], run.skipped[-1]:
-            block.register_forward_hook(lambda *_: self._gaps.append(len(tape.entries)))
+            block.register_forward_hook(lambda *_: self._gaps.append(len(timeline.records)))
 
     def _ended(self, block: nn.Module, args: Any, output: Any) -> None:
         if running_backward() is None:
@@ -143,7 +145,7 @@ class BlockBoundaries:
             tensor.register_hook(lambda _: self._note(True, block))
 
     def _note(self, in_backward: bool, block: nn.Module) -> None:
-        self._places[in_backward].append((block, len(self._tape.entries)))
+        self._places[in_backward].append((block, len(self._timeline.records)))
 
     def _last_ended(self, block: nn.Module, args: Any, output: Any) -> None:
         if running_backward() is None:
@@ -151,10 +153,10 @@ class BlockBoundaries:
 
     def extend(self) -> None:
         """After a backward: have the tape repeat a period for each that was skipped."""
-        marked, entries = self._run.marked, self._tape.entries
+        marked, records = self._run.marked, self._timeline.records
         gaps = zip(self._gaps[::2], self._gaps[1::2], strict=False)
         # Work between the blocks would be counted twice.
-        if any(type(entry) is Work for start, end in gaps for entry in entries[start:end]):
+        if any(type(record) is Work for start, end in gaps for record in records[start:end]):
             raise Irregular
         if len(self._gaps) * 3 != len(self._places[False]) * 2:
             raise Irregular
@@ -163,13 +165,13 @@ class BlockBoundaries:
                 blocks, ends = zip(*places[at : at + 3], strict=True)
                 if list(blocks) != (marked[::-1] if in_backward else marked):
                     raise Irregular
-                if _effect(entries[ends[0] : ends[1]]) != _effect(entries[ends[1] : ends[2]]):
+                if _effect(records[ends[0] : ends[1]]) != _effect(records[ends[1] : ends[2]]):
                     raise Irregular
-                self._tape.repeat(ends[0], ends[1], ends[2], self._run.times)
+                self._timeline.repeat(ends[0], ends[1], ends[2], self._run.times)
         self._places = {False: [], True: []}
         self._gaps.clear()
 
 
-def _effect(entries: Sequence[Any]) -> tuple[list[int], list[Any]]:
-    growth = sorted(entry.by for entry in entries if type(entry) is Grow)
-    return growth, [entry for entry in entries if type(entry) in (Work, Send)]
+def _effect(records: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    growth = sorted(record.by for record in records if type(record) is MemoryChange)
+    return growth, [record for record in records if type(record) in (Work, Communication)]

@@ -33,19 +33,19 @@ from tsharded.planning.hf_models import batch_for, head_of
 from tsharded.planning.reserve import CONTEXT, nccl_bytes
 from tsharded.planning.result import Units, list_units
 from tsharded.planning.sim.cuda_ops import AsOnCuda
-from tsharded.planning.sim.dispatch_mode import META, Device
+from tsharded.planning.sim.dispatch_mode import META, SimulatedDevice
 from tsharded.planning.sim.fake_comm import fake_mesh
 from tsharded.planning.sim.kernels import FakeKernels
 from tsharded.planning.sim.meta_model import MetaModel
 from tsharded.planning.sim.placement import reserved_bytes
-from tsharded.planning.sim.repeated_blocks import Run, find_runs
+from tsharded.planning.sim.repeated_blocks import RepeatedBlocks, find_repeated_blocks
 from tsharded.planning.sim.timeline import Allocation, Kind, Timeline, Totals
 from tsharded.pytree import find_tensors, map_tensors
 from tsharded_kernels.registry import standing_in
 
 
 @dataclass(frozen=True)
-class Setup:
+class RunConfig:
     """What a search may change."""
 
     world_size: int
@@ -73,7 +73,7 @@ class Setup:
         return min(self.accumulate, self.rows)
 
 
-class Outcome(NamedTuple):
+class Estimate(NamedTuple):
     memory: dict[Kind, int]  # At the peak.
     reserve: dict[str, int]  # What the GPU spends beside that.
     host_bytes: int
@@ -102,7 +102,7 @@ class Simulator:
         model: nn.Module,
         units: Any,
         precision: Precision,
-        card: GpuSpec,
+        gpu: GpuSpec,
         seq_len: int | None,
         inputs: Any,
     ) -> None:
@@ -111,110 +111,110 @@ class Simulator:
         if any(map(te_class_names, model.modules())):
             raise ValueError("Transformer Engine's modules need a GPU, so they cannot be planned.")
         validate.check_shardable(model)
-        self.card, self._model, self._seq_len, self._inputs = card, model, seq_len, inputs
+        self.gpu, self._model, self._seq_len, self._inputs = gpu, model, seq_len, inputs
         self._partition = partition(model, units)
         # The double has fewer blocks, so a tower that is too large for the root might fit there.
         self._auto = isinstance(units, str) and not too_large_for_root(find_skipped(model))
         self._kept = choose_kept(model, self._partition, precision)
         self._fp8 = choose(model, self._partition, precision, self._kept, META)
-        self._runs: dict[int, list[Run]] = {}
+        self._runs: dict[int, list[RepeatedBlocks]] = {}
         self._results: dict[Any, Any] = {}
         if inputs is None:
             batch_for(model, 1, seq_len)  # Its errors are the caller's to fix.
 
-    def __call__(self, setup: Setup, in_flight: int = 1) -> Outcome:
+    def __call__(self, config: RunConfig, in_flight: int = 1) -> Estimate:
         """`in_flight` parts of the batch go forward before the first goes backward."""
-        ahead = 2 if setup.options["offload"] else 1
+        ahead = 2 if config.options["offload"] else 1
         if ahead not in self._runs:
             self._runs[ahead] = list(
-                find_runs(self._model, self._partition, self._kept, self._fp8, ahead)
+                find_repeated_blocks(self._model, self._partition, self._kept, self._fp8, ahead)
             )
         if self._runs[ahead]:
             # If skipping blocks was not the cause, the whole model raises the error again.
             with suppress(Exception):
-                return self._rehearse(setup, self._runs[ahead], in_flight)
+                return self._simulate(config, self._runs[ahead], in_flight)
             self._runs[ahead] = []
-        return self._rehearse(setup, [], in_flight)
+        return self._simulate(config, [], in_flight)
 
-    def _rehearse(self, setup: Setup, runs: list[Run], in_flight: int) -> Outcome:
-        device = Device(self.card, self._results)
-        tape = device.tape
+    def _simulate(self, config: RunConfig, runs: list[RepeatedBlocks], in_flight: int) -> Estimate:
+        device = SimulatedDevice(self.gpu, self._results)
+        timeline = device.timeline
         with standing_in(FakeKernels(device).suite()):
-            peers: Any = fake_mesh(
-                device, setup.readers // setup.replicas, setup.tensor, setup.replicas
+            mesh: Any = fake_mesh(
+                device, config.readers // config.replicas, config.tensor, config.replicas
             )
-            double, batch = MetaModel(self._model, runs, device), self._batch(setup, device)
-            model = double.model
-            units: Any = "auto" if self._auto else double.kept(self._partition.units)
-            precision = double.precision(setup.precision, self._kept, self._fp8)
-            shard(model, mesh=peers, units=units, precision=precision, **setup.options)
-            uncalled = _watch_skipped_blocks(double.kept(self._partition.blocks), model)
-            optimizer = AdamW(model.parameters(), state=setup.state, max_grad_norm=1.0)
+            meta, batch = MetaModel(self._model, runs, device), self._batch(config, device)
+            model = meta.model
+            units: Any = "auto" if self._auto else meta.kept(self._partition.units)
+            precision = meta.precision(config.precision, self._kept, self._fp8)
+            shard(model, mesh=mesh, units=units, precision=precision, **config.options)
+            uncalled = _watch_skipped_blocks(meta.kept(self._partition.blocks), model)
+            optimizer = AdamW(model.parameters(), state=config.state, max_grad_norm=1.0)
             if (head := head_of(model)) is not None and not isinstance(head, nn.Identity):
                 head.register_forward_hook(
                     lambda _, __, output: device.label(find_tensors(output), Kind.LOGITS)
                 )
-            _label(device, double, optimizer, setup.options["offload"])
+            _label(device, meta, optimizer, config.options["offload"])
 
-            with device, AsOnCuda(self.card):
+            with device, AsOnCuda(self.gpu):
                 # The first step makes the optimizer's state, and teaches the schedule its order.
-                _train(model, batch, setup, tape, 1, 1)
-                for marks in double.marks:
+                _train(model, batch, config, timeline, 1, 1)
+                for marks in meta.marks:
                     marks.extend()
-                _label(device, double, optimizer, setup.options["offload"])
+                _label(device, meta, optimizer, config.options["offload"])
                 optimizer.step()
                 optimizer.zero_grad()
-                tape.start_measuring()
-                count = min(setup.parts, in_flight + 1)  # The rest are like the one between laps.
-                laps = _train(model, batch, setup, tape, min(in_flight, count), count)
-                for marks in double.marks:
+                timeline.start_measuring()
+                count = min(config.parts, in_flight + 1)  # The rest are like the one between laps.
+                laps = _train(model, batch, config, timeline, min(in_flight, count), count)
+                for marks in meta.marks:
                     marks.extend()
-                _label(device, double, optimizer, setup.options["offload"])
+                _label(device, meta, optimizer, config.options["offload"])
                 optimizer.step()
-                laps.append(len(tape.entries))
+                laps.append(len(timeline.records))
 
-        memory, (*parts, whole) = tape.replay(laps)
-        sums, more = zip(whole, parts[0], parts[-1], strict=True), setup.parts - count
+        memory, (*parts, whole) = timeline.replay(laps)
+        sums, more = zip(whole, parts[0], parts[-1], strict=True), config.parts - count
         totals = Totals(*(total + more * (end - start) for total, start, end in sums))
         (runtime,) = runtimes_in(model, "plan")
-        copies = {path: double.copies.get(module, 1) for path, module in model.named_modules()}
+        copies = {path: meta.copies.get(module, 1) for path, module in model.named_modules()}
         on_host, listed = memory.pop(Kind.HOST), list_units(runtime.units, copies)
         reserve = {
-            "allocator": max(0, reserved_bytes(tape) - sum(memory.values())),
+            "allocator": max(0, reserved_bytes(timeline) - sum(memory.values())),
             "NCCL": nccl_bytes(
-                self.card,
-                shards=peers.shard.size,
-                others=(setup.replicas, setup.tensor, setup.stages),
+                self.gpu,
+                shards=mesh.shard.size,
+                others=(config.replicas, config.tensor, config.stages),
                 all_to_all=any(units.transport != "packed" for units in listed),
             ),
             "CUDA context": CONTEXT,
         }
-        return Outcome(memory, reserve, on_host, totals, listed, _notes(device, double, uncalled))
+        return Estimate(memory, reserve, on_host, totals, listed, _notes(device, meta, uncalled))
 
-    def _batch(self, setup: Setup, device: Device) -> Any:
+    def _batch(self, config: RunConfig, device: SimulatedDevice) -> Any:
         if self._inputs is None:
             with device:
-                return batch_for(self._model, -(-setup.rows // setup.parts), self._seq_len)
+                return batch_for(self._model, -(-config.rows // config.parts), self._seq_len)
         return map_tensors(lambda t: device.upload(t).requires_grad_(t.requires_grad), self._inputs)
 
 
 def _train(
-    model: nn.Module, batch: Any, setup: Setup, tape: Timeline, ahead: int, count: int
+    model: nn.Module, batch: Any, config: RunConfig, timeline: Timeline, ahead: int, count: int
 ) -> list[int]:
     """Take `count` parts, as `tsharded train` or a pipeline stage does.
 
     Returns where on the tape each forward ended, from number `ahead` on.
     """
     (runtime,) = runtimes_in(model, "plan")
-    runtime.keeping = setup.stages > 1
+    runtime.keeping = config.stages > 1
     losses = deque(_loss(model, batch) for _ in range(ahead))
-    laps = [len(tape.entries)]
+    laps = [len(timeline.records)]
     for left in reversed(range(count)):
-        with no_sync(model, replicas_only=setup.stages == 1) if left else nullcontext():
+        with no_sync(model, replicas_only=config.stages == 1) if left else nullcontext():
             backward(losses.popleft())
         if len(losses) < left:
             losses.append(_loss(model, batch))
-            laps.append(len(tape.entries))
+            laps.append(len(timeline.records))
     runtime.keeping = False
     runtime.drop_recent()
     return laps
@@ -233,11 +233,11 @@ def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
     return sum((tensor.mean().real for tensor in tensors[1:]), tensors[0].mean().real)
 
 
-def _label(device: Device, double: MetaModel, optimizer: AdamW, offload: bool) -> None:
+def _label(device: SimulatedDevice, meta: MetaModel, optimizer: AdamW, offload: bool) -> None:
     """Say what the tensors are that belong to a module, and for how many modules they stand."""
     copies: dict[Allocation, int] = {}
     with no_torch_function():
-        for module in double.model.modules():
+        for module in meta.model.modules():
             owned: list[Any] = [(buffer, Kind.BUFFERS) for buffer in module.buffers(recurse=False)]
             for param in module.parameters(recurse=False):
                 owned += [(param, Kind.SHARDS), (param.grad, Kind.GRADIENTS)]
@@ -246,7 +246,7 @@ def _label(device: Device, double: MetaModel, optimizer: AdamW, offload: bool) -
                 if tensor is not None:
                     allocation = device.allocation(local(tensor))
                     # What a block shares with another block is held once.
-                    own = double.copies.get(module, 1)
+                    own = meta.copies.get(module, 1)
                     copies[allocation] = min(own, copies.get(allocation, own))
                     allocation.copies = copies[allocation]
                     allocation.kind = Kind.HOST if offload and kind is not Kind.BUFFERS else kind
@@ -265,11 +265,11 @@ def _watch_skipped_blocks(blocks: list[nn.Module], model: nn.Module) -> dict[nn.
     return uncalled
 
 
-def _notes(device: Device, double: MetaModel, uncalled: dict[nn.Module, str]) -> list[str]:
+def _notes(device: SimulatedDevice, meta: MetaModel, uncalled: dict[nn.Module, str]) -> list[str]:
     notes = []
     idle = [
         path
-        for path, param in double.model.named_parameters()
+        for path, param in meta.model.named_parameters()
         if param.requires_grad and param.grad is None
     ]
     if idle:

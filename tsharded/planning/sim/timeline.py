@@ -34,7 +34,7 @@ class Allocation:
     adds_to: "Allocation | None" = None
 
 
-class Grow(NamedTuple):
+class MemoryChange(NamedTuple):
     allocation: Allocation
     by: int
 
@@ -44,17 +44,17 @@ class Work(NamedTuple):
     on_host: bool = False
 
 
-class Send(NamedTuple):
+class Communication(NamedTuple):
     stream: Hashable
     seconds: float
     size: float | None  # None for a copy to or from the host.
 
 
-class Mark(NamedTuple):
+class RecordEvent(NamedTuple):
     stream: Hashable
 
 
-class Wait(NamedTuple):
+class WaitEvent(NamedTuple):
     """For a mark on `source`. It counts back from the latest, so that a stretch can be repeated."""
 
     stream: Hashable
@@ -62,7 +62,7 @@ class Wait(NamedTuple):
     back: int
 
 
-Entry = Grow | Work | Send | Mark | Wait
+Record = MemoryChange | Work | Communication | RecordEvent | WaitEvent
 
 
 class Repeat(NamedTuple):
@@ -83,7 +83,7 @@ class Totals(NamedTuple):
 
 class Timeline:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.records: list[Record] = []
         self.repeats: list[Repeat] = []
         self._live: set[Allocation] = set()
         self._marks: defaultdict[Hashable, int] = defaultdict(int)
@@ -91,7 +91,7 @@ class Timeline:
 
     def start_measuring(self) -> None:
         """`replay` begins here, with the memory that is held now."""
-        self._start = len(self.entries)
+        self._start = len(self.records)
         self._held = [(allocation, allocation.size) for allocation in self._live]
 
     def resize(self, allocation: Allocation, size: int) -> None:
@@ -100,18 +100,18 @@ class Timeline:
             return
         for change in (size, -allocation.size):
             if change:
-                self.entries.append(Grow(allocation, change))
+                self.records.append(MemoryChange(allocation, change))
         allocation.size = size
         (self._live.add if size else self._live.discard)(allocation)
 
     def mark(self, stream: Hashable) -> tuple[Hashable, int]:
-        self.entries.append(Mark(stream))
+        self.records.append(RecordEvent(stream))
         self._marks[stream] += 1
         return stream, self._marks[stream]
 
     def wait(self, stream: Hashable, event: tuple[Hashable, int]) -> None:
         source, number = event
-        self.entries.append(Wait(stream, source, self._marks[source] - number))
+        self.records.append(WaitEvent(stream, source, self._marks[source] - number))
 
     def repeat(self, model: int, start: int, end: int, times: int) -> None:
         self.repeats.append(Repeat(model, start, end, times))
@@ -130,14 +130,14 @@ class Timeline:
         held = peak = sum(memory.values())
         at_peak = dict(memory)
         for start, end in zip([self._start, *laps], laps, strict=False):
-            for entry in map(self.entries.__getitem__, self.positions(start, end)):
-                if not isinstance(entry, Grow):
-                    clocks.advance(entry)
-                elif entry.allocation.kind is Kind.HOST:
-                    most_on_host = max(most_on_host, on_host := on_host + entry.by)
-                elif entry.allocation.kind is not Kind.SCRATCH:
-                    memory[entry.allocation.kind] += entry.by
-                    if (held := held + entry.by) > peak:
+            for record in map(self.records.__getitem__, self.positions(start, end)):
+                if not isinstance(record, MemoryChange):
+                    clocks.advance(record)
+                elif record.allocation.kind is Kind.HOST:
+                    most_on_host = max(most_on_host, on_host := on_host + record.by)
+                elif record.allocation.kind is not Kind.SCRATCH:
+                    memory[record.allocation.kind] += record.by
+                    if (held := held + record.by) > peak:
                         peak, at_peak = held, dict(memory)
             totals.append(clocks.totals())
         return at_peak | {Kind.HOST: most_on_host}, totals
@@ -161,24 +161,24 @@ class _Clocks:
         self._marks: defaultdict[Hashable, list[float]] = defaultdict(list)
         self._network = self._waiting = self._sending = self._sent = 0.0
 
-    def advance(self, entry: Entry) -> None:
+    def advance(self, record: Record) -> None:
         ends, host = self._ends, self._ends[HOST]
-        if type(entry) is Work:
-            ends[HOST] += entry.seconds if entry.on_host else HOST_SECONDS
-            if not entry.on_host:
-                ends[COMPUTE] = self._busy_until() + entry.seconds
-        elif type(entry) is Send:
-            end = max(ends[entry.stream], host) + entry.seconds
-            if entry.size is not None:
+        if type(record) is Work:
+            ends[HOST] += record.seconds if record.on_host else HOST_SECONDS
+            if not record.on_host:
+                ends[COMPUTE] = self._busy_until() + record.seconds
+        elif type(record) is Communication:
+            end = max(ends[record.stream], host) + record.seconds
+            if record.size is not None:
                 # One communicator runs its collectives one after another, even across streams.
-                end = self._network = max(end, self._network + entry.seconds)
-                self._sent += entry.size
-            self._sending += entry.seconds
-            self._hold(entry.stream, end)
-        elif type(entry) is Mark:
-            self._marks[entry.stream].append(ends[entry.stream])
-        elif type(entry) is Wait and entry.back < len(marks := self._marks[entry.source]):
-            self._hold(entry.stream, marks[~entry.back])
+                end = self._network = max(end, self._network + record.seconds)
+                self._sent += record.size
+            self._sending += record.seconds
+            self._hold(record.stream, end)
+        elif type(record) is RecordEvent:
+            self._marks[record.stream].append(ends[record.stream])
+        elif type(record) is WaitEvent and record.back < len(marks := self._marks[record.source]):
+            self._hold(record.stream, marks[~record.back])
 
     def _hold(self, stream: Hashable, until: float) -> None:
         if stream in (COMPUTE, HOST):
