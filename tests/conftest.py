@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from perf.fake_ranks import fake_group
+from tests import pairs
 from tests import transport as transports
 from tests.pool import DEVICE, SIMULATED, Pool, RankError, backend_for
 
@@ -38,6 +39,14 @@ def one_rank_of_eight():
         yield
 
 
+def pytest_configure(config):
+    for mark in (
+        "pairwise: `make test` runs cases that hold every pair of values of the test's options",
+        "each_value: `make test` runs cases that hold every value of the test's options",
+    ):
+        config.addinivalue_line("markers", mark)
+
+
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("both_transports"):
         metafunc.parametrize("transport", ["packed", "direct"], indirect=True)
@@ -54,6 +63,7 @@ def pytest_collection_modifyitems(items):
 
     On a CPU that also starts the longest file first.
     """
+    pairs.mark_the_rest_slow(items)
     for item in items:
         if item.path.parent.name == "simulated":
             item.add_marker("cuda")
