@@ -68,7 +68,7 @@ def test_an_export_outlasts_every_timeout(tmp_path):
 
 def wait_for_a_slow_background_save(rank, folder):
     progress.SILENT_TIMEOUTS = 1  # Only reports count.
-    group._PATIENCE = timedelta(seconds=GROUP_TIMEOUT)
+    group._BACKGROUND_TIMEOUT = timedelta(seconds=GROUP_TIMEOUT)
     job = impatient_job()
     if rank == 1:  # Rank 0 trains on, and has to wait for this one.
         with slowed(Output, "write", calls=14):

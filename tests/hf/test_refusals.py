@@ -86,7 +86,7 @@ def test_save_model_on_one_rank_is_an_error_and_loses_nothing(tmp_path):
         trainer = trainer_for(sharded_llama(), arguments(tmp_path))
         if dist.get_rank() == 0:
             with (
-                mock.patch("tsharded.hosts.barrier.FIRST_RANK_WAITS", timedelta(seconds=0.1)),
+                mock.patch("tsharded.hosts.group.RANK0_BARRIER_TIMEOUT", timedelta(seconds=0.1)),
                 pytest.raises(RuntimeError, match=r"save_model.*on every rank"),
             ):
                 trainer.save_model()

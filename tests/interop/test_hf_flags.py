@@ -79,7 +79,7 @@ def test_peft_saves_when_all_ranks_ask_and_does_not_hang_when_one_does(tmp_path)
     tsharded.shard(model)
     if dist.get_rank() == 0:
         with (
-            mock.patch("tsharded.hosts.barrier.FIRST_RANK_WAITS", timedelta(seconds=0.1)),
+            mock.patch("tsharded.hosts.group.RANK0_BARRIER_TIMEOUT", timedelta(seconds=0.1)),
             pytest.raises(RuntimeError, match="on every rank"),
         ):
             model.save_pretrained(tmp_path / "no")

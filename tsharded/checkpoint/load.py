@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from tsharded.checkpoint import async_save, dcp_import, rng_state
-from tsharded.checkpoint.errors import parsing
+from tsharded.checkpoint.errors import DamagedCheckpoint, parsing
 from tsharded.checkpoint.model_state import ModelLoad, stored_name
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
 from tsharded.checkpoint.pipeline import as_module, join
 from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.state_dict import ShardedStateDict, convene, everyone
-from tsharded.hosts.group import team_of
+from tsharded.checkpoint.transaction import agreed_folder
+from tsharded.hosts.group import HostGroup
 from tsharded.materialize.buffers import compute_buffers
 
 
@@ -30,25 +31,28 @@ def load(
     device is given memory. If the checkpoint is damaged or does not fit, nothing is changed.
     """
     module = as_module(model)
-    team = team_of(mesh := convene(module, "load"), "load")
-    contents = team.run(lambda: ShardedStateDict(module, "load"))
+    mesh = convene(module, "load")
+    hosts = HostGroup(mesh, "in tsharded.load", keep=(DamagedCheckpoint,))
+    contents = hosts.run_all(lambda: ShardedStateDict(module, "load"))
     elsewhere: set[str] = set()
-    if (stages := team.run(lambda: contents.pipeline)) is not None:
+    if (stages := hosts.run_all(lambda: contents.pipeline)) is not None:
         own = dict.fromkeys(map(stored_name, contents.state))
-        elsewhere = team.run(lambda: set(join(stages.all_gather_object(own))) - set(own))
-    team.run(async_save.settle)
-    folder = team.folder(path)
-    reader = team.run(lambda: Reader(folder))
-    if len(set(team.exchange(reader.manifest and reader.manifest.save_id))) > 1:
-        raise OSError(
+        elsewhere = hosts.run_all(lambda: set(join(stages.all_gather_object(own))) - set(own))
+    hosts.run_all(async_save.settle)
+    folder = agreed_folder(hosts, path)
+    reader = hosts.run_all(lambda: Reader(folder))
+    hosts.assert_same(
+        lambda: reader.manifest and reader.manifest.save_id,
+        lambda *_: OSError(
             f"the ranks see different checkpoints in {folder}. Use a shared file system, and load "
             "while no other job saves there."
-        )
-    team.run(lambda: reader.verify(mesh.rank, mesh.size))
-    plan = team.run(lambda: _Plan(reader, contents, module, optimizer, elsewhere))
+        ),
+    )
+    hosts.run_all(lambda: reader.verify(mesh.rank, mesh.size))
+    plan = hosts.run_all(lambda: _Plan(reader, contents, module, optimizer, elsewhere))
     with torch.inference_mode(False), torch.no_grad():
-        team.run(lambda: compute_buffers(module, contents.mesh.device))
-        team.run(plan.apply)
+        hosts.run_all(lambda: compute_buffers(module, contents.mesh.device))
+        hosts.run_all(plan.apply)
     return plan.extra
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import hashlib
 import json
 import os
 from collections import defaultdict
@@ -23,8 +22,8 @@ from tsharded.checkpoint.manifest import Digest, file_name
 from tsharded.checkpoint.pipeline import as_module, whole_tree
 from tsharded.checkpoint.snapshot import Piece, Snapshot, tree_of
 from tsharded.checkpoint.state_dict import ShardedStateDict, convene
-from tsharded.checkpoint.transaction import Output, Transaction
-from tsharded.hosts.group import Team, side_team_of, team_of
+from tsharded.checkpoint.transaction import Output, Transaction, agreed_folder
+from tsharded.hosts.group import BackgroundHostGroup, HostGroup
 
 
 class _Written(NamedTuple):
@@ -54,33 +53,35 @@ def save(
             at exit.
     """
     model = as_module(model)
-    team = team_of(mesh := convene(model, "save"), "save")
-    contents = team.run(lambda: ShardedStateDict(model, "save"))
-    team.run(pending.settle)
-    folder = team.folder(path)
-    tree = team.run(lambda: tree_of(contents, optimizer))
-    if (stages := team.run(lambda: contents.pipeline)) is not None:
-        tree = team.run(lambda: whole_tree(tree, stages))
-    snapshot = team.run(lambda: Snapshot(tree, mesh, optimizer, extra))
-    _check_agreement(team, snapshot.shared | {"background": bool(background)})
+    mesh = convene(model, "save")
+    hosts = HostGroup(mesh, "in tsharded.save")
+    contents = hosts.run_all(lambda: ShardedStateDict(model, "save"))
+    hosts.run_all(pending.settle)
+    folder = agreed_folder(hosts, path)
+    tree = hosts.run_all(lambda: tree_of(contents, optimizer))
+    if (stages := hosts.run_all(lambda: contents.pipeline)) is not None:
+        tree = hosts.run_all(lambda: whole_tree(tree, stages))
+    snapshot = hosts.run_all(lambda: Snapshot(tree, mesh, optimizer, extra))
+    shared = snapshot.shared | {"background": bool(background)}
+    hosts.assert_same(lambda: dict(sorted(shared.items())), _ranks_differ)
     if background:
-        team.run(snapshot.copy_to_host)
-    writers = side_team_of(mesh) if background else team
+        hosts.run_all(snapshot.copy_to_host)
+    writers = BackgroundHostGroup(mesh) if background else hosts
 
     transaction = Transaction(folder)
     with ExitStack() as stack:
         stack.callback(snapshot.release)  # An error's traceback would keep the copies alive.
         stack.callback(transaction.close)
         with _explained(folder):
-            save_id = team.first(transaction.begin)
-            team.first(lambda: _data_file(folder, save_id, 0).touch(exist_ok=False))
-            team.run(lambda: _check_visible(_data_file(folder, save_id, 0), team.rank))
+            save_id = hosts.run_on_rank0(transaction.begin)
+            hosts.run_on_rank0(lambda: _data_file(folder, save_id, 0).touch(exist_ok=False))
+            hosts.run_all(lambda: _check_visible(_data_file(folder, save_id, 0), hosts.rank))
         cleanup = stack.pop_all()
 
     def finish() -> None:
         with _explained(folder), cleanup:
-            written = writers.share(lambda: _write(snapshot, folder, save_id, writers))
-            writers.first(lambda: _commit(transaction, snapshot, written))
+            written = writers.run_and_gather(lambda: _write(snapshot, folder, save_id, writers))
+            writers.run_on_rank0(lambda: _commit(transaction, snapshot, written))
 
     if background:
         future = pending.start(folder, finish)
@@ -90,17 +91,12 @@ def save(
     return None
 
 
-def _check_agreement(team: Team, shared: dict[str, Any]) -> None:
-    digests = team.exchange(hashlib.sha256(repr(sorted(shared.items())).encode()).digest())
-    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if odd is not None:
-        views = team.exchange(shared if team.rank in (0, odd) else None)
-        first, other = views[0], views[odd]
-        name = next(name for name in first | other if first.get(name) != other.get(name))
-        raise ValueError(
-            f"ranks 0 and {odd} differ in {name}, and nothing was saved. Give tsharded.save the "
-            "same model, optimizer and options on every rank."
-        )
+def _ranks_differ(first: dict[str, Any], rank: int, other: dict[str, Any]) -> ValueError:
+    name = next(name for name in first | other if first.get(name) != other.get(name))
+    return ValueError(
+        f"ranks 0 and {rank} differ in {name}, and nothing was saved. Give tsharded.save the "
+        "same model, optimizer and options on every rank."
+    )
 
 
 @contextmanager
@@ -126,12 +122,12 @@ def _check_visible(file: Path, rank: int) -> None:
         raise OSError(errno.ENOENT, message)
 
 
-def _write(snapshot: Snapshot, folder: Path, save_id: str, team: Team) -> list[_Written]:
-    file = _data_file(folder, save_id, team.rank)
-    written = [_write_pieces(file, snapshot.pieces, team.report_progress)]
+def _write(snapshot: Snapshot, folder: Path, save_id: str, hosts: HostGroup) -> list[_Written]:
+    file = _data_file(folder, save_id, hosts.rank)
+    written = [_write_pieces(file, snapshot.pieces, hosts.report_progress)]
     if snapshot.extra_pieces:
         file = _data_file(folder, save_id, "extra")
-        written.append(_write_pieces(file, snapshot.extra_pieces, team.report_progress))
+        written.append(_write_pieces(file, snapshot.extra_pieces, hosts.report_progress))
     snapshot.release()
     return written
 

@@ -25,7 +25,7 @@ class ShardedStateDict:
 
     def __init__(self, model: nn.Module, caller: str) -> None:
         runtimes = runtimes_in(model, caller)
-        desync.together(runtimes[0].mesh.device_mesh, f"in tsharded.{caller}")
+        desync.barrier(runtimes[0].mesh.device_mesh, f"in tsharded.{caller}")
         units = [unit for runtime in runtimes for unit in runtime.units]
         if any(unit.user is not None for unit in units):
             raise RuntimeError(
@@ -85,7 +85,7 @@ def everyone(model: nn.Module, caller: str) -> ShardMesh:
 
 def convene(model: nn.Module, caller: str) -> ShardMesh:
     """`everyone`, once all ranks that share `model` have come to this call."""
-    desync.together(runtimes_in(model, caller)[0].mesh.device_mesh, f"in tsharded.{caller}")
+    desync.barrier(runtimes_in(model, caller)[0].mesh.device_mesh, f"in tsharded.{caller}")
     return everyone(model, caller)
 
 
@@ -98,7 +98,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     contents = ShardedStateDict(model, "full_state_dict")
     state = contents.state
     # Ranks keep pace with one another, so no collective waits for longer than one tensor takes.
-    with desync.watched(contents.mesh.device_mesh, "in tsharded.full_state_dict"):
+    with desync.watch_collective(contents.mesh.device_mesh, "in tsharded.full_state_dict"):
         for keys in contents.key_groups():
             value = contents.whole(keys[0])
             if isinstance(value, torch.Tensor):
@@ -118,7 +118,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """
     contents = ShardedStateDict(model, "load_full_state_dict")
     # The tensors may be mapped from files, which some ranks read more slowly than others.
-    with desync.working_together(contents.mesh, "in tsharded.load_full_state_dict"):
+    with desync.slow_work_then_barrier(contents.mesh, "in tsharded.load_full_state_dict"):
         _load_rows(model, contents, _complete(contents.state, state))
 
 

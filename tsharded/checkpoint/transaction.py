@@ -24,6 +24,24 @@ from tsharded.checkpoint.manifest import (
     file_name,
     read_manifest,
 )
+from tsharded.hosts.group import HostGroup
+
+
+def agreed_folder(hosts: HostGroup, path: str | os.PathLike[str]) -> Path:
+    """Return the one folder that all ranks mean by `path`, safe from a later `chdir`."""
+
+    def resolve() -> Path:
+        if isinstance(path, str) and (not path or "://" in path):
+            raise ValueError(f"the path {path!r} is not a folder on a mounted file system.")
+        return Path(path).resolve()
+
+    def explain(first: Path, rank: int, other: Path) -> ValueError:
+        return ValueError(
+            f"rank 0 was given the path {first}, but rank {rank} was given {other}. "
+            "A checkpoint is one folder: pass the same path on every rank."
+        )
+
+    return hosts.assert_same(resolve, explain)
 
 
 class Output:

@@ -6,24 +6,26 @@ a rank that is blocked. `progress` tells slow ranks from stuck ones, and `depart
 """
 
 from tsharded.desync.announce import (
+    all_gather_after_slow_work,
+    barrier,
     before_step,
-    gather_after_work,
     note_background_save,
-    together,
-    watched,
-    working_together,
+    slow_work_then_barrier,
+    watch_collective,
 )
 from tsharded.desync.progress import report_progress, slow_work
+from tsharded.desync.registry import new_store_prefix
 from tsharded.desync.shutdown import prepare_exit
 
 __all__ = [
+    "all_gather_after_slow_work",
+    "barrier",
     "before_step",
-    "gather_after_work",
+    "new_store_prefix",
     "note_background_save",
     "prepare_exit",
     "report_progress",
     "slow_work",
-    "together",
-    "watched",
-    "working_together",
+    "slow_work_then_barrier",
+    "watch_collective",
 ]

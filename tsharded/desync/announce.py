@@ -20,13 +20,13 @@ _STEP = Tag("stepping an optimizer")
 T = TypeVar("T")
 
 
-def together(device_mesh: DeviceMesh, doing: str) -> None:
-    """Wait until all ranks of `device_mesh` have come to a call that runs collectives of its own."""
+def barrier(device_mesh: DeviceMesh, doing: str) -> None:
+    """Wait until all ranks have reached a call that runs collectives of its own."""
     if ledger := registry.tracker_of(device_mesh):
         ledger.announce(Tag(doing), meet=True)
 
 
-def gather_after_work(mesh: ShardMesh, doing: str, value: T) -> list[T]:
+def all_gather_after_slow_work(mesh: ShardMesh, doing: str, value: T) -> list[T]:
     """Every rank's `value`, however long each has worked for it. See Note [Slow is not stuck]."""
     if mesh.is_trivial:
         return mesh.all_gather_object(value)
@@ -47,15 +47,15 @@ def gather_after_work(mesh: ShardMesh, doing: str, value: T) -> list[T]:
 
 
 @contextmanager
-def working_together(mesh: ShardMesh, doing: str) -> Iterator[None]:
+def slow_work_then_barrier(mesh: ShardMesh, doing: str) -> Iterator[None]:
     """For slow work on every rank, which all must have finished before the next collective."""
     try:
         with slow_work():
             yield
     except Exception:  # The caller may go on, and must then be in step with the others.
-        gather_after_work(mesh, doing, None)
+        all_gather_after_slow_work(mesh, doing, None)
         raise
-    gather_after_work(mesh, doing, None)
+    all_gather_after_slow_work(mesh, doing, None)
 
 
 def note_background_save(device_mesh: DeviceMesh, save: Future[None]) -> None:
@@ -87,7 +87,7 @@ def before_step(masters: Iterable[Any]) -> None:
                     ledger.meets_next = True
 
 
-def watched(device_mesh: DeviceMesh, doing: str) -> AbstractContextManager[None]:
+def watch_collective(device_mesh: DeviceMesh, doing: str) -> AbstractContextManager[None]:
     """For a `with` around a collective that is part of every step."""
     # Several in a row count as one, or what follows the last would be a surprise in every step.
     if (ledger := registry.tracker_of(device_mesh)) and (

@@ -6,7 +6,7 @@ report, since a single call such as `fsync` can take long and cannot report.
 
 That keeps only tsharded's own watchdog quiet. NCCL's ends the process when a collective has waited
 for the group's timeout, whatever the reason. So ranks must wait for slow work on the host, as
-`gather_after_work` does, and issue their next NCCL collective after it.
+`all_gather_after_slow_work` does, and issue their next NCCL collective after it.
 """
 
 import time

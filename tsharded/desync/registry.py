@@ -27,8 +27,7 @@ def join(mesh: ShardMesh) -> SequenceTracker:
     ledger = _find(members)
     if ledger is None:
         patience = min(_c10d.timeout_of(axis.group, mesh.device) for axis in mesh.axes)
-        # A store outlives a restart by torchrun.
-        name = mesh.all_gather_object(f"tsharded-{secrets.token_hex(8)}")[0]
+        name = new_store_prefix(mesh)
         ledger = SequenceTracker(members, name, default_timeout(patience))
         store = _c10d.connect_again(ledger.world().get_group_store())
         watchdog = Watchdog(ledger, dist.PrefixStore(name, store))
@@ -38,6 +37,14 @@ def join(mesh: ShardMesh) -> SequenceTracker:
         ledger.timeout = of_stage.timeout
     ledger.use_device(mesh.device)
     return ledger
+
+
+def new_store_prefix(mesh: ShardMesh) -> str:
+    """Agree on a prefix for keys in the store that nothing has used. All ranks must call this.
+
+    It is random, because a store outlives a restart by torchrun, and so do the keys in it.
+    """
+    return mesh.all_gather_object(f"tsharded-{secrets.token_hex(8)}")[0]
 
 
 def default_timeout(of_group: float) -> float:

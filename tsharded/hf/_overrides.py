@@ -13,7 +13,7 @@ import tsharded
 from tsharded.comm.mesh import ShardMesh
 from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part, together
 from tsharded.hooks.module import runtimes_in
-from tsharded.hosts.barrier import meet
+from tsharded.hosts.group import HostGroup
 
 
 class Overrides(transformers.Trainer):
@@ -49,7 +49,7 @@ class Overrides(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Export the model, or a PeftModel's adapter, with its tokenizer. Call it on every rank."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        meet(self._mesh, "Trainer.save_model")
+        HostGroup(self._mesh).barrier("Trainer.save_model")
         processor = self.processing_class
         if processor is None:
             processor = getattr(self.data_collator, "tokenizer", None)
@@ -61,7 +61,7 @@ class Overrides(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        meet(self._mesh, "Trainer's save of a checkpoint")
+        HostGroup(self._mesh).barrier("Trainer's save of a checkpoint")
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with together(self._mesh):
             if self.args.should_save:  # While an earlier run's is overwritten, it is not whole.

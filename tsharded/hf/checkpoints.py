@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tsharded.comm.mesh import ShardMesh
-from tsharded.desync import gather_after_work, slow_work
+from tsharded.desync import all_gather_after_slow_work, slow_work
 
 SHARDED = "sharded"
 STATE = "trainer_state.json"  # Trainer writes it last.
@@ -52,8 +52,8 @@ def together(mesh: ShardMesh) -> Iterator[None]:
         with slow_work():
             yield
     except Exception as error:
-        gather_after_work(mesh, doing, f"{type(error).__name__}: {error}")
+        all_gather_after_slow_work(mesh, doing, f"{type(error).__name__}: {error}")
         raise
-    for rank, message in enumerate(gather_after_work(mesh, doing, "")):
+    for rank, message in enumerate(all_gather_after_slow_work(mesh, doing, "")):
         if message:
             raise OSError(f"rank {rank} failed on a checkpoint's files: {message}")

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tsharded.comm.mesh import ShardMesh
-from tsharded.hosts.barrier import meet
+from tsharded.hosts.group import HostGroup
 from tsharded.interop.accelerate_prepare import expect_prepare
 from tsharded.shards.lone_shards import guard_module
 
@@ -46,5 +46,7 @@ class _SavePretrained:
                     "model) on every rank. In a Trainer script, import Trainer from tsharded.hf."
                 )
             # peft gathers the adapters itself.
-            meet(self._mesh, "save_pretrained (in a Trainer script, use tsharded.hf.Trainer)")
+            HostGroup(self._mesh).barrier(
+                "save_pretrained (in a Trainer script, use tsharded.hf.Trainer)"
+            )
         return self.__wrapped__(*args, **kwargs)

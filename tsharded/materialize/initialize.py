@@ -7,7 +7,7 @@ from torch import nn
 
 from tsharded.checkpoint.state_dict import ShardedStateDict
 from tsharded.comm.mesh import ShardMesh
-from tsharded.desync import report_progress, working_together
+from tsharded.desync import report_progress, slow_work_then_barrier
 from tsharded.hooks.module import runtimes_in
 from tsharded.materialize.initializer import Init, Initializer, buffer_values
 from tsharded.params.buffers import replace_buffers
@@ -32,7 +32,7 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
             "tsharded.initialize found nothing on the meta device. Build the model inside `with "
             'torch.device("meta"):`, and shard it without `weights`.'
         )
-    with working_together(mesh, "in tsharded.initialize"):
+    with slow_work_then_barrier(mesh, "in tsharded.initialize"):
         give_first_values(model, empty, mesh, init)
 
 

@@ -41,7 +41,7 @@ def stats(model: nn.Module) -> dict[str, Any]:
         raise ValueError("this module holds several sharded models. Call tsharded.stats on each.")
     if runtime.depth:
         raise RuntimeError("tsharded.stats cannot run inside a forward or a backward.")
-    desync.together(runtime.mesh.device_mesh, "in tsharded.stats")
+    desync.barrier(runtime.mesh.device_mesh, "in tsharded.stats")
     with runtime.tagger.waiting:
         return _collect(runtime, model)
 

@@ -75,7 +75,7 @@ def total_norm(
         for dim, placement in enumerate(placements):
             # Replicas, such as scalars, count once.
             if not placement.is_replicate() and mesh.size(dim) > 1:
-                with desync.watched(mesh, "taking the gradient norm"):
+                with desync.watch_collective(mesh, "taking the gradient norm"):
                     dist.all_reduce(sums[-1], group=mesh.get_group(dim))
     if stages is None:
         return _sum(sums).sqrt()

@@ -71,8 +71,8 @@ class MovedBuffers:
             return
         mesh = self._mesh
         # A meeting: ranks whose modes differ get an error, where they would pair other collectives.
-        desync.together(self._mesh.device_mesh, _DOING)
-        with _autograd.no_autograd(), desync.watched(self._mesh.device_mesh, _DOING):
+        desync.barrier(self._mesh.device_mesh, _DOING)
+        with _autograd.no_autograd(), desync.watch_collective(self._mesh.device_mesh, _DOING):
             layouts = list(self._layouts(indices)) if mesh.rank == 0 else []
             for index, name, shape, dtype in mesh.all_gather_object(layouts)[0]:
                 holder = self._holders[index]

@@ -1,6 +1,5 @@
 """Checks that turn what would be a hang or silently wrong training into an error."""
 
-import hashlib
 import itertools
 from collections.abc import Callable
 from types import MethodType
@@ -12,6 +11,7 @@ from torch import nn
 from tsharded._compat import _dtensor, _modules, _tensors
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.options import Options
+from tsharded.hosts.group import HostGroup
 from tsharded.params.param import REPLACED
 from tsharded.params.partition import Partition
 from tsharded.params.tensor_parallel import TPSpec
@@ -80,21 +80,25 @@ def _tensor(path: str, tensor: torch.Tensor) -> str:
 
 def check_agreement(mesh: ShardMesh, description: list[str], error: Exception | None) -> None:
     """Raise on every rank if one has an `error`, or if their descriptions differ."""
-    digest = hashlib.sha256("\n".join(description).encode()).digest()
-    reports = mesh.all_gather_object((digest, None if error is None else str(error)))
-    if error is not None:
-        raise error
-    for rank, (_, message) in enumerate(reports):
-        if message is not None:
-            raise ValueError(f"rank {rank} cannot shard its model: {message}")
-    odd = next((rank for rank, report in enumerate(reports) if report != reports[0]), None)
-    if odd is None:
-        return
-    descriptions = mesh.all_gather_object(description if mesh.rank in (0, odd) else [])
-    pairs = itertools.zip_longest(descriptions[0], descriptions[odd], fillvalue="nothing more")
+
+    def description_or_error() -> list[str]:
+        if error is not None:
+            raise error
+        return description
+
+    hosts = HostGroup(mesh, reword=_cannot_shard)
+    hosts.assert_same(description_or_error, _models_differ)
+
+
+def _cannot_shard(rank: int, error: Exception) -> ValueError:
+    return ValueError(f"rank {rank} cannot shard its model: {error}")
+
+
+def _models_differ(first_lines: list[str], rank: int, other_lines: list[str]) -> ValueError:
+    pairs = itertools.zip_longest(first_lines, other_lines, fillvalue="nothing more")
     first, other = next(pair for pair in pairs if pair[0] != pair[1])
-    raise ValueError(
-        f"the ranks hold different models or options: where rank 0 has {first}, rank {odd} has "
+    return ValueError(
+        f"the ranks hold different models or options: where rank 0 has {first}, rank {rank} has "
         f"{other}. Build the same model on every rank, and give tsharded.shard() the same options."
     )
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tsharded.api import gathered
-from tsharded.hosts.group import Team
+from tsharded.hosts.group import HostGroup
 from tsharded.interop import _transformers, adapters
 from tsharded.interop.slots import holding, slots_of
 from tsharded.pretrained.export_tensors import LazyFullTensor
@@ -19,10 +19,12 @@ from tsharded.pretrained.export_tensors import LazyFullTensor
 State = dict[str, torch.Tensor]
 
 
-def save_adapter(model: Any, wholes: dict[str, LazyFullTensor], stage: Path, team: Team) -> None:
+def save_adapter(
+    model: Any, wholes: dict[str, LazyFullTensor], stage: Path, hosts: HostGroup
+) -> None:
     """Most of the base is left out of the file, and so is not gathered."""
-    unneeded = team.first(partial(adapters.frozen_layer_weights, model))
-    state = _on_first_rank(wholes, unneeded, team)
+    unneeded = hosts.run_on_rank0(partial(adapters.frozen_layer_weights, model))
+    state = _on_first_rank(wholes, unneeded, hosts)
 
     def save() -> None:
         model.save_pretrained(stage, state_dict=state)
@@ -31,12 +33,14 @@ def save_adapter(model: Any, wholes: dict[str, LazyFullTensor], stage: Path, tea
     # PEFT runs a learned prompt's encoder to save it, and only rank 0 is there to do so.
     prompts = dict(model.named_children()).get("prompt_encoder")
     with nullcontext() if prompts is None else gathered(prompts):
-        team.first(save)
+        hosts.run_on_rank0(save)
 
 
-def save_model(model: Any, wholes: dict[str, LazyFullTensor], stage: Path, team: Team) -> None:
+def save_model(
+    model: Any, wholes: dict[str, LazyFullTensor], stage: Path, hosts: HostGroup
+) -> None:
     """Rank 0 holds all of the model in host memory for this."""
-    state = _on_first_rank(wholes, set(), team)
+    state = _on_first_rank(wholes, set(), hosts)
 
     def save() -> None:
         takes_state = "state_dict" in inspect.signature(model.save_pretrained).parameters
@@ -44,10 +48,12 @@ def save_model(model: Any, wholes: dict[str, LazyFullTensor], stage: Path, team:
             model.save_pretrained(stage, **({"state_dict": dict(state)} if takes_state else {}))
         _check_written(stage, "*.safetensors" if _transformers.is_model(model) else "*")
 
-    team.first(save)
+    hosts.run_on_rank0(save)
 
 
-def _on_first_rank(wholes: dict[str, LazyFullTensor], unneeded: set[str], team: Team) -> State:
+def _on_first_rank(
+    wholes: dict[str, LazyFullTensor], unneeded: set[str], hosts: HostGroup
+) -> State:
     """Tensors on the host. The `unneeded` ones, and all on other ranks, are on the meta device."""
     values = {}
 
@@ -59,7 +65,7 @@ def _on_first_rank(wholes: dict[str, LazyFullTensor], unneeded: set[str], team: 
             values[whole] = whole.like
             if key not in unneeded:
                 # The others wait here. Gathers that they queued far ahead would time out in NCCL.
-                team.first(partial(keep, whole, whole.gather()))
+                hosts.run_on_rank0(partial(keep, whole, whole.gather()))
     return {key: values[whole] for key, whole in wholes.items()}
 
 

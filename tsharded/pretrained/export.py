@@ -17,7 +17,7 @@ from tsharded.checkpoint.pipeline import Parts, as_module
 from tsharded.checkpoint.state_dict import ShardedStateDict, convene
 from tsharded.desync import report_progress
 from tsharded.hooks.compile import sees_through_wrappers
-from tsharded.hosts.group import Team, team_of
+from tsharded.hosts.group import HostGroup
 from tsharded.interop import _transformers, adapters
 from tsharded.pretrained import custom_export
 from tsharded.pretrained.export_tensors import (
@@ -63,33 +63,36 @@ def export(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
     parts, folder = as_module(model), Path(path)
-    team = team_of(mesh := convene(parts, "export"), "export")
-    contents = team.run(lambda: ShardedStateDict(parts, "export"))
+    mesh = convene(parts, "export")
+    hosts = HostGroup(mesh, "in tsharded.export")
+    contents = hosts.run_all(lambda: ShardedStateDict(parts, "export"))
     module: Any = parts.stages[0] if isinstance(parts, Parts) else parts
     if merge and (module is not parts or not adapters.has_adapters(module)):
         raise ValueError("merge=True needs one PEFT model, and this is none.")
-    wholes = team.run(
+    wholes = hosts.run_all(
         lambda: merged_wholes(module, contents, dtype) if merge else wholes_of(contents, dtype)
     )
-    if team.run(lambda: contents.pipeline) is not None:
+    if hosts.run_all(lambda: contents.pipeline) is not None:
         wholes = of_all_stages(wholes, mesh)
     base = adapters.base_of(module)
     # The stages of a pipeline may be of different classes, so rank 0 chooses.
-    write = team.exchange(_choose_writer(base if merge else module, merge))[0]
+    write = hosts.all_gather_object(_choose_writer(base if merge else module, merge))[0]
 
     stage = None
     try:
-        stage = team.first(partial(_make_stage, folder, merge or not adapters.has_adapters(module)))
-        write(base if merge else module, wholes, stage, team)
-        team.first(partial(_add_tokenizer, base, tokenizer, stage, folder))
+        stage = hosts.run_on_rank0(
+            partial(_make_stage, folder, merge or not adapters.has_adapters(module))
+        )
+        write(base if merge else module, wholes, stage, hosts)
+        hosts.run_on_rank0(partial(_add_tokenizer, base, tokenizer, stage, folder))
         if merge:
-            team.first((stage / _MERGED).touch)
-        team.first(partial(_flush, stage))
-        team.first(partial(_publish, stage, folder))
+            hosts.run_on_rank0((stage / _MERGED).touch)
+        hosts.run_on_rank0(partial(_flush, stage))
+        hosts.run_on_rank0(partial(_publish, stage, folder))
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise OSError(f"could not export the model to {folder}: {error}") from error
     finally:
-        if stage is not None and team.rank == 0:
+        if stage is not None and hosts.rank == 0:
             shutil.rmtree(stage, ignore_errors=True)
 
 
@@ -115,10 +118,12 @@ def _make_stage(folder: Path, whole: bool) -> Path:
     return Path(tempfile.mkdtemp(prefix=".tsharded-export-", dir=folder))
 
 
-def _stream(model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path, team: Team) -> None:
+def _stream(
+    model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path, hosts: HostGroup
+) -> None:
     writer: Any
-    writer, batches = team.run(
-        lambda: _lay_out(model, wholes, stage) if team.rank == 0 else (None, [])
+    writer, batches = hosts.run_all(
+        lambda: _lay_out(model, wholes, stage) if hosts.rank == 0 else (None, [])
     )
 
     def write(index: int, state: State) -> None:
@@ -126,9 +131,9 @@ def _stream(model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path, te
             writer.write(name, tensor)
             report_progress()
 
-    for index, keys in enumerate(team.first(lambda: [batch[0] for batch in batches])):
-        team.first(partial(write, index, {key: wholes[key].gather() for key in keys}))
-    team.first(lambda: writer.check_complete())
+    for index, keys in enumerate(hosts.run_on_rank0(lambda: [batch[0] for batch in batches])):
+        hosts.run_on_rank0(partial(write, index, {key: wholes[key].gather() for key in keys}))
+    hosts.run_on_rank0(lambda: writer.check_complete())
 
 
 def _lay_out(

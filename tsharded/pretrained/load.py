@@ -12,8 +12,8 @@ from torch import nn
 from tsharded._compat import _tensors
 from tsharded.checkpoint.state_dict import ShardedStateDict
 from tsharded.comm.mesh import ShardMesh, own_rows
-from tsharded.desync import working_together
-from tsharded.hosts.group import team_of
+from tsharded.desync import slow_work_then_barrier
+from tsharded.hosts.group import HostGroup
 from tsharded.interop import _transformers, adapters
 from tsharded.interop.slots import slots_of
 from tsharded.materialize.buffers import compute_buffers
@@ -49,7 +49,7 @@ class Pretrained:
     def __init__(self, model: nn.Module, source: str | os.PathLike[str], mesh: ShardMesh) -> None:
         """Every rank must call this. It changes nothing."""
         self._model, self._base, self._mesh = model, adapters.base_of(model), mesh
-        self._source, self._team = source, team_of(mesh, "shard")
+        self._source, self._hosts = source, HostGroup(mesh, "in tsharded.shard")
         saved = self._base.state_dict(keep_vars=True)
         self._slots = {key: slot for key, slot in slots_of(self._base).items() if key in saved}
         self._names = adapters.plain_keys(self._base, self._slots)
@@ -57,10 +57,10 @@ class Pretrained:
         self._originals = {name: self._slots[key] for key, name in reversed(self._names.items())}
         self._originals = dict(reversed(self._originals.items()))
 
-        self._team.run(self._open)
+        self._hosts.run_all(self._open)
         groups = ties.tie_groups(self._originals, _transformers.declared_ties(self._base))
         self._sources = ties.choose_sources(groups, self._values, self._same)
-        self._team.run(self._check)
+        self._hosts.run_all(self._check)
 
     def _open(self) -> None:
         self._folder, files = weight_files(self._source)
@@ -98,7 +98,9 @@ class Pretrained:
         if one.like.shape != other.like.shape:
             return False
         rows = self._rows(one.like)
-        return all(self._team.share(lambda: torch.equal(one.read(rows), other.read(rows))))
+        return all(
+            self._hosts.run_and_gather(lambda: torch.equal(one.read(rows), other.read(rows)))
+        )
 
     def _rows(self, like: torch.Tensor) -> slice:
         return (
@@ -154,13 +156,13 @@ class Pretrained:
 
     def fill(self) -> None:
         """After sharding."""
-        self._team.run(self._read)
-        with working_together(self._mesh, "in tsharded.shard"):
+        self._hosts.run_all(self._read)
+        with slow_work_then_barrier(self._mesh, "in tsharded.shard"):
             compute_buffers(self._model, self._mesh.device)
             tensors = (*self._model.parameters(), *self._model.buffers())
             if rest := [tensor for tensor in tensors if tensor.is_meta]:  # Such as adapters.
                 give_first_values(self._model, rest, self._mesh)
-        if self._unused and self._team.rank == 0:
+        if self._unused and self._hosts.rank == 0:
             more = f" and {len(self._unused) - 1} more" if self._unused[1:] else ""
             warnings.warn(
                 f"weights={os.fspath(self._source)!r} holds '{self._unused[0]}'{more}, which the "

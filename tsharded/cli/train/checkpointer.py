@@ -18,7 +18,7 @@ from tsharded.checkpoint.transaction import sync as sync_folder
 from tsharded.cli.errors import UserError, say, writing
 from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.prepare import PreparedRun
-from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.resume import check_same
 from tsharded.cli.train.step_runner import StepRunner
 from tsharded.desync import report_progress
@@ -26,15 +26,15 @@ from tsharded.desync import report_progress
 
 class Checkpointer:
     def __init__(
-        self, run: PreparedRun, runner: StepRunner, metrics: MetricsLogger, team: Team
+        self, run: PreparedRun, runner: StepRunner, metrics: MetricsLogger, ranks: Ranks
     ) -> None:
-        self._run, self._runner, self._metrics, self._team = run, runner, metrics, team
+        self._run, self._runner, self._metrics, self._ranks = run, runner, metrics, ranks
         self._partial = run.dir.checkpoints / ".partial"
         self._saved = None if run.options.rollback else 0  # A rollback may need step 0.
 
     def save(self) -> None:
         """Save the present step, unless that has been done."""
-        runner, team = self._runner, self._team
+        runner, ranks = self._runner, self._ranks
         if runner.step == self._saved:
             return
         path = self._run.dir.checkpoint(runner.step)
@@ -42,51 +42,55 @@ class Checkpointer:
         if runner.is_good():
             runner.health.last_good = runner.step
         self._write(path)
-        team.first(self._remove_old, good_before)
+        ranks.run_on_rank0(self._remove_old, good_before)
         self._saved = runner.step
 
     def leave_last_good(self) -> int:
         """Make the last good checkpoint the newest. Returns its step, or 0 if there is none."""
-        steps = self._team.first(self._run.dir.saved_steps)
+        steps = self._ranks.run_on_rank0(self._run.dir.saved_steps)
         last_good = self._runner.health.last_good
-        self._team.first(self._remove, [step for step in steps if step > last_good])
+        self._ranks.run_on_rank0(self._remove, [step for step in steps if step > last_good])
         return max((step for step in steps if step <= last_good), default=0)
 
     def save_diverged(self) -> None:
         """Without it, a run that failed in its last steps could lose all of its work."""
-        self._team.first(self._discard, self._run.dir.diverged)
+        self._ranks.run_on_rank0(self._discard, self._run.dir.diverged)
         self._write(self._run.dir.diverged)
 
     def resume(self) -> None:
-        run_dir, team = self._run.dir, self._team
-        steps = team.first(run_dir.saved_steps)
+        run_dir, ranks = self._run.dir, self._ranks
+        steps = ranks.run_on_rank0(run_dir.saved_steps)
         if path := self._load_newest(steps):
-            team.first(say, f"Resuming from step {self._runner.step}, in {path}")
+            ranks.run_on_rank0(say, f"Resuming from step {self._runner.step}, in {path}")
         elif steps:
             raise UserError(
                 f"no checkpoint in {run_dir.checkpoints} is whole. Restore one from a backup, or "
                 "choose another --out to start again."
             )
         else:
-            team.first(say, f"{run_dir.path} has no checkpoint yet, so the run starts at step 1.")
+            ranks.run_on_rank0(
+                say, f"{run_dir.path} has no checkpoint yet, so the run starts at step 1."
+            )
 
     def go_back(self, steps: list[int]) -> bool:
         """To the newest whole one of `steps`, if there is one. All later checkpoints go."""
         if not self._load_newest(steps):
             return False
-        saved = self._team.first(self._run.dir.saved_steps)
-        self._team.first(self._remove, [step for step in saved[::-1] if step > self._runner.step])
+        saved = self._ranks.run_on_rank0(self._run.dir.saved_steps)
+        self._ranks.run_on_rank0(
+            self._remove, [step for step in saved[::-1] if step > self._runner.step]
+        )
         return True
 
     def _load_newest(self, steps: list[int]) -> Path | None:
-        run_dir, runner, team = self._run.dir, self._runner, self._team
+        run_dir, runner, ranks = self._run.dir, self._runner, self._ranks
         damaged: list[Path] = []
         for step in reversed(steps):
             path = run_dir.checkpoint(step)
             try:
                 extra = tsharded.load(path, runner.model, runner.optimizer)
             except DamagedCheckpoint as error:
-                team.first(say, str(error))
+                ranks.run_on_rank0(say, str(error))
                 damaged.append(path)
                 continue
             except (OSError, ValueError) as error:
@@ -96,18 +100,18 @@ class Checkpointer:
             check_same(extra["settings"], self._run.settings, path)
             runner.restore(extra)
             self._saved = step
-            team.first(_set_aside, damaged)
+            ranks.run_on_rank0(_set_aside, damaged)
             return path
         return None
 
     def _write(self, path: Path) -> None:
         runner = self._runner
         extra = runner.state() | {"settings": self._run.settings}
-        self._team.first(self._metrics.sync)
-        self._team.first(self._clear_partial)
+        self._ranks.run_on_rank0(self._metrics.sync)
+        self._ranks.run_on_rank0(self._clear_partial)
         with writing(path):
             tsharded.save(self._partial, runner.model, runner.optimizer, extra=extra)
-        self._team.first(self._publish, path)
+        self._ranks.run_on_rank0(self._publish, path)
 
     def _publish(self, path: Path) -> None:
         with writing(path):

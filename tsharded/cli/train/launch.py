@@ -34,17 +34,17 @@ def launch(options: TrainOptions) -> None:
 
 @record  # For torchrun's summary, which starts with the earliest error.
 def _run_as_rank(options: TrainOptions) -> bool:
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if options.nproc not in (None, ranks):
-        raise UserError(f"torchrun started {ranks} ranks here. Leave out --nproc.")
-    _check_gpus(ranks)
+    nproc = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if options.nproc not in (None, nproc):
+        raise UserError(f"torchrun started {nproc} ranks here. Leave out --nproc.")
+    _check_gpus(nproc)
     end_with_torchrun()
-    with joined() as team, ExitStack() as claim:
-        _check_groups(options, team.world)
-        launchers = sorted(set(filter(None, team.gather(_launcher()))))
-        run = team.first(claim.enter_context, prepare_run(options, launchers))
-        finished = run is None or train(run, team)
-        team.first(claim.close)  # torchrun ends all ranks as soon as one exits with a code.
+    with joined() as ranks, ExitStack() as claim:
+        _check_groups(options, ranks.size)
+        launchers = sorted(set(filter(None, ranks.all_gather_object(_launcher()))))
+        run = ranks.run_on_rank0(claim.enter_context, prepare_run(options, launchers))
+        finished = run is None or train(run, ranks)
+        ranks.run_on_rank0(claim.close)  # torchrun ends all ranks as soon as one exits with a code.
     return finished
 
 
@@ -93,8 +93,8 @@ def _pass_on(*_: object) -> None:
 
 
 def _rank(run: PreparedRun, supervisor: Supervisor) -> bool:
-    with supervisor.reporting(), run.dir.shared(), joined() as team:
-        return train(run, team)
+    with supervisor.reporting(), run.dir.shared(), joined() as ranks:
+        return train(run, ranks)
 
 
 def _check_gpus(ranks: int) -> None:

@@ -14,7 +14,7 @@ from tsharded.cli.train.checkpointer import Checkpointer
 from tsharded.cli.train.health import PATIENCE
 from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.prepare import PreparedRun
-from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.rollback import one_bad_step_from_rollback, roll_back
 from tsharded.cli.train.step_runner import StepResult, StepRunner
 from tsharded.cli.train.watch import announce_skip, check_drift, stats_are_due
@@ -27,13 +27,13 @@ class Loop:
         runner: StepRunner,
         metrics: MetricsLogger,
         checkpointer: Checkpointer,
-        team: Team,
+        ranks: Ranks,
     ) -> None:
         self._run = run
         self._runner = runner
         self._metrics = metrics
         self._checkpointer = checkpointer
-        self._team = team
+        self._ranks = ranks
 
     def run(self) -> bool:
         """Take the steps that are left. Returns whether a SIGTERM came."""
@@ -41,7 +41,7 @@ class Loop:
         self._begin()
         while True:
             runner.read_next_batch()
-            if self._team.told_to_stop():
+            if self._ranks.told_to_stop():
                 self._record([runner.read_step() for _ in range(runner.unread)])
                 return True
             if runner.step == self._run.options.steps:
@@ -58,9 +58,9 @@ class Loop:
     def _begin(self) -> None:
         options = self._run.options
         runner = self._runner
-        last = self._team.first(self._metrics.open, runner.step, options.steps)
+        last = self._ranks.run_on_rank0(self._metrics.open, runner.step, options.steps)
         if last and "eval_loss" not in last and (missing := runner.evaluate()):
-            self._team.first(self._metrics.amend, missing)
+            self._ranks.run_on_rank0(self._metrics.amend, missing)
         if options.rollback:
             self._checkpointer.save()  # The first steps need something to go back to.
         tsharded.stats(runner.model)  # The first logged ones then cover steps alone.
@@ -80,7 +80,7 @@ class Loop:
 
     def _record(self, results: list[StepResult]) -> None:
         runner = self._runner
-        team = self._team
+        ranks = self._ranks
         for result in results:
             stats = None
             due = stats_are_due(self._run.options, result.step, runner.runs_ahead)
@@ -89,17 +89,17 @@ class Loop:
             values = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr}
             if result.step == runner.step:
                 values |= runner.evaluate()
-            if team.rank == 0:
+            if ranks.rank == 0:
                 announce_skip(result, results[-1], stats)
                 speed = result.tokens_per_second
-                team.deferring_error(self._metrics.step, result.step, values, speed, stats)
+                ranks.deferring_error(self._metrics.step, result.step, values, speed, stats)
             check_drift(stats, runner.step)
 
     def _roll_back_or_save(self) -> None:
         options = self._run.options
         runner = self._runner
-        if roll_back(self._run, runner, self._checkpointer, self._team):
-            self._team.first(self._metrics.open, runner.step, options.steps)
+        if roll_back(self._run, runner, self._checkpointer, self._ranks):
+            self._ranks.run_on_rank0(self._metrics.open, runner.step, options.steps)
             return
         runner.check_progress()
         if options.save_every and runner.step % options.save_every == 0:

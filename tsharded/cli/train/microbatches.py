@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from tsharded.cli.train.prepare import PreparedRun
-from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.ranks import Ranks
 
 Reader = Callable[[slice], torch.Tensor]  # Reads those sequences of one batch.
 
@@ -24,15 +24,15 @@ class Microbatch:
 class MicrobatchLoader:
     """Every rank must make the same calls.
 
-    A read that fails gives no microbatches, and the next `Team.told_to_stop` raises its error on
+    A read that fails gives no microbatches, and the next `Ranks.told_to_stop` raises its error on
     all ranks.
     """
 
-    def __init__(self, run: PreparedRun, team: Team) -> None:
+    def __init__(self, run: PreparedRun, ranks: Ranks) -> None:
         self._run = run
-        self._team = team
+        self._ranks = ranks
         seen = all(rows.corpus.is_here() for rows in (run.dataset, run.held_out) if rows)
-        self._all_can_read = team.sum(seen, "the ranks that see the tokens") == team.world
+        self._all_can_read = ranks.sum(seen, "the ranks that see the tokens") == ranks.size
 
     def training(self, number: int) -> list[Microbatch]:
         """Of the batch with that number, counted from 1."""
@@ -50,22 +50,22 @@ class MicrobatchLoader:
     def _microbatches(self, read: Reader, size: int) -> list[Microbatch]:
         if not self._all_can_read:
             read = self._from_rank_0(read, size).__getitem__
-        return self._team.deferring_error(self._own_part, read, size) or []
+        return self._ranks.deferring_error(self._own_part, read, size) or []
 
     def _from_rank_0(self, read: Reader, size: int) -> torch.Tensor:
         """The whole batch, for nodes that do not see the file which rank 0 has tokenized into."""
-        team = self._team
-        batch = team.deferring_error(read, slice(None)) if team.rank == 0 else None
+        ranks = self._ranks
+        batch = ranks.deferring_error(read, slice(None)) if ranks.rank == 0 else None
         if batch is None:
             batch = torch.zeros((size, self._run.options.seq_len + 1), dtype=torch.int32)
-        team.broadcast(batch, "the batch")
+        ranks.broadcast(batch, "the batch")
         return batch
 
     def _own_part(self, read: Reader, size: int) -> list[Microbatch]:
         """All ranks have the same number of microbatches."""
-        team = self._team
-        count = min(self._run.options.accumulate, math.ceil(size / team.world))
-        own = read(slice(team.rank, None, team.world))
+        ranks = self._ranks
+        count = min(self._run.options.accumulate, math.ceil(size / ranks.size))
+        own = read(slice(ranks.rank, None, ranks.size))
         microbatches = []
         for sequences in own.tensor_split(count):
             is_filler = len(sequences) == 0
@@ -74,7 +74,7 @@ class MicrobatchLoader:
         return microbatches
 
     def _upload(self, tokens: torch.Tensor) -> torch.Tensor:
-        device = self._team.device
+        device = self._ranks.device
         tokens = tokens.long()
         if device.type == "cuda":
             # A copy from pageable memory may wait for the step that the GPU is still working on.

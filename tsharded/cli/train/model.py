@@ -10,7 +10,7 @@ import transformers
 import tsharded
 from tsharded.cli.errors import UserError, loading
 from tsharded.cli.train.options import TrainOptions
-from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.ranks import Ranks
 from tsharded.config.options import as_precision
 from tsharded.pretrained.hub import weight_files
 
@@ -27,20 +27,20 @@ def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
     return tokenizer, getattr(config.get_text_config(), "vocab_size", None)
 
 
-def build(options: TrainOptions, precision: str, team: Team) -> tuple[Any, tsharded.AdamW]:
+def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsharded.AdamW]:
     transformers.utils.logging.disable_progress_bar()
     if (options.master, precision) == ("bf16", "fp16"):
         raise UserError(
             "--master bf16 has fewer digits than --precision fp16. Choose another --precision, or "
             "save memory with --state 8bit alone."
         )
-    on_meta = team.sum(team.each(_has_plain_safetensors, options.model), "files") == team.world
-    model = team.each(_unsharded, options, on_meta)
+    on_meta = ranks.sum(ranks.run_all(_has_plain_safetensors, options.model), "files") == ranks.size
+    model = ranks.run_all(_unsharded, options, on_meta)
     try:
         tsharded.shard(
             model.train(),
             precision=replace(as_precision(precision), master=options.master),
-            mesh=team.in_groups_of(options.shard_size),
+            mesh=ranks.in_groups_of(options.shard_size),
             kernels=options.kernels,
             weights=options.model if on_meta else None,
             recompute=options.recompute,

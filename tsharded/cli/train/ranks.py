@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tsharded.cli.errors import UserError
-from tsharded.desync import slow_work, watched
+from tsharded.desync import slow_work, watch_collective
 from tsharded.hosts.startup import find_mesh
 
 T = TypeVar("T")
@@ -22,10 +22,10 @@ T = TypeVar("T")
 _PATIENCE = timedelta(days=7)
 
 
-class Team:
+class Ranks:
     def __init__(self) -> None:
         mesh = find_mesh(nn.Module(), None)  # Starts the process group as `shard` would.
-        self.rank, self.world, self.device = mesh.rank, mesh.size, mesh.device
+        self.rank, self.size, self.device = mesh.rank, mesh.size, mesh.device
         self.group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self._mesh = mesh.device_mesh
         self._signalled = False
@@ -33,9 +33,9 @@ class Team:
 
     def in_groups_of(self, size: int | None) -> DeviceMesh:
         """A mesh that shards over `size` consecutive ranks, and replicates across the groups."""
-        if size is None or size == self.world:
+        if size is None or size == self.size:
             return self._mesh
-        shape, names = (self.world // size, size), ("replica", "shard")
+        shape, names = (self.size // size, size), ("replica", "shard")
         return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
     def _watching(self, doing: str) -> AbstractContextManager[None]:
@@ -43,9 +43,9 @@ class Team:
 
         Never put it around work: a rank in here counts as waiting, and its slow write as stuck.
         """
-        return watched(self._mesh, doing)
+        return watch_collective(self._mesh, doing)
 
-    def first(self, work: Callable[..., T], *arguments: Any) -> T:
+    def run_on_rank0(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` on rank 0. All ranks get its result, or its `UserError`.
 
         The others wait on the host, however long it takes. See Note [Slow is not stuck].
@@ -61,7 +61,7 @@ class Team:
             raise error
         return result
 
-    def each(self, work: Callable[..., T], *arguments: Any) -> T:
+    def run_all(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` on every rank. A `UserError` on one is raised on all."""
         with slow_work():
             result, error = self._attempt(work, arguments)
@@ -71,7 +71,7 @@ class Team:
     def _raise_on_all(self, own: UserError | None, doing: str) -> None:
         """Raise the error of the first rank that has one, if any has."""
         with self._watching(doing):
-            errors = self.gather(own)
+            errors = self.all_gather_object(own)
         if error := next(filter(None, errors), None):
             raise error
 
@@ -96,8 +96,8 @@ class Team:
         except UserError as failure:
             return None, failure
 
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.world
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
 
@@ -112,7 +112,7 @@ class Team:
     def _sums(self, values: list[float], name: str) -> list[float]:
         """On the hosts, so that no GPU is waited for."""
         totals = torch.tensor(values, dtype=torch.float64)
-        if self.world > 1:
+        if self.size > 1:
             with self._watching(f"adding up {name}"):
                 dist.all_reduce(totals, group=self.group)
         return totals.tolist()
@@ -137,9 +137,9 @@ class Team:
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
+def joined() -> Iterator[Ranks]:
     existed = dist.is_initialized()
-    team = Team()
-    yield team
+    ranks = Ranks()
+    yield ranks
     # Not after a failure: NCCL's shutdown waits for the other ranks.
-    dist.destroy_process_group(team.group if existed else None)
+    dist.destroy_process_group(ranks.group if existed else None)

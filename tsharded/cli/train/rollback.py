@@ -5,7 +5,7 @@ from tsharded.cli.train.checkpointer import Checkpointer
 from tsharded.cli.train.health import BlownUp
 from tsharded.cli.train.options import TrainOptions
 from tsharded.cli.train.prepare import PreparedRun
-from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.spikes import LASTING, Spikes
 from tsharded.cli.train.step_runner import StepRunner
 
@@ -14,7 +14,9 @@ def one_bad_step_from_rollback(options: TrainOptions, spikes: Spikes) -> bool:
     return options.rollback > 0 and spikes.bad + 1 >= LASTING
 
 
-def roll_back(run: PreparedRun, runner: StepRunner, checkpointer: Checkpointer, team: Team) -> bool:
+def roll_back(
+    run: PreparedRun, runner: StepRunner, checkpointer: Checkpointer, ranks: Ranks
+) -> bool:
     """Does so if it is due, and returns whether it was."""
     spikes, step, allowed = runner.spikes, runner.step, run.options.rollback
     if not allowed or spikes.bad < LASTING:
@@ -23,7 +25,7 @@ def roll_back(run: PreparedRun, runner: StepRunner, checkpointer: Checkpointer, 
     trouble = f"{spikes.cause} in steps {onset} to {step}"
     if len(runner.rollbacks) >= allowed:
         raise BlownUp(f"{trouble}, and --rollback {allowed} is used up.")
-    saved = team.first(run.dir.saved_steps)
+    saved = ranks.run_on_rank0(run.dir.saved_steps)
     # Early in a run, or in one that has had --rollback only since it was resumed, none is clear.
     good = [each for each in saved if each <= spikes.last_good(step)]
     if not checkpointer.go_back(good or [each for each in saved[:1] if each < onset]):
@@ -34,8 +36,8 @@ def roll_back(run: PreparedRun, runner: StepRunner, checkpointer: Checkpointer, 
     skipped = [runner.batch_number() + 1, last_batch]
     runner.rollbacks.append({"from": step, "to": runner.step, "skipped": skipped, "why": trouble})
     # Only now: after a kill before this, the run meets the same trouble and rolls back again.
-    team.first(run.dir.write_rollbacks, runner.rollbacks)
-    team.first(
+    ranks.run_on_rank0(run.dir.write_rollbacks, runner.rollbacks)
+    ranks.run_on_rank0(
         say,
         f"Rollback {len(runner.rollbacks)} of {allowed}: {trouble}. Going back to step "
         f"{runner.step}, and skipping batches {skipped[0]} to {skipped[1]}.",

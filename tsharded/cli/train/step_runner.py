@@ -17,7 +17,7 @@ from tsharded.cli.train.microbatches import Microbatch, MicrobatchLoader
 from tsharded.cli.train.model import build
 from tsharded.cli.train.no_padding import NoPadding
 from tsharded.cli.train.prepare import PreparedRun
-from tsharded.cli.train.ranks import Team
+from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.readout import AsyncScalars, Timestamp, has_a_queue
 from tsharded.cli.train.spikes import Spikes
 from tsharded.hooks.module import runtimes_in
@@ -61,17 +61,17 @@ class StepRunner:
         skips, spikes, health: As of the latest step that has been read.
     """
 
-    def __init__(self, run: PreparedRun, team: Team) -> None:
+    def __init__(self, run: PreparedRun, ranks: Ranks) -> None:
         self._run = run
         self._options = run.options
-        self._team = team
-        self.precision = run.options.precision or _default_precision(team.device)
-        self.runs_ahead = has_a_queue(team.device)
+        self._ranks = ranks
+        self.precision = run.options.precision or _default_precision(ranks.device)
+        self.runs_ahead = has_a_queue(ranks.device)
         torch.manual_seed(run.options.seed)
-        self.model, self.optimizer = build(run.options, self.precision, team)
-        torch.manual_seed(run.options.seed + team.rank)  # Each rank draws its own dropout.
-        self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
-        self._loader = MicrobatchLoader(run, team)
+        self.model, self.optimizer = build(run.options, self.precision, ranks)
+        torch.manual_seed(run.options.seed + ranks.rank)  # Each rank draws its own dropout.
+        self._scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.precision == "fp16")
+        self._loader = MicrobatchLoader(run, ranks)
         self._tokens_in_a_step = run.options.batch_size * run.options.seq_len
         self._next_batch: list[Microbatch] = []
         self._queued: deque[_Queued] = deque()
@@ -118,14 +118,14 @@ class StepRunner:
         return step
 
     def read_next_batch(self) -> None:
-        """If there is a next step. `Team.told_to_stop` must follow, to raise what went wrong."""
+        """If there is a next step. `Ranks.told_to_stop` must follow, to raise what went wrong."""
         if self.step < self._options.steps:
             self._next_batch = self._loader.training(self.batch_number(self.step + 1))
 
     def take_step(self) -> None:
         """Queue the next step. Nothing here may wait for the device."""
         options = self._options
-        device = self._team.device
+        device = self._ranks.device
         # Behind another step, the time between the two counts too.
         start = self._queued[-1].readout.arrival if self._queued else Timestamp(device)
         self.step += 1
@@ -154,7 +154,7 @@ class StepRunner:
         seconds = max(queued.readout.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
         result = StepResult(
             step=queued.step,
-            loss=self._team.sum(own_loss, "the loss") / self._tokens_in_a_step,
+            loss=self._ranks.sum(own_loss, "the loss") / self._tokens_in_a_step,
             grad_norm=grad_norm,
             lr=queued.lr,
             tokens_per_second=self._tokens_in_a_step / seconds,
@@ -196,15 +196,15 @@ class StepRunner:
         best = self.health.best
         if self._replayed is not None or not best:
             return self._replayed
-        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         with self._evaluating():
             for number, _ in best:
                 microbatches = self._loader.training(number)
-                self._team.told_to_stop()  # Only for a read's error: a SIGTERM's save needs this.
+                self._ranks.told_to_stop()  # Only for a read's error: a SIGTERM's save needs this.
                 for microbatch in microbatches:
                     total += self._summed_loss(microbatch)
         tokens = len(best) * self._tokens_in_a_step
-        loss = self._team.sum(total.item(), "the replayed loss") / tokens
+        loss = self._ranks.sum(total.item(), "the replayed loss") / tokens
         self._replayed = Replay(before=mean_loss(best), now=loss, tokens=tokens)
         self.health.see_replay(self._replayed)
         return self._replayed
@@ -229,22 +229,22 @@ class StepRunner:
         held_out = self._run.held_out
         if held_out is None or not self.evaluation_is_due():
             return {}
-        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         with self._evaluating():
             for start in range(0, len(held_out), self._options.batch_size):
                 microbatches = self._loader.held_out(start)
-                if self._team.told_to_stop():
+                if self._ranks.told_to_stop():
                     return {}
                 for microbatch in microbatches:
                     total += self._summed_loss(microbatch)
         tokens = len(held_out) * self._options.seq_len
-        return {"eval_loss": self._team.sum(total.item(), "the held-out loss") / tokens}
+        return {"eval_loss": self._ranks.sum(total.item(), "the held-out loss") / tokens}
 
     def _forward_and_backward(self, microbatches: list[Microbatch]) -> torch.Tensor:
         """Returns the sum of the losses of this rank's tokens."""
-        total = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         # The ranks' gradients are averaged, however unevenly the batch splits.
-        weight = self._team.world / self._tokens_in_a_step
+        weight = self._ranks.size / self._tokens_in_a_step
         for microbatch in microbatches:
             loss = self._summed_loss(microbatch)
             is_last = microbatch is microbatches[-1]
