@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from tests.desync.groups import LEFT_TO_US, Job, kill_self, shorten_timeout
 from tests.pool import PATIENCE, _context, prepare_process
-from tsharded._compat import _c10d
-from tsharded.desync import shutdown, standby
+from tsharded._compat import _c10d, standby
+from tsharded.desync import shutdown
 
 
 def ends(folder, ending, starts_group=True):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _ProcessGroupWrapper
 from torch.distributed import distributed_c10d
 
-from tsharded.desync import standby
+from tsharded._compat import standby
 
 _POINT_TO_POINT = ("send", "recv")
 _UNUSED_TAGS = range(2**30, 2**30 + 8)  # gloo picks a network interface by the tag.

@@ -11,13 +11,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _dtensor
+from tsharded._compat.foreign import foreign_classes
 from tsharded.checkpoint.index import Box
 
 _SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
 
 
 def _is_torchaos(value: object) -> bool:
-    return any(kind.__module__.startswith("torchao.optim.") for kind in type(value).__mro__)
+    return bool(foreign_classes(value, "torchao.optim"))
 
 
 def is_quantized(shard: torch.Tensor) -> bool:

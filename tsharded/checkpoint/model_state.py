@@ -10,13 +10,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _dtensor
+from tsharded._compat.foreign import te_class_names
 from tsharded.checkpoint import _dcp
 from tsharded.checkpoint.errors import check_fit, parsing
 from tsharded.checkpoint.index import Box, Item
 from tsharded.checkpoint.json_codec import DTYPES
 from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.state_dict import ShardedStateDict
-from tsharded.config.recipes import te_class_names
 from tsharded.params.buffers import replace_buffers
 
 _TRUST_TE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"  # Transformer Engine's own switch.

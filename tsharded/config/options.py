@@ -6,7 +6,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
-from tsharded.config.recipes import as_recipe, te_class_names
+from tsharded._compat.foreign import te_class_names
+from tsharded.config.recipes import as_recipe
 
 FORMATS = ("bf16", "fp32", "fp16")
 FP8_FORMATS = {"fp8": "tensorwise", "fp8-rowwise": "rowwise", "fp8-blockwise": "blockwise"}

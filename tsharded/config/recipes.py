@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tsharded._compat.foreign import te_class_names
+
 # TE sets no floor under an amax. This one only keeps the scale of an all-zero tensor finite.
 _LEAST_FLOOR = 1e-30
 
@@ -23,12 +25,6 @@ RECIPES = {
     "rowwise": Recipe("rowwise"),
     "blockwise": Recipe("blockwise", floor=_LEAST_FLOOR, fast_forward=False),
 }
-
-
-def te_class_names(value: object) -> set[str]:
-    """The names of TE's classes that `value` is an instance of. TE is never imported."""
-    classes = type(value).__mro__
-    return {cls.__name__ for cls in classes if cls.__module__.startswith("transformer_engine.")}
 
 
 def as_recipe(value: object) -> Recipe:

@@ -23,8 +23,8 @@ from multiprocessing.util import Finalize
 import torch
 import torch.distributed as dist
 
-from tsharded._compat import _c10d
-from tsharded.desync import registry, standby
+from tsharded._compat import _c10d, standby
+from tsharded.desync import registry
 from tsharded.desync.tracker import SequenceTracker
 
 GRACE_SECONDS = 10.0  # For the other ranks to reach their own exit.

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from tsharded._compat import _modules
+from tsharded._compat.foreign import foreign_classes, te_class_names
 from tsharded.config.options import Precision
-from tsharded.config.recipes import Recipe, as_recipe, te_class_names
+from tsharded.config.recipes import Recipe, as_recipe
 from tsharded.config.selection import modules_named, shown
 from tsharded.params.auto_units import is_list
 from tsharded.params.keep_fp32 import Fp32Params
@@ -85,8 +86,7 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
 
 def conv1d_class(module: nn.Module) -> type | None:
     """GPT-2's linear layer, whose weight is stored transposed, if `module` is one."""
-    name = ("transformers.pytorch_utils", "Conv1D")
-    return next((c for c in type(module).__mro__ if (c.__module__, c.__name__) == name), None)
+    return foreign_classes(module, "transformers.pytorch_utils").get("Conv1D")
 
 
 def _is_linear(module: nn.Module) -> bool:

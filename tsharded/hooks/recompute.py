@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tsharded._compat import _autograd, _dynamo, _modules, _tensors
-from tsharded.config.recipes import te_class_names
+from tsharded._compat.foreign import te_class_names
 from tsharded.hooks.module import state_of
 from tsharded.interop.kv_cache import is_cache, makes_cache, tensors_in_arguments, without_cache
 from tsharded.params.partition import Partition

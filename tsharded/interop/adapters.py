@@ -1,7 +1,6 @@
 """Sees through PEFT's wrappers to the model inside, and merges adapters into it."""
 
 import copy
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,14 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from tsharded._compat.foreign import foreign_classes
 from tsharded.interop import _transformers
 from tsharded.interop.slots import Slot, holding
 
 
 def _is_peft(module: nn.Module, name: str) -> bool:
-    return "peft" in sys.modules and any(
-        cls.__name__ == name and cls.__module__.startswith("peft.") for cls in type(module).__mro__
-    )
+    return name in foreign_classes(module, "peft")
 
 
 def has_adapters(model: nn.Module) -> bool:

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from tsharded._compat.foreign import foreign_classes
 from tsharded.pytree import find_tensors
 
 
-def is_cache(value: Any) -> bool:
-    """A cache, or a layer of one."""
-    return any(
-        cls.__module__.startswith("transformers.") and "Cache" in cls.__name__
-        for cls in type(value).__mro__
-    )
+def is_cache(value: object) -> bool:
+    """Whether `value` is one of transformers' caches, or a layer of one."""
+    return any("Cache" in name for name in foreign_classes(value, "transformers"))
 
 
 def has_cache(args: Any, kwargs: Any) -> bool:

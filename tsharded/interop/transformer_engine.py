@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from tsharded.config.recipes import te_class_names
+from tsharded._compat.foreign import te_class_names
 from tsharded.shards.master import MasterTensor
 
 

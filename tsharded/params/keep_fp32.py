@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from tsharded._compat.foreign import foreign_classes, te_class_names
 from tsharded.config.options import Precision
-from tsharded.config.recipes import te_class_names
 from tsharded.config.selection import modules_named, shown
 from tsharded.params.built_in_fp32 import built_in_fp32
 from tsharded.params.param import Dtypes
@@ -65,7 +65,7 @@ def choose_kept(model: nn.Module, plan: Partition, precision: Precision) -> Fp32
             _is_of_a_layer(module, name, claim.tensor) for module, name in claim.places
         )
         # `from_pretrained` leaves in fp32 what the model's constructor made so, as Mamba's `A_log`.
-        built_wide = arrives_narrow and _comes_from(claim.places[0][0], "transformers")
+        built_wide = arrives_narrow and foreign_classes(claim.places[0][0], "transformers")
         if id(claim.tensor) in named or (is_table and built_wide):
             declared.add(claim.path)
         # Where nothing is converted, what is computed from an fp32 table could meet no layer.
@@ -96,11 +96,11 @@ def _declared_by(module: nn.Module, compute: str) -> Iterator[torch.Tensor]:
     """The parameters below `module` that its library's `from_pretrained` would leave in fp32."""
     names = _declaration(module, "_keep_in_fp32_modules_strict")
     # transformers applies the other list only to fp16, whose range is what those modules exceed.
-    if compute == "fp16" or not _comes_from(module, "transformers"):
+    if compute == "fp16" or not foreign_classes(module, "transformers"):
         names += _declaration(module, "_keep_in_fp32_modules")
     if not names:
         return
-    by_whole_names = _comes_from(module, "diffusers")
+    by_whole_names = foreign_classes(module, "diffusers")
     for path, tensor in module.named_parameters(remove_duplicate=False):
         # peft puts this name before the weight of a layer that it adapts.
         path = path.replace(".base_layer.", ".")
@@ -116,10 +116,6 @@ def _declaration(module: nn.Module, attribute: str) -> list[str]:
     """Not by `getattr`, which a PeftModel would answer for the model inside it."""
     names = vars(module).get(attribute, getattr(type(module), attribute, None))
     return [names] if isinstance(names, str) else list(names or ())
-
-
-def _comes_from(module: nn.Module, library: str) -> bool:
-    return any(base.__module__.startswith(f"{library}.") for base in type(module).__mro__)
 
 
 def _is_of_a_layer(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:

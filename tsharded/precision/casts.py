@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tsharded._compat import _autograd, _modules
-from tsharded.config.recipes import te_class_names
+from tsharded._compat.foreign import te_class_names
 from tsharded.precision import function_mode
 from tsharded.precision.function_mode import KEPT, MixedDtypeMode
 from tsharded.precision.operands import FLOATS, converted, floats_in

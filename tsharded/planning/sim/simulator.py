@@ -18,9 +18,9 @@ from torch import nn
 from tsharded._compat._dispatch import backward
 from tsharded._compat._dtensor import local
 from tsharded._compat._tensors import no_torch_function
+from tsharded._compat.foreign import te_class_names
 from tsharded.api import no_sync, shard
 from tsharded.config.options import Precision
-from tsharded.config.recipes import te_class_names
 from tsharded.fp8.select import choose
 from tsharded.hooks.module import runtimes_in, state_of
 from tsharded.optim.adamw import AdamW
