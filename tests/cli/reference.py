@@ -10,7 +10,7 @@ import transformers
 
 from tests.cli.runs import BATCH, LR, SEQ_LEN
 from tsharded.cli.data.sampler import TokenDataset
-from tsharded.cli.data.token_file import write_corpus
+from tsharded.cli.data.token_file import write_token_file
 
 
 def load(folder):
@@ -29,7 +29,7 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0)
     metrics = {"loss": [], "grad_norm": [], "eval_loss": []}
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = write_corpus(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
+        corpus = write_token_file(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
         held_out, rows = TokenDataset(corpus, range(len(corpus))).split(held)
         for step, factor in zip(numbers or count(1), factors, strict=False):
             loss = loss_of(model, rows.batch(step, batch, seed=0))

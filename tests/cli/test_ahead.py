@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tests.cli.reference import load, plain_run
 from tests.cli.runs import after_step, assert_same_run, metric, refusal, run, saved
 from tests.cli.test_rollback import harmful
-from tsharded.cli.data.token_file import Corpus
+from tsharded.cli.data.token_file import TokenFile
 from tsharded.cli.errors import UserError
 from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.no_padding import NoPadding
@@ -96,15 +96,15 @@ def test_running_ahead_finds_the_same_loss_scale_and_logs_each_skip(llama, data,
 @pytest.mark.parametrize("shared", [True, False], ids=["shared", "only_rank_0_sees_them"])
 def test_a_rank_reads_its_own_sequences_if_it_sees_the_tokens(llama, data, tmp_path, shared):
     first = dist.get_rank() == 0
-    counts, read = [], Corpus.read
+    counts, read = [], TokenFile.read
 
     def counted(corpus, rows):
         counts.append(len(tokens := read(corpus, rows)))
         return tokens
 
     with (
-        mock.patch.object(Corpus, "is_here", Corpus.is_here if shared else lambda _: first),
-        mock.patch.object(Corpus, "read", counted),
+        mock.patch.object(TokenFile, "is_here", TokenFile.is_here if shared else lambda _: first),
+        mock.patch.object(TokenFile, "read", counted),
     ):
         run(llama, data, tmp_path, "--steps", 2, "--batch-size", 5)
     if shared:

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from tsharded.cli.data.sampler import TokenDataset, shuffled
-from tsharded.cli.data.token_file import find_corpus, survey, write_corpus
+from tsharded.cli.data.token_file import find_token_file, survey, write_token_file
 from tsharded.cli.errors import UserError
 from tsharded.cli.train.lr_schedule import lr_factor
 
 
 def corpus_of(text, folder, tokenizer, seq_len, known=None):
     (folder / "a.txt").write_text(text)
-    return write_corpus(folder / "tokens", [folder / "a.txt"], tokenizer, known, seq_len)
+    return write_token_file(folder / "tokens", [folder / "a.txt"], tokenizer, known, seq_len)
 
 
 def spelled(rows, tokenizer):
@@ -24,9 +24,9 @@ def test_rows_predict_each_token_once(tmp_path, tokenizer):
 def test_tokens_are_found_again_only_if_whole(tmp_path, tokenizer):
     corpus = corpus_of("abcdefgh", tmp_path, tokenizer, seq_len=4)
     digest = survey([tmp_path / "a.txt"])
-    assert find_corpus(tmp_path / "tokens", digest, 4) == corpus
+    assert find_token_file(tmp_path / "tokens", digest, 4) == corpus
     corpus.path.write_bytes(corpus.path.read_bytes()[::-1])
-    assert find_corpus(tmp_path / "tokens", digest, 4) is None
+    assert find_token_file(tmp_path / "tokens", digest, 4) is None
 
 
 def test_a_token_that_the_model_lacks_is_refused(tmp_path, tokenizer):

@@ -76,7 +76,7 @@ def test_sigterm_to_one_rank_saves_and_resuming_equals_the_whole_run(gpt2, data,
         f"saved at step 2 of 4. To go on, run the same command with --resume --out {out}" in output
     )
     assert (saved(out), metric(out, "eval_loss")) == (["step-2"], [None, None])
-    with mock.patch.object(prepare, "write_corpus", None):  # The tokens are still there.
+    with mock.patch.object(prepare, "write_token_file", None):  # The tokens are still there.
         assert "Resuming from step 2" in run(gpt2, data, out, *options, "--resume")
     assert_same_run(out, tmp_path / "whole")
     assert not (out / ".scratch").exists()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tsharded.cli.data.token_file import Corpus
+from tsharded.cli.data.token_file import TokenFile
 
 _ALL = slice(None)
 
@@ -14,7 +14,7 @@ _ALL = slice(None)
 class TokenDataset:
     """Some of a corpus's rows, spread over all of it."""
 
-    corpus: Corpus
+    corpus: TokenFile
     places: range
 
     def __len__(self) -> int:

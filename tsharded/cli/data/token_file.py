@@ -20,7 +20,7 @@ _TOKEN = np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
-class Corpus:
+class TokenFile:
     """Rows of `seq_len` + 1 tokens. Neighbours share one, so that each is predicted once."""
 
     path: Path
@@ -67,18 +67,18 @@ def survey(paths: Sequence[Path] | None) -> str | None:
     return digest.hexdigest() if files == paths else None
 
 
-def find_corpus(folder: Path, digest: str | None, seq_len: int) -> Corpus | None:
-    """What `write_corpus` left in `folder` for these documents, if it is still whole."""
+def find_token_file(folder: Path, digest: str | None, seq_len: int) -> TokenFile | None:
+    """What `write_token_file` left in `folder` for these documents, if it is still whole."""
     for path in folder.glob(f"{digest}-*") if digest else ():
         with path.open("rb") as file:
             if path.name == f"{digest}-{hashlib.file_digest(file, 'sha256').hexdigest()}":
-                return Corpus(path, str(digest), file.tell() // _TOKEN.itemsize, seq_len)
+                return TokenFile(path, str(digest), file.tell() // _TOKEN.itemsize, seq_len)
     return None
 
 
-def write_corpus(
+def write_token_file(
     folder: Path, paths: Sequence[Path] | None, tokenizer: Any, known: int | None, seq_len: int
-) -> Corpus:
+) -> TokenFile:
     """`known` is the number of tokens that the model has."""
     documents, content, count = hashlib.sha256(), hashlib.sha256(), 0
     partial = folder / "partial"
@@ -99,7 +99,7 @@ def write_corpus(
             path = partial.replace(folder / f"{documents.hexdigest()}-{content.hexdigest()}")
         finally:
             partial.unlink(missing_ok=True)
-    return Corpus(path, documents.hexdigest(), count, seq_len)
+    return TokenFile(path, documents.hexdigest(), count, seq_len)
 
 
 def _digested(documents: Iterable[Document], digest: Any) -> Iterator[Document]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tsharded.cli.data.sampler import TokenDataset
-from tsharded.cli.data.token_file import Corpus, find_corpus, survey, write_corpus
+from tsharded.cli.data.token_file import TokenFile, find_token_file, survey, write_token_file
 from tsharded.cli.errors import UserError, loading, say, writing
 from tsharded.cli.train.model import describe_model
 from tsharded.cli.train.options import TrainOptions
@@ -63,11 +63,11 @@ def _prepare(
         if record:
             check_same(record["settings"], settings, run_dir.path)
 
-    def corpus_of(paths: Sequence[Path] | None, digest: str | None, flag: str) -> Corpus:
+    def corpus_of(paths: Sequence[Path] | None, digest: str | None, flag: str) -> TokenFile:
         # Tokens that a run left before its first step may be another tokenizer's.
-        corpus = find_corpus(tokens, digest, options.seq_len) if record else None
+        corpus = find_token_file(tokens, digest, options.seq_len) if record else None
         if corpus is None:
-            corpus = write_corpus(tokens, paths, tokenizer, known, options.seq_len)
+            corpus = write_token_file(tokens, paths, tokenizer, known, options.seq_len)
         if not len(corpus):
             raise UserError(
                 f"{flag} has {corpus.tokens} tokens, and one row needs {options.seq_len + 1}. Add "
