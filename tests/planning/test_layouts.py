@@ -70,7 +70,7 @@ def test_a_stage_holds_its_weights_whole_and_sends_them_once():
     [
         ({"replicas": 3}, "does not divide 16 GPUs"),
         ({"tensor": 16}, "8 key-value heads"),
-        ({"tensor": 2, "offload": True}, "offload works without"),
+        ({"tensor": 2, "offload": True}, "does not go with tensor parallelism"),
     ],
 )
 def test_a_layout_that_cannot_be_is_refused(sizes, message):

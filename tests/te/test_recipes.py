@@ -15,10 +15,9 @@ from tests.pool import DEVICE
 from tests.programs import ROOT
 from tests.te.models import WIDTH, Net, recipes, tokens
 from tsharded.config.options import as_precision
-from tsharded.config.recipes import RECIPES, Recipe, as_recipe
+from tsharded.config.recipes import BLOCKWISE, TENSORWISE, as_recipe
 
-CURRENT = Recipe("tensorwise", e5m2_gradients=True, power_of_two=False, floor=1e-30)
-BLOCK = RECIPES["blockwise"]
+CURRENT = dataclasses.replace(TENSORWISE, amax_floor=1e-30)
 TENSORS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
 
 needs_blockwise = pytest.mark.skipif(
@@ -34,7 +33,7 @@ def changed(recipe, **attributes):
 
 def test_defaults(te):
     assert as_recipe(recipes().Float8CurrentScaling()) == CURRENT
-    assert as_recipe(recipes().Float8BlockScaling()) == BLOCK
+    assert as_recipe(recipes().Float8BlockScaling()) == BLOCKWISE
 
 
 def test_options_carry_over(te):
@@ -44,9 +43,9 @@ def test_options_carry_over(te):
     for recipe, base, change in [
         (r.Float8CurrentScaling(fp8_format=r.Format.E4M3), CURRENT, {"e5m2_gradients": False}),
         (r.Float8CurrentScaling(use_power_2_scales=True), CURRENT, {"power_of_two": True}),
-        (r.Float8CurrentScaling(fp8_gemm_fprop=precise), CURRENT, {"fast_forward": False}),
-        (changed(r.Float8CurrentScaling(), **floored), CURRENT, {"floor": 1e-4}),
-        (r.Float8BlockScaling(use_f32_scales=True), BLOCK, {"power_of_two": False}),
+        (r.Float8CurrentScaling(fp8_gemm_fprop=precise), CURRENT, {"fast_accumulation": False}),
+        (changed(r.Float8CurrentScaling(), **floored), CURRENT, {"amax_floor": 1e-4}),
+        (r.Float8BlockScaling(use_f32_scales=True), BLOCKWISE, {"power_of_two": False}),
     ]:
         assert as_recipe(recipe) == dataclasses.replace(base, **change), change
 
@@ -55,7 +54,7 @@ def test_a_subclass_counts(te):
     class Ours(recipes().Float8BlockScaling):
         pass
 
-    assert as_recipe(as_precision(Ours()).fp8) == BLOCK
+    assert as_recipe(as_precision(Ours()).fp8) == BLOCKWISE
 
 
 def losses_and_weights(precision):

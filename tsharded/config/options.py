@@ -4,19 +4,30 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, get_args
 
-from tsharded._compat.foreign import te_class_names
-from tsharded.config.recipes import as_recipe
+from tsharded.config.compatibility import check_master
+from tsharded.config.recipes import RecipeName, TeRecipe, as_recipe, te_class_names
 
-FORMATS = ("bf16", "fp32", "fp16")
-FP8_FORMATS = {"fp8": "tensorwise", "fp8-rowwise": "rowwise", "fp8-blockwise": "blockwise"}
-PRECISIONS = (*FORMATS, *FP8_FORMATS)
-KERNELS = ("auto", "triton", "torch")
-TRANSPORTS = ("auto", "packed", "direct")
+ComputeFormat = Literal["bf16", "fp32", "fp16"]
+MasterFormat = Literal["fp32", "bf16"]
+PrecisionName = Literal[ComputeFormat, "fp8", "fp8-rowwise", "fp8-blockwise"]
+Kernels = Literal["auto", "triton", "torch"]
+Transport = Literal["auto", "packed", "direct"]
+
+FORMATS: tuple[ComputeFormat, ...] = get_args(ComputeFormat)
+PRECISIONS: tuple[PrecisionName, ...] = get_args(PrecisionName)
+KERNELS: tuple[Kernels, ...] = get_args(Kernels)
+TRANSPORTS: tuple[Transport, ...] = get_args(Transport)
+FP8_FORMATS: dict[str, RecipeName] = {
+    "fp8": "tensorwise",
+    "fp8-rowwise": "rowwise",
+    "fp8-blockwise": "blockwise",
+}
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    """Raises ValueError unless `value` is one of `choices`. Types count, so 1 is not True."""
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{option}={value!r} is not supported. Use one of: {listed}.")
@@ -42,45 +53,46 @@ class Precision:
             head. `fp8_exclude` comes first.
     """
 
-    compute: str = "bf16"
-    master: str = "fp32"
+    compute: ComputeFormat = "bf16"
+    master: MasterFormat = "fp32"
     cast_inputs: bool = True
     keep_fp32: Iterable[Any] = ()
-    fp8: Any = None
+    fp8: RecipeName | TeRecipe | None = None
     fp8_exclude: Iterable[Any] = ()
     fp8_include: Iterable[Any] = ()
 
     def __post_init__(self) -> None:
         check_choice("compute", self.compute, FORMATS)
-        check_choice("master", self.master, ("fp32", "bf16"))
-        if (self.master, self.compute) == ("bf16", "fp16"):
-            raise ValueError(
-                "master='bf16' does not go with compute='fp16': it would hold fewer digits than "
-                "the weights, and GradScaler needs fp32 gradients. Use compute='bf16', or keep "
-                "fp32 masters and save memory with AdamW(state='8bit')."
-            )
+        check_choice("master", self.master, get_args(MasterFormat))
+        check_master(self.master, self.compute)
         check_choice("cast_inputs", self.cast_inputs, (True, False))
         if self.fp8 is not None:
-            as_recipe(self.fp8)
+            as_recipe(self.fp8)  # It raises for a recipe that is not supported.
             if self.compute != "bf16":
                 raise ValueError(f"fp8 needs compute='bf16', not {self.compute!r}.")
         for name in ("keep_fp32", "fp8_exclude", "fp8_include"):
-            value = getattr(self, name)
-            several = isinstance(value, Iterable) and not (
-                isinstance(value, str) or callable(value)
-            )
-            object.__setattr__(self, name, tuple(value) if several else (value,))
-            if name != "keep_fp32" and getattr(self, name) and self.fp8 is None:
+            object.__setattr__(self, name, _as_selectors(getattr(self, name)))
+        for name in ("fp8_exclude", "fp8_include"):
+            if getattr(self, name) and self.fp8 is None:
                 raise ValueError(f"{name} needs a recipe. Also pass one, as in fp8='tensorwise'.")
+
+
+def _as_selectors(value: object) -> tuple[object, ...]:
+    """Makes a tuple of one selector or several. A string or an `nn.Sequential` is only one."""
+    if isinstance(value, Iterable) and not isinstance(value, str) and not callable(value):
+        return tuple(value)
+    return (value,)
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of one call of `shard` that are plain values."""
+
     precision: Precision
     reshard: bool
-    transport: str
-    kernels: str
-    has_weights: bool
+    transport: Transport
+    kernels: Kernels
+    has_weights: bool  # Whether `weights` was given.
     recompute: bool
     offload: bool
 
@@ -93,21 +105,24 @@ class Options:
 
 
 def as_precision(value: Any) -> Precision:
+    """Returns the `Precision` for anything that `shard` takes as its `precision`."""
     if isinstance(value, Precision):
         return value
     if te_class_names(value):
         return Precision(fp8=value)
     check_choice("precision", value, PRECISIONS)
-    return Precision(fp8=FP8_FORMATS[value]) if value in FP8_FORMATS else Precision(compute=value)
+    if value in FP8_FORMATS:
+        return Precision(fp8=FP8_FORMATS[value])
+    return Precision(compute=value)
 
 
-def as_seconds(timeout: Any) -> float | None:
+def as_seconds(timeout: object) -> float | None:
+    """Checks the `timeout` of `shard`, and returns it in seconds."""
     if timeout is None:
         return None
-    seconds: Any = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
-        raise ValueError(
-            f"timeout={timeout!r} is not supported. Pass a number of seconds above 0, or a "
-            "timedelta."
-        )
-    return float(seconds)
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, Real) and not isinstance(seconds, bool) and float(seconds) > 0:
+        return float(seconds)
+    raise ValueError(
+        f"timeout={timeout!r} is not supported. Pass a number of seconds above 0, or a timedelta."
+    )

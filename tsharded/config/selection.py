@@ -1,12 +1,12 @@
 """Finds the modules that an option names: by a pattern of paths, by class, or as objects."""
 
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
 
-def modules_named(option: str, selector: Any, paths: dict[nn.Module, str]) -> list[nn.Module]:
+def modules_named(option: str, selector: object, paths: dict[nn.Module, str]) -> list[nn.Module]:
+    """Returns the modules in `paths` that `selector`, one item of the option `option`, matches."""
     if isinstance(selector, str):
         return [module for module, path in paths.items() if fnmatchcase(path, selector)]
     if isinstance(selector, type):
@@ -16,8 +16,8 @@ def modules_named(option: str, selector: Any, paths: dict[nn.Module, str]) -> li
     raise TypeError(f"{option} holds {selector!r}, which is no module, class or pattern.")
 
 
-def shown(selector: Any) -> str:
-    """`selector`, for an error message."""
+def shown(selector: object) -> str:
+    """Describes `selector` for an error message."""
     if isinstance(selector, str):
         return repr(selector)
     if isinstance(selector, type):

@@ -25,10 +25,10 @@ _named: dict[str, "Quantizer"] = {}
 class Quantizer:
     def __init__(self, recipe: Recipe, kernels: KernelSet) -> None:
         self.recipe, self.kernels = recipe, kernels
-        self.scaling = Scaling(torch.float8_e4m3fn, recipe.power_of_two, recipe.floor)
+        self.scaling = Scaling(torch.float8_e4m3fn, recipe.power_of_two, recipe.amax_floor)
         dtype = torch.float8_e5m2 if recipe.e5m2_gradients else torch.float8_e4m3fn
         self._grad_scaling = self.scaling._replace(dtype=dtype)
-        self.grain = _GRAINS[recipe.scaling]
+        self.grain = _GRAINS[recipe.name]
         # The last input, its version, its result and who has had it. It goes when the input does.
         self._last: list[Any] = []
         self.name = f"{recipe} with {kernels.quantize.__name__}"

@@ -49,7 +49,7 @@ def apply(
     weights = {}
     for layer in choice.layers:
         param, inputs_first = params[layer, "weight"], conv1d_class(layer) is not None
-        grain = _GRAINS[choice.recipe.scaling][inputs_first]
+        grain = _GRAINS[choice.recipe.name][inputs_first]
         weights[param] = WeightScaleSpec(param, grain, inputs_first, mesh)
         if param.split is None:
             vars(layer)["forward"] = Fp8Forward(layer, quantizer)

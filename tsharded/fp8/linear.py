@@ -97,7 +97,7 @@ class _Linear(torch.autograd.Function):
             ctx.save_for_backward(transposed.data, transposed.scales)
         assert left is not None
         bias = None if bias is None else bias.to(torch.bfloat16)
-        return unpadded(matmul(left, right, bias, quantizer.recipe.fast_forward), shape)
+        return unpadded(matmul(left, right, bias, quantizer.recipe.fast_accumulation), shape)
 
     @staticmethod
     @_dynamo.skip_all

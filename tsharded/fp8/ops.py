@@ -61,7 +61,7 @@ def _multiply(
     left = restored(quantized[0], quantized[1], quantizer.grain)
     layouts.weight.samples.take("input", x, left, None)
     right = layouts.get(layouts.weight.inputs_first, quantizer.kernels)
-    return unpadded(matmul(left, right, bias, quantizer.recipe.fast_forward), shape)
+    return unpadded(matmul(left, right, bias, quantizer.recipe.fast_accumulation), shape)
 
 
 @_multiply.register_fake

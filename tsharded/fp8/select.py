@@ -10,6 +10,7 @@ from torch import nn
 
 from tsharded._compat import _modules
 from tsharded._compat.foreign import foreign_classes, te_class_names
+from tsharded.config.compatibility import check_fp8
 from tsharded.config.options import Precision
 from tsharded.config.recipes import Recipe, as_recipe
 from tsharded.config.selection import modules_named, shown
@@ -68,20 +69,11 @@ def choose(
 
 
 def check_device(recipe: Recipe, device: torch.device) -> None:
-    if device.type != "cuda":
-        return
-    card, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-    has = f"the {card} has compute capability {capability[0]}.{capability[1]}"
-    if capability < (8, 9):
-        raise ValueError(f"fp8 needs compute capability 8.9 or more, and {has}. Use bf16 or fp16.")
-    if recipe.scaling == "blockwise":
-        cuda = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
-        if capability[0] != 9 or cuda < (12, 9):
-            raise ValueError(
-                f"blockwise fp8 needs compute capability 9 and a torch built for CUDA 12.9 or "
-                f"later, but {has} and torch has CUDA {torch.version.cuda}. Use 'fp8' or "
-                "'fp8-rowwise'."
-            )
+    """Raises ValueError if `device` is a GPU that cannot run `recipe`. A CPU emulates them all."""
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        name = torch.cuda.get_device_name(device)
+        check_fp8(recipe, name, float(f"{major}.{minor}"), torch.version.cuda or "0")
 
 
 def conv1d_class(module: nn.Module) -> type | None:

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tsharded.config.options import Precision, as_precision, check_choice
+from tsharded.config.compatibility import check_offload
+from tsharded.config.options import Precision, PrecisionName, Transport, as_precision, check_choice
+from tsharded.config.recipes import TeRecipe
 from tsharded.planning.gpus import GIB, find_gpu
 from tsharded.planning.hf_models import as_module
 from tsharded.planning.model_parallel import end_stages, tensor_part
@@ -30,10 +32,10 @@ def plan(
     accumulate: int = 1,
     inputs: Any = None,
     state: str = "fp32",
-    precision: str | Precision | Any = None,
+    precision: PrecisionName | Precision | TeRecipe | None = None,
     units: Literal["auto"] | Iterable[nn.Module | type[nn.Module]] = "auto",
     reshard: bool = True,
-    transport: str = "auto",
+    transport: Transport = "auto",
     recompute: bool = False,
     offload: bool = False,
 ) -> Plan:
@@ -74,8 +76,7 @@ def plan(
             f"{replicas} replicas x {tensor} tensor-parallel ranks x {stages} stages does not "
             f"divide {world_size} GPUs."
         )
-    if offload and replicas * tensor > 1:
-        raise ValueError("offload works without replicas and tensor parallelism only.")
+    check_offload(offload, tensor_parallel=tensor > 1)
     if tensor * stages > 1 and (inputs is not None or not isinstance(units, str)):
         raise ValueError("with `tensor` or `stages`, leave out `inputs` and `units`.")
     if inputs is not None:

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass, fields, replace
 
+from tsharded.config.compatibility import check_fp8, native_16_bit_format
 from tsharded.config.options import Precision
 from tsharded.config.recipes import as_recipe
 
@@ -27,7 +28,7 @@ class GpuSpec:
     @property
     def precision(self) -> str:
         """The one that a run on it would use."""
-        return "bf16" if self.capability >= 8 else "fp16"
+        return native_16_bit_format(self.capability)
 
     def holds(self, size: float) -> bool:
         return size <= self.memory * GIB
@@ -39,15 +40,13 @@ class GpuSpec:
         return 1e12 * self.tflops * 2 / itemsize
 
     def check(self, precision: Precision) -> None:
-        has = f"the {self.name} has compute capability {self.capability}"
-        if precision.fp8 is not None and self.capability < 8.9:
-            raise ValueError(f"fp8 needs compute capability 8.9, and {has}. Use {self.precision}.")
-        if precision.compute == "bf16" and self.capability < 8:
-            raise ValueError(f"bf16 needs compute capability 8.0, and {has}. Use fp16.")
-        blockwise = precision.fp8 is not None and as_recipe(precision.fp8).scaling == "blockwise"
-        if blockwise and int(self.capability) != 9:
+        """Raises ValueError if this GPU has no tensor cores for `precision`."""
+        if precision.fp8 is not None:
+            check_fp8(as_recipe(precision.fp8), self.name, self.capability)
+        if precision.compute == "bf16" and native_16_bit_format(self.capability) != "bf16":
             raise ValueError(
-                f"blockwise fp8 needs compute capability 9, and {has}. Use fp8 or fp8-rowwise."
+                f"bf16 needs compute capability 8.0, and the {self.name} has compute capability "
+                f"{self.capability}. Use fp16."
             )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
+from tsharded.config.compatibility import allows_offload
 from tsharded.planning.cost_model import NODE
 from tsharded.planning.pipeline import Pipeline
 from tsharded.planning.result import Alternative
@@ -64,7 +65,7 @@ class Search:
         wanted = {
             "recompute": True,
             "reshard": True,
-            "offload": config.replicas == config.tensor == 1,
+            "offload": allows_offload(tensor_parallel=config.tensor > 1),
         }
         flags = [{name: value} for name, value in wanted.items() if config.options[name] != value]
         return [*flags, small] if small else flags

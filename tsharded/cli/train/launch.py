@@ -112,8 +112,6 @@ def _check_groups(options: TrainOptions, ranks: int) -> None:
         raise UserError(
             f"{ranks} ranks do not make groups of --shard-size {size}. Choose a divisor of {ranks}."
         )
-    if options.offload and size < ranks:
-        raise UserError("--offload does not go with replicas. Leave out --shard-size.")
 
 
 def _launcher() -> str | None:

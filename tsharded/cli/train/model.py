@@ -11,6 +11,7 @@ import tsharded
 from tsharded.cli.errors import UserError, loading
 from tsharded.cli.train.options import TrainOptions
 from tsharded.cli.train.ranks import Ranks
+from tsharded.config.compatibility import allows_bf16_masters
 from tsharded.config.options import as_precision
 from tsharded.pretrained.hub import weight_files
 
@@ -29,7 +30,7 @@ def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
 
 def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsharded.AdamW]:
     transformers.utils.logging.disable_progress_bar()
-    if (options.master, precision) == ("bf16", "fp16"):
+    if options.master == "bf16" and not allows_bf16_masters(as_precision(precision).compute):
         raise UserError(
             "--master bf16 has fewer digits than --precision fp16. Choose another --precision, or "
             "save memory with --state 8bit alone."

@@ -20,6 +20,7 @@ from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.readout import AsyncScalars, Timestamp, has_a_queue
 from tsharded.cli.train.spikes import Spikes
+from tsharded.config.compatibility import native_16_bit_format
 from tsharded.hooks.module import runtimes_in
 from tsharded.monitor.out_of_memory import explain
 
@@ -265,4 +266,4 @@ class StepRunner:
 def _default_precision(device: torch.device) -> str:
     if device.type != "cuda":
         return "fp32"
-    return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    return native_16_bit_format(torch.cuda.get_device_capability(device)[0])
