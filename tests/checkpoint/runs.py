@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 import tsharded
 from tests.models import WIDTH, generator, loss_of
 from tests.pool import DEVICE
+from tests.ranks import on_first
 from tsharded.checkpoint.json_codec import replace
 
 
@@ -93,18 +94,6 @@ def mesh_of(*ranks):
     """None on the other ranks, which must call this too."""
     group = dist.new_group(list(ranks))
     return DeviceMesh.from_group(group, DEVICE) if dist.get_rank() in ranks else None
-
-
-def everyones(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def on_first(action):
-    """Rank 0 acts while the others wait. All get its result."""
-    everyones(None)
-    return everyones(action() if dist.get_rank() == 0 else None)[0]
 
 
 def seed_all(seed):

@@ -18,8 +18,9 @@ import torch.distributed as dist
 from torch import nn
 
 import tsharded
-from tests.checkpoint.runs import Run, assert_same, everyones, names_in, on_first
+from tests.checkpoint.runs import Run, assert_same, names_in
 from tests.pool import PATIENCE
+from tests.ranks import everyones, on_first
 from tsharded.checkpoint import transaction as folders
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.reader import read_extra

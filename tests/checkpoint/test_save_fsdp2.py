@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import tsharded
-from tests.checkpoint.runs import Run, Trap, assert_same, in_groups, names_in, on_first, refused
+from tests.checkpoint.runs import Run, Trap, assert_same, in_groups, names_in, refused
 from tests.models import Block, Stack
 from tests.pool import DEVICE
+from tests.ranks import on_first
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.reader import read_extra
 from tsharded.checkpoint.transaction import remove

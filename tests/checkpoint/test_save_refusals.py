@@ -15,9 +15,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import tsharded
-from tests.checkpoint.runs import Awkward, Run, Trap, names_in, on_first, refused
+from tests.checkpoint.runs import Awkward, Run, Trap, names_in, refused
 from tests.models import WIDTH
 from tests.parity import sharded
+from tests.ranks import on_first
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.manifest import MANIFEST, Digest, Manifest, read_manifest
 from tsharded.checkpoint.reader import read_extra

@@ -17,13 +17,13 @@ from tests.checkpoint.runs import (
     Run,
     assert_same,
     draws,
-    everyones,
     mesh_of,
     seed_all,
 )
 from tests.models import WIDTH, build, task_loss
 from tests.parity import sharded
 from tests.pool import DEVICE
+from tests.ranks import everyones
 from tsharded._compat import _dtensor
 from tsharded.checkpoint.reader import Reader
 

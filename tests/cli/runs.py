@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from tests.ranks import on_first
 from tsharded.cli.main import main
 
 STEPS, SEQ_LEN, BATCH, LR = 4, 16, 4, 3e-3
@@ -46,16 +47,6 @@ def refusal(*arguments):
     code, output = attempt(*arguments)
     assert isinstance(code, str), output
     return code
-
-
-def on_first(work, *arguments):
-    """Rank 0 does the work between two barriers, and all get its result."""
-    if not dist.is_initialized():
-        return work(*arguments)
-    dist.barrier()
-    result = [work(*arguments) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(result)
-    return result[0]
 
 
 @contextmanager

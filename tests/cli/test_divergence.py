@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 
-from tests.cli.runs import after_step, assert_same_run, metric, on_first, refusal, run, saved
+from tests.cli.runs import after_step, assert_same_run, metric, refusal, run, saved
 from tests.cli.test_ahead import running_ahead
 from tests.cli.test_rollback import harmful
+from tests.ranks import on_first
 from tsharded.cli.train.health import PATIENCE, Health, Replay, mean_loss
 from tsharded.cli.train.step_runner import StepRunner
 

@@ -17,7 +17,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.cli.runs import metric, on_first, run
+from tests.cli.runs import metric, run
+from tests.ranks import on_first
 
 ARCHIVE = Path(__file__).with_name("format_1.tar.xz")
 OPTIONS = [

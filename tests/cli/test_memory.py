@@ -8,7 +8,7 @@ import torch
 from tests.cli.reference import plain_run
 from tests.cli.runs import after_step, assert_same_run, metric, refusal, run
 from tests.fp8.support import needs_fp8
-from tests.monitor.test_out_of_memory import too_much
+from tests.monitor.support import too_much
 from tsharded.cli.train import step_runner
 from tsharded.hooks.module import state_of
 

@@ -11,7 +11,8 @@ import pytest
 import torch.distributed as dist
 
 from tests.cli.reference import assert_same_outputs, load, plain_run
-from tests.cli.runs import after_step, assert_same_run, metric, on_first, refusal, run, saved
+from tests.cli.runs import after_step, assert_same_run, metric, refusal, run, saved
+from tests.ranks import on_first
 from tsharded.cli.train import launch, prepare, run_dir
 from tsharded.cli.train.step_runner import StepRunner
 

@@ -14,13 +14,13 @@ from tests.cli.runs import (
     after_step,
     assert_same_run,
     metric,
-    on_first,
     refusal,
     run,
     saved,
     with_stats_as_on_a_cpu,
 )
 from tests.fp8.support import needs_fp8
+from tests.ranks import on_first
 from tsharded.cli.train.spikes import LASTING, Spikes
 from tsharded.cli.train.step_runner import StepRunner
 

@@ -15,13 +15,13 @@ from tests.cli.runs import (
     assert_same_run,
     attempt,
     metric,
-    on_first,
     refusal,
     run,
     saved,
 )
 from tests.fp8.support import needs_fp8
 from tests.models import build
+from tests.ranks import on_first
 
 
 def assert_follows(out, model, metrics):

@@ -17,7 +17,7 @@ import tsharded
 from perf.memory import Live
 from tests.fp8.references import rounded_weight
 from tests.fp8.support import RECIPES, WIDTH, error, in_fp8, needs_fp8, stack
-from tests.hooks.test_autograd import USES
+from tests.hooks.autograd_uses import USES
 from tests.models import Block, Stack, build, loss_of, rows, task_loss
 from tests.parity import Batch, Pair, whole
 from tests.pool import DEVICE

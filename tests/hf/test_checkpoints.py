@@ -13,6 +13,7 @@ from tests.hf.support import arguments, launched, logged, sharded_llama, trainer
 from tests.models import build
 from tests.parity import assert_close
 from tests.pool import DEVICE
+from tests.ranks import on_first
 
 TOKENS = torch.tensor([[4, 5, 6]], device=DEVICE)
 
@@ -24,13 +25,6 @@ def train(folder, model=None, resume=None, extra=None, **options):
         trainer = trainer_for(model, arguments(folder, **options), **extra or {})
         trainer.train(resume_from_checkpoint=resume)
     return trainer
-
-
-def on_first_rank(action):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        action()
-    dist.barrier()
 
 
 def assert_same_weights(first, second):
@@ -162,7 +156,7 @@ def test_what_cannot_be_resumed_exactly_says_so(tmp_path):
         train(tmp_path / "b", resume=str(checkpoint), max_steps=3, per_device_train_batch_size=1)
     with pytest.raises(FileNotFoundError, match="checkpoint-9"):
         train(tmp_path, resume=str(tmp_path / "checkpoint-9"))
-    on_first_rank(lambda: shutil.rmtree(checkpoint / "sharded"))
+    on_first(lambda: shutil.rmtree(checkpoint / "sharded"))
     with pytest.raises(ValueError, match="by another Trainer"):
         train(tmp_path, resume=str(checkpoint))
 
@@ -181,7 +175,7 @@ def test_a_strangers_checkpoint_runs_no_code(tmp_path):
     checkpoint, trace = tmp_path / "checkpoint-2", tmp_path / "trace"
 
     def resume_with(*names):
-        on_first_rank(lambda: [torch.save(Payload(trace), checkpoint / name) for name in names])
+        on_first(lambda: [torch.save(Payload(trace), checkpoint / name) for name in names])
         train(tmp_path / "b", sharded_llama("fp16"), str(checkpoint), max_steps=3, fp16=True)
 
     resume_with("training_args.bin", "optimizer.pt", "scheduler.pt", "pytorch_model.bin")

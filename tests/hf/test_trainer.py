@@ -20,10 +20,10 @@ from tests.hf.support import (
     trainer_for,
     with_lora,
 )
+from tests.hybrid.support import counting_averages
 from tests.models import build
 from tests.parity import assert_close
 from tests.scale.layouts import mesh_for
-from tests.scale.test_hybrid import counting_averages
 from tsharded.hooks.module import state_of
 
 

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
@@ -17,82 +16,25 @@ from torch.utils.checkpoint import checkpoint
 
 import tsharded
 from perf.memory import Live
-from tests.models import VOCABULARY, Block, Stack, loss_of, rows, task_loss
+from tests.hooks.compiling import (
+    DEPTH,
+    WIDTH,
+    Backend,
+    assert_same,
+    llama,
+    llama_loss,
+    stack,
+    stack_loss,
+    train,
+)
+from tests.models import Block, loss_of, rows
 from tests.parity import Pair, sharded, whole
 from tests.pool import DEVICE
 from tests.scale.layouts import Layout, Run, make_model
 from tsharded.runtime.all_gather import Gather
 from tsharded.weights.tensor import GatheredTensor
 
-WIDTH, DEPTH = 32, 10  # Dynamo gives up on a function after eight compilations.
 PACKAGE = Path(tsharded.__file__).parent
-
-
-class Backend:
-    """`aot_eager`, which traces as Inductor does. It counts graphs and their runs."""
-
-    def __init__(self):
-        torch.compiler.reset()
-        counters.clear()
-        self.graphs = self.runs = 0
-
-    def __call__(self, graph, inputs):
-        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        self.graphs += 1
-
-        def run(*args):
-            self.runs += 1
-            return compiled(*args)
-
-        return run
-
-    def in_place(self, blocks):
-        for block in blocks:
-            block.compile(backend=self, fullgraph=True)
-
-    def wrap(self, blocks):
-        for index, block in enumerate(blocks):
-            blocks[index] = torch.compile(block, backend=self, fullgraph=True)
-
-
-def stack(block=lambda: Block(WIDTH, 64), depth=DEPTH, width=WIDTH):
-    torch.manual_seed(0)
-    return Stack(*(block() for _ in range(depth)), width=width).to(DEVICE)
-
-
-def llama(depth=DEPTH):
-    import transformers as hf
-
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    config = hf.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=depth, **sizes)
-    return hf.LlamaForCausalLM(config).to(DEVICE)
-
-
-def stack_loss(model, step):
-    return loss_of(model(rows(step, dist.get_rank(), WIDTH)))
-
-
-def llama_loss(model, step):
-    return task_loss("llama", model, step, dist.get_rank())
-
-
-def train(model, loss=stack_loss, steps=2):
-    """Each step's loss and gradients."""
-    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.01), []
-    for step in range(steps):
-        value = loss(model, step)
-        value.backward()
-        seen += [value, *(p.grad.to_local() for p in model.parameters() if p.requires_grad)]
-        optimizer.step()
-        optimizer.zero_grad()
-    return seen
-
-
-def assert_same(actual, expected):
-    """`aot_eager` runs the same kernels, but may add up gradients in another order."""
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours - theirs).norm() <= 0.01 * theirs.norm()
 
 
 @pytest.mark.ranks(2)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tsharded
-from tests.hooks.test_compile import Backend, assert_same, llama
+from tests.hooks.compiling import Backend, assert_same, llama
 from tests.models import VOCABULARY, rows
 from tests.parity import sharded
 from tests.pool import DEVICE

@@ -6,7 +6,7 @@ from torch import nn
 
 import tsharded
 from tests.hf.support import launched
-from tests.hooks.test_compile import WIDTH, Backend, assert_same, stack, stack_loss, train
+from tests.hooks.compiling import WIDTH, Backend, assert_same, stack, stack_loss, train
 from tests.models import Block
 from tests.parity import sharded
 from tests.pool import DEVICE

@@ -9,17 +9,13 @@ import torch
 
 import tsharded
 from tests.models import Block, Stack, loss_of, rows
+from tests.monitor.support import HUGE, too_much
 from tests.pool import DEVICE
 from tsharded.optim import adamw
 from tsharded.params.param import ShardedParam
 from tsharded.runtime.all_gather import Gather
 
 KIND = torch.OutOfMemoryError if DEVICE == "cuda" else RuntimeError
-HUGE = 2**56
-
-
-def too_much(*_):
-    return torch.empty(HUGE, dtype=torch.uint8, device=DEVICE)
 
 
 def explained(work):

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 import tsharded
 from tests.fp8 import support
 from tests.models import Block, Stack, loss_of, rows
-from tests.optim import test_low_bit
-from tests.optim.test_low_bit import assert_same
+from tests.optim import low_bit
+from tests.optim.low_bit import assert_same
 from tests.parity import Batch, Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
 from tests.runtime.ordering import Wait, is_implied, races, recording
@@ -73,16 +73,16 @@ def test_offload_changes_no_gradient_and_no_step(precision, transport):
 @pytest.mark.cuda
 @pytest.mark.ranks(3)
 def test_the_small_optimizer_and_checkpoints_work_on_the_host(tmp_path):
-    plain, offloaded = test_low_bit.small(), test_low_bit.small(offload=True)
+    plain, offloaded = low_bit.small(), low_bit.small(offload=True)
     for run in (plain, offloaded):
-        test_low_bit.train(*run, range(2))
+        low_bit.train(*run, range(2))
     assert_close(*(whole(model.stem.weight) for model, _ in (plain, offloaded)), tolerance=2e-3)
     tsharded.save(tmp_path, *offloaded)
-    tsharded.load(tmp_path, *(resumed := test_low_bit.small(offload=True)))
+    tsharded.load(tmp_path, *(resumed := low_bit.small(offload=True)))
     for run in (offloaded, resumed):
-        test_low_bit.train(*run, [2])
-    assert_same(test_low_bit.everything(*resumed), test_low_bit.everything(*offloaded))
-    assert {value.device.type for value in test_low_bit.everything(*resumed).values()} == {"cpu"}
+        low_bit.train(*run, [2])
+    assert_same(low_bit.everything(*resumed), low_bit.everything(*offloaded))
+    assert {value.device.type for value in low_bit.everything(*resumed).values()} == {"cpu"}
 
 
 @pytest.mark.ranks(2)

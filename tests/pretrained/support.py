@@ -19,12 +19,6 @@ def make(name):
     return hf.MixtralForCausalLM(config).to(DEVICE)
 
 
-def on_first_rank(function, *arguments):
-    if dist.get_rank() == 0:
-        function(*arguments)
-    dist.barrier()
-
-
 def saved(model, folder, **options):
     # `save_pretrained` writes on rank 0 only, and some versions expect all ranks to call it.
     model.save_pretrained(folder, **options)

@@ -13,7 +13,8 @@ import tsharded
 from perf.memory import Live
 from tests.models import ARCHITECTURES, Block, Stack
 from tests.parity import sharded
-from tests.pretrained.support import assert_same, loaded, make, on_first_rank, saved
+from tests.pretrained.support import assert_same, loaded, make, saved
+from tests.ranks import on_first
 from tsharded.pretrained.safetensors_io import Writer
 
 pytestmark = pytest.mark.ranks(3)
@@ -66,7 +67,7 @@ def test_only_one_tensor_is_whole_at_a_time(tmp_path):
 
 def test_old_weights_go_and_other_files_stay(tmp_path):
     model = tsharded.shard(make("llama"))
-    on_first_rank((tmp_path / "notes.txt").write_text, "mine")
+    on_first((tmp_path / "notes.txt").write_text, "mine")
     tsharded.export(tmp_path, model)
     with SMALL_FILES:
         tsharded.export(tmp_path, model)
@@ -99,7 +100,7 @@ def test_the_tokenizer_is_the_one_given_or_there_or_that_came_with_the_weights(t
         return list(hf.AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab())
 
     source = saved(make("llama"), tmp_path / "source")
-    on_first_rank(tokenizer("a").save_pretrained, source)
+    on_first(tokenizer("a").save_pretrained, source)
     model = loaded(hf.LlamaForCausalLM, source)
     for given, expected in [(None, "a"), (tokenizer("b"), "b"), (None, "b")]:
         tsharded.export(tmp_path / "out", model, tokenizer=given)

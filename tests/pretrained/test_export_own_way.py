@@ -10,7 +10,8 @@ import torch.distributed as dist
 import tsharded
 from tests.models import Stack
 from tests.parity import sharded
-from tests.pretrained.support import assert_same, on_first_rank
+from tests.pretrained.support import assert_same
+from tests.ranks import on_first
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -26,7 +27,7 @@ def transformer():
 
 @needs_diffusers
 def test_a_diffusers_model_replaces_older_weights_in_several_files(tmp_path):
-    on_first_rank(lambda: transformer().save_pretrained(tmp_path, max_shard_size="20KB"))
+    on_first(lambda: transformer().save_pretrained(tmp_path, max_shard_size="20KB"))
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     dist.barrier()
     model = sharded(transformer())

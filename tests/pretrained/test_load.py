@@ -23,9 +23,9 @@ from tests.pretrained.support import (
     blank,
     loaded,
     make,
-    on_first_rank,
     saved,
 )
+from tests.ranks import on_first
 from tsharded.pretrained.safetensors_io import Stored
 
 pytestmark = pytest.mark.ranks(3)
@@ -40,7 +40,7 @@ def edit(folder, change):
         state = {k: v for k, v in (state | change).items() if v is not None}
         save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
 
-    on_first_rank(rewrite)
+    on_first(rewrite)
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "resnet", "mixtral"])
@@ -57,10 +57,10 @@ def test_gives_the_model_that_from_pretrained_gives(name, tmp_path):
 def test_reads_files_under_the_names_of_diffusers(indexed, tmp_path):
     state = Stack().state_dict()
     name = f"diffusion_pytorch_model{'-00001-of-00001' if indexed else ''}.safetensors"
-    on_first_rank(save_file, state, tmp_path / name)
+    on_first(save_file, state, tmp_path / name)
     if indexed:
         index = tmp_path / "diffusion_pytorch_model.safetensors.index.json"
-        on_first_rank(index.write_text, json.dumps({"weight_map": dict.fromkeys(state, name)}))
+        on_first(index.write_text, json.dumps({"weight_map": dict.fromkeys(state, name)}))
     with torch.device("meta"):
         model = Stack()
     assert_same(tsharded.full_state_dict(tsharded.shard(model, weights=tmp_path)), state)
@@ -179,10 +179,10 @@ def test_bad_files_are_named_on_every_rank(tmp_path):
     refused(FileNotFoundError, "has neither model.safetensors", tmp_path)
     refused(ValueError, "no weights to load", None if dist.get_rank() == 1 else folder)
     refused(TypeError, "load_full_state_dict", {})
-    on_first_rank((tmp_path / "model.safetensors.index.json").write_text, json.dumps(index))
+    on_first((tmp_path / "model.safetensors.index.json").write_text, json.dumps(index))
     refused(ValueError, "outside its folder", tmp_path)
     file = folder / "model.safetensors"
-    on_first_rank(lambda: file.write_bytes(file.read_bytes()[:-5]))
+    on_first(lambda: file.write_bytes(file.read_bytes()[:-5]))
     refused(ValueError, "model.safetensors is missing, cut short", folder)
 
 

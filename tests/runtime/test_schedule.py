@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tsharded
-from tests.hooks.test_autograd import USES
+from tests.hooks.autograd_uses import USES
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Batch, plain_step, sharded
 from tests.pool import DEVICE

@@ -17,10 +17,11 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 
 import tsharded
-from tests.checkpoint.runs import Run, assert_same, everyones
+from tests.checkpoint.runs import Run, assert_same
 from tests.models import Stack, loss_of, rows
 from tests.parity import sharded
 from tests.pool import DEVICE
+from tests.ranks import everyones
 
 pytestmark = pytest.mark.ranks(2)
 

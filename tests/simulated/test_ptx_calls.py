@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tests.simulated.test_ptx import MODULE
+from tests.simulated.ptx_module import MODULE
 
 RECURSIVE = ".func again() { call.uni again, (); ret; }"
 

@@ -1,27 +1,22 @@
 """What replicas add: equal starts, gradients that only some have, and a deferred average."""
 
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import tsharded
+from tests.hybrid.support import counting_averages
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.scale.layouts import mesh_for
-from tsharded.hybrid.average import Average
 
 pytestmark = pytest.mark.ranks(4)
 
 
 def mesh():
     return mesh_for(1, 2, 2, 1)["replica", "shard"]
-
-
-def counting_averages():
-    return mock.patch.object(Average, "reduce", autospec=True, side_effect=Average.reduce)
 
 
 def test_replicas_start_from_the_first_ranks_values():
