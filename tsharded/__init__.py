@@ -1,5 +1,7 @@
 """Fully sharded PyTorch training through fused Triton kernels."""
 
+from typing import TYPE_CHECKING
+
 from tsharded.api import bf16_layers, gathered, no_sync, shard
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
@@ -9,7 +11,6 @@ from tsharded.materialize.initialize import initialize
 from tsharded.monitor.stats import stats
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.grad_norm import clip_grad_norm_
-from tsharded.planning.api import plan
 from tsharded.pretrained.export import export
 
 __all__ = [
@@ -29,3 +30,20 @@ __all__ = [
     "shard",
     "stats",
 ]
+
+# Training does not need the planner, so it is imported when `plan` is first asked for. Type
+# checkers must not see `__getattr__`, or they would accept any misspelled name.
+if TYPE_CHECKING:
+    from tsharded.planning.api import plan
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "plan":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tsharded.planning.api import plan
+
+        globals()["plan"] = plan
+        return plan
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})
