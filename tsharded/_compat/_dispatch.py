@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 M = TypeVar("M", bound=DispatchMode)
 
+Operator = torch._ops.OpOverload
+
 aten = torch.ops.aten
 GROUPED_MM = aten._grouped_mm.default
 
@@ -19,9 +21,9 @@ no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 # Calls a function with the mode still on inside it. torch 2.11 cannot.
 redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 
-GROUPED_QUERIES_NEED_FLASH = "Memory-efficient attention also supports" not in (
-    torch.nn.functional.scaled_dot_product_attention.__doc__ or ""
-)
+# Memory-efficient attention takes grouped queries from torch 2.14 on. The numbers are compared, and
+# not the whole version, which would put the nightly builds of 2.14 before that release.
+GROUPED_QUERIES_NEED_FLASH = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
 
 
 class LoneMesh(DeviceMesh):
@@ -29,7 +31,7 @@ class LoneMesh(DeviceMesh):
 
     def __init__(self, group: Any) -> None:
         # DTensor caches by equal meshes, and the name keeps this one from equalling a real one.
-        ranks, names = torch.arange(group.size()), (f"rehearsed, {group.stride} apart",)
+        ranks, names = torch.arange(group.size()), (f"simulated, {group.stride} apart",)
         super().__init__("cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
         self._coordinate_on_dim, self._group = (0,), group
 
@@ -60,17 +62,17 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def named_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(func: Operator, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
 
 
 @cache
-def written_arguments(func: Any) -> list[str]:
+def written_arguments(func: Operator) -> list[str]:
     return [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 @cache
-def only_reshapes(func: Any) -> bool:
+def only_reshapes(func: Operator) -> bool:
     return func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
 
 

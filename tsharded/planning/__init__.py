@@ -1,1 +1,1 @@
-"""`plan`: a training step, rehearsed through the real runtime on tensors that have no memory."""
+"""`plan`: simulates a training step through the real runtime, on tensors that have no memory."""

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""`plan`: checks its arguments, runs the simulation, and gathers the result."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -8,10 +8,13 @@ from torch import nn
 from tsharded.config.compatibility import check_offload
 from tsharded.config.options import Precision, PrecisionName, Transport, as_precision, check_choice
 from tsharded.config.recipes import TeRecipe
-from tsharded.planning.gpus import GIB, find_gpu
-from tsharded.planning.hf_models import as_module
-from tsharded.planning.model_parallel import end_stages, tensor_part
-from tsharded.planning.pipeline import Pipeline
+from tsharded.planning.gpus import GIB, GpuSpec, find_gpu
+from tsharded.planning.hf_models import build_model
+from tsharded.planning.model_parallel import (
+    PipelineSimulator,
+    first_and_last_stage,
+    tensor_parallel_part,
+)
 from tsharded.planning.result import Plan
 from tsharded.planning.search import Search
 from tsharded.planning.sim.simulator import RunConfig, Simulator, leaving_no_trace
@@ -49,28 +52,30 @@ def plan(
         world_size: The number of GPUs, eight to a node.
         replicas: The groups that each shard the whole model.
         tensor: The ranks of tensor parallelism, by the plan in a transformers config.
-        stages: Those of a pipeline, which has `accumulate` microbatches. What these three leave
-            of `world_size` shards.
-        gpu: A card's name, or figures such as "memory=24,tflops=121,bandwidth=300", or both.
-        seq_len: The tokens in a row.
-        batch_size: The rows in a step, over all GPUs together. By default one for each.
-        accumulate: The number of parts in which each GPU takes its rows.
+        stages: The stages of a pipeline, which has `accumulate` microbatches. The ranks that these
+            three leave of `world_size` shard the weights.
+        gpu: A GPU's name, or figures such as "memory=24,tflops=121,bandwidth=300", or both.
+        seq_len: The tokens in a sequence.
+        batch_size: The sequences in a step, over all GPUs together. By default one for each.
+        accumulate: The number of microbatches in which each GPU takes its sequences.
         inputs: In place of `seq_len` and `batch_size`: what one GPU passes to one forward, as a
             tensor, a tuple of arguments or a dict of keywords.
-        state: That of `AdamW`.
-        precision: By default "bf16", or "fp16" on a card that has no bf16.
+        state: The format of the optimizer's state, as for `AdamW`.
+        precision: By default "bf16", or "fp16" on a GPU that has no bf16.
     """
     spec = find_gpu(gpu)
     precision = as_precision(spec.precision if precision is None else precision)
     spec.check(precision)
     check_choice("state", state, ("fp32", "8bit"))
-    counts = {"world_size": world_size, "accumulate": accumulate}
-    counts |= (layout := {"replicas": replicas, "tensor": tensor, "stages": stages})
-    given = {"seq_len": seq_len, "batch_size": batch_size}
-    for name, value in (counts | {k: v for k, v in given.items() if v is not None}).items():
-        most = 1 << (20 if name == "world_size" else 30)
-        if type(value) is not int or not 1 <= value <= most:
-            raise ValueError(f"{name}={value!r} is not a whole number from 1 to {most:,}.")
+    _check_count("world_size", world_size, most=1 << 20)
+    _check_count("accumulate", accumulate)
+    _check_count("replicas", replicas)
+    _check_count("tensor", tensor)
+    _check_count("stages", stages)
+    if seq_len is not None:
+        _check_count("seq_len", seq_len)
+    if batch_size is not None:
+        _check_count("batch_size", batch_size)
     if world_size % (replicas * tensor * stages):
         raise ValueError(
             f"{replicas} replicas x {tensor} tensor-parallel ranks x {stages} stages does not "
@@ -82,42 +87,44 @@ def plan(
     if inputs is not None:
         if (seq_len, batch_size) != (None, None):
             raise ValueError("`inputs` has its own sizes, so leave out seq_len and batch_size.")
-        rows = next((len(each) for each in find_tensors(inputs) if each.ndim), 1)
-        batch_size = max(1, rows) * accumulate * world_size
-    options = {
-        "reshard": reshard,
-        "transport": transport,
-        "recompute": recompute,
-        "offload": offload,
-    }
+        sequences = next((len(each) for each in find_tensors(inputs) if each.ndim), 1)
+        batch_size = max(1, sequences) * accumulate * world_size
     config = RunConfig(
-        world_size,
-        batch_size or world_size // (tensor * stages),
-        accumulate,
-        precision,
-        state,
-        options,
-        **layout,
+        world_size=world_size,
+        batch_size=batch_size or world_size // (tensor * stages),
+        accumulate=accumulate,
+        precision=precision,
+        state=state,
+        options={
+            "reshard": reshard,
+            "transport": transport,
+            "recompute": recompute,
+            "offload": offload,
+        },
+        replicas=replicas,
+        tensor=tensor,
+        stages=stages,
     )
+    if isinstance(units, Iterator):
+        units = list(units)
 
     with leaving_no_trace():
-        module = as_module(model)
-        units = list(units) if isinstance(units, Iterator) else units
-        part = tensor_part(module, tensor) if tensor > 1 else module
-        parts = end_stages(part, stages, DTYPES[precision.compute]) if stages > 1 else [part]
-        ends = [Simulator(part, units, precision, spec, seq_len, inputs) for part in parts]
-        simulate = Pipeline(*ends) if stages > 1 else ends[0]
-        estimate = simulate(config)
+        module = build_model(model)
+        simulator = _simulator_for(module, config, units, spec, seq_len, inputs)
+        estimate = simulator.simulate(config)
         fits = spec.holds(estimate.needed_bytes)
         alternatives = []
-        notes = estimate.notes
         if not fits:
-            alternatives = Search(simulate, config, estimate, inputs is None).alternatives()
-            if not alternatives:
-                notes = ["No option or number of GPUs helps. Try shorter rows or smaller units."]
-                notes += estimate.notes
+            search = Search(simulator, config, estimate, can_resize_batch=inputs is None)
+            alternatives = search.alternatives()
 
-    seconds, waiting, sending, sent = estimate.totals
+    notes = estimate.notes
+    if not fits and not alternatives:
+        notes = ["No option or number of GPUs helps. Try shorter rows or smaller units.", *notes]
+    totals = estimate.totals
+    exposed_share = 0.0
+    if totals.communication_seconds:
+        exposed_share = min(1.0, totals.exposed_seconds / totals.communication_seconds)
     return Plan(
         model=type(module).__name__,
         parameters=sum(param.numel() for param in module.parameters()),
@@ -133,9 +140,29 @@ def plan(
         capacity_bytes=int(spec.memory * GIB),
         fits=fits,
         host_bytes=estimate.host_bytes,
-        sent_bytes=round(sent),
-        step_seconds=seconds,
-        exposed_share=min(1.0, waiting / sending) if sending else 0.0,
+        sent_bytes=round(totals.sent_bytes),
+        step_seconds=totals.seconds,
+        exposed_share=exposed_share,
         alternatives=alternatives,
         notes=notes,
+    )
+
+
+def _check_count(name: str, value: object, most: int = 1 << 30) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        raise ValueError(f"{name}={value!r} is not a whole number from 1 to {most:,}.")
+
+
+def _simulator_for(
+    module: nn.Module, config: RunConfig, units: Any, gpu: GpuSpec, seq_len: int | None, inputs: Any
+) -> Simulator | PipelineSimulator:
+    """A simulator of what one rank holds of `module`."""
+    if config.tensor > 1:
+        module = tensor_parallel_part(module, config.tensor)
+    if config.stages == 1:
+        return Simulator(module, units, config.precision, gpu, seq_len, inputs)
+    first, last = first_and_last_stage(module, config.stages, DTYPES[config.precision.compute])
+    return PipelineSimulator(
+        Simulator(first, units, config.precision, gpu, seq_len, inputs),
+        Simulator(last, units, config.precision, gpu, seq_len, inputs),
     )

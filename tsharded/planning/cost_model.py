@@ -1,4 +1,4 @@
-"""How long an operator or a collective takes on a card, from its counted FLOPs and bytes."""
+"""How long an operator or a collective takes on a GPU, from its counted FLOPs and bytes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,18 +7,27 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from tsharded._compat._dispatch import Operator
 from tsharded.planning.gpus import GpuSpec
 
-# Shares of the maker's peaks. They are round figures, fitted to no run.
-MATMUL, ATTENTION, MEMORY, LINK = 0.7, 0.4, 0.8, 0.8
-KERNEL_SECONDS = 2e-6
-COLLECTIVE_SECONDS, HOP_SECONDS = 10e-6, 1e-6
-NODE = 8  # GPUs.
-# One GPU's share of the host: the bytes a second of its memory, and the seconds an element of the
-# small optimizer's twin on eight cores.
-HOST_BANDWIDTH, HOST_SMALL_ADAMW = 30e9, 4e-9
+# The shares of the maker's peak rates that real work reaches. Round figures, fitted to no run.
+_MATMUL_EFFICIENCY = 0.7
+_ATTENTION_EFFICIENCY = 0.4
+_MEMORY_EFFICIENCY = 0.8
+_LINK_EFFICIENCY = 0.8
 
-# Where the two matrices are among the arguments.
+# Latencies: of a kernel, of a collective, and of each further rank in a collective.
+_KERNEL_SECONDS = 2e-6
+_COLLECTIVE_SECONDS = 10e-6
+_HOP_SECONDS = 1e-6
+
+GPUS_PER_NODE = 8
+
+# One GPU's share of the host.
+HOST_BANDWIDTH = 30e9  # Bytes a second, of its memory.
+HOST_SMALL_ADAMW = 4e-9  # Seconds an element, for the twin of the 8-bit optimizer on eight cores.
+
+# For each matmul, the index of its left matrix among the arguments. The right one follows.
 MATMULS = dict.fromkeys(("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), 0)
 MATMULS |= {"addmm": 1, "baddbmm": 1}
 # These read no more than they write.
@@ -28,26 +37,27 @@ _SKIP_FIRST = {"copy_", "fill_", "zero_", "nll_loss_forward"}
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    """A broadcast tensor is read only once."""
-    return sum(
-        t.itemsize * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step)
-        for t in tensors
-    )
+    """The bytes that a kernel reads or writes. A broadcast dimension, of stride 0, adds none."""
+    total = 0
+    for tensor in tensors:
+        dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+        total += tensor.itemsize * math.prod(size for size, stride in dimensions if stride)
+    return total
 
 
-def moving(gpu: GpuSpec, size: float) -> float:
-    """The seconds of a kernel that waits for `size` bytes of memory."""
-    return KERNEL_SECONDS + size / (gpu.bandwidth * 1e9 * MEMORY)
+def memory_bound_seconds(gpu: GpuSpec, size: float) -> float:
+    """The time of a kernel that reads and writes `size` bytes, and computes little."""
+    return _KERNEL_SECONDS + size / (gpu.bandwidth * 1e9 * _MEMORY_EFFICIENCY)
 
 
 def operator_seconds(
     gpu: GpuSpec,
-    func: Any,
+    func: Operator,
     arguments: dict[str, Any],
     inputs: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
 ) -> float:
-    """By the roofline: it waits either for its arithmetic or for its memory."""
+    """An operator's time by the roofline: that of its arithmetic or of its memory, if longer."""
     name = func.overloadpacket.__name__
     if "empty" in name:
         return 0.0
@@ -55,54 +65,63 @@ def operator_seconds(
         inputs = outputs
     elif name in _SKIP_FIRST or name.startswith("new_") or name.endswith("_like"):
         inputs = inputs[1:]
-    seconds = moving(gpu, bytes_of(inputs) + bytes_of(outputs))
+    memory_seconds = memory_bound_seconds(gpu, bytes_of(inputs) + bytes_of(outputs))
 
-    flops, itemsize, share = 0.0, outputs[0].itemsize if outputs else 4, MATMUL
+    flops = 0.0
+    itemsize = outputs[0].itemsize if outputs else 4
+    efficiency = _MATMUL_EFFICIENCY
     if name in MATMULS:
-        left, right = list(arguments.values())[MATMULS[name] :][:2]
-        flops, itemsize = 2 * left.numel() * right.shape[-1], left.itemsize
+        first = MATMULS[name]
+        left, right = list(arguments.values())[first : first + 2]
+        itemsize = left.itemsize
+        flops = 2 * left.numel() * right.shape[-1]
         if name == "_grouped_mm" and left.ndim > right.ndim:
-            flops /= len(left)
+            flops /= len(left)  # Each group's matrix meets only its own columns of `right`.
     elif name.startswith("_scaled_dot_product"):
-        flops, share = _attention_flops(name, arguments), ATTENTION
+        flops = _attention_flops(name, arguments)
+        efficiency = _ATTENTION_EFFICIENCY
     elif name in ("convolution", "convolution_backward"):
-        result = outputs[0] if name == "convolution" else outputs
-        flops = _convolution_flops(func, list(arguments.values()), result)
-    return max(seconds, KERNEL_SECONDS + flops / (gpu.flops(itemsize) * share))
+        args = list(arguments.values())
+        # Backward's results are gradients, with the shapes of the input and the weight.
+        result = outputs[0] if name == "convolution" else (args[1], args[2], None)
+        flops = flop_registry[func.overloadpacket](*args, out_val=result)
+    return max(memory_seconds, _KERNEL_SECONDS + flops / (gpu.flops(itemsize) * efficiency))
 
 
 def _attention_flops(name: str, arguments: dict[str, Any]) -> float:
-    query, key, value = (arguments[part] for part in ("query", "key", "value"))
-    scores = math.prod(query.shape[:-1]) * key.shape[-2]
-    flops = 2 * scores * (query.shape[-1] + value.shape[-1])
-    # Backward has four products, and computes the scores again.
-    return flops * (2.5 if "backward" in name else 1) / (2 if arguments.get("is_causal") else 1)
-
-
-def _convolution_flops(func: Any, args: list[Any], result: Any) -> float:
-    if isinstance(result, Sequence):  # The gradients have the shapes of the input and the weight.
-        result = args[1], args[2], None
-    return flop_registry[func.overloadpacket](*args, out_val=result)
+    query = arguments["query"]
+    scores = math.prod(query.shape[:-1]) * arguments["key"].shape[-2]
+    flops = 2 * scores * (query.shape[-1] + arguments["value"].shape[-1])
+    if "backward" in name:
+        flops *= 2.5  # It has four products to forward's two, and computes the scores again.
+    if arguments.get("is_causal"):
+        flops /= 2
+    return flops
 
 
 def copy_seconds(gpu: GpuSpec, size: int) -> float:
-    """To or from the host."""
-    return COLLECTIVE_SECONDS + size / (gpu.host * 1e9 * LINK)
+    """The time of a copy of `size` bytes to or from the host."""
+    return _COLLECTIVE_SECONDS + size / (gpu.host * 1e9 * _LINK_EFFICIENCY)
 
 
 def collective_cost(
-    gpu: GpuSpec, world: int, stride: int, size: float, in_ring: bool
+    gpu: GpuSpec, ranks: int, stride: int, size: float, in_ring: bool
 ) -> tuple[float, float]:
-    """The seconds and the bytes sent, for a collective over a whole tensor of `size` bytes.
+    """A collective's seconds, and the bytes that each rank sends.
 
-    Its ranks are `stride` GPUs apart.
+    Args:
+        stride: Its ranks are this many GPUs apart.
+        size: The bytes of the full tensor.
+        in_ring: True for an all-gather or a reduce-scatter, and False for an all-to-all.
     """
-    if world == 1:
+    if ranks == 1:
         return 0.0, 0.0
-    sent = size * (world - 1) / world
-    seconds = sent / gpu.link
-    if world > (near := max(1, NODE // stride)):
-        # Rings leave a node by all its network cards at once, and cross each boundary once.
-        leaving = sent / near if in_ring else size * (world - near) / world
-        seconds = max(seconds, leaving / gpu.network)
-    return COLLECTIVE_SECONDS + HOP_SECONDS * (world - 1) + seconds / (1e9 * LINK), sent
+    sent = size * (ranks - 1) / ranks
+    nanoseconds = sent / gpu.link
+    on_this_node = max(1, GPUS_PER_NODE // stride)
+    if ranks > on_this_node:
+        # Rings leave a node by all its network adapters at once, and cross each boundary once.
+        leaving = sent / on_this_node if in_ring else size * (ranks - on_this_node) / ranks
+        nanoseconds = max(nanoseconds, leaving / gpu.network)
+    latency = _COLLECTIVE_SECONDS + _HOP_SECONDS * (ranks - 1)
+    return latency + nanoseconds / (1e9 * _LINK_EFFICIENCY), sent

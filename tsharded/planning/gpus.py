@@ -8,6 +8,7 @@ from tsharded.config.compatibility import check_fp8, native_16_bit_format
 from tsharded.config.options import Precision
 from tsharded.config.recipes import as_recipe
 
+MIB = 1 << 20
 GIB = 1 << 30
 
 
@@ -27,14 +28,14 @@ class GpuSpec:
 
     @property
     def precision(self) -> str:
-        """The one that a run on it would use."""
+        """The precision that a run on this GPU uses by default."""
         return native_16_bit_format(self.capability)
 
     def holds(self, size: float) -> bool:
         return size <= self.memory * GIB
 
     def flops(self, itemsize: int) -> float:
-        """Each second, in a matmul of such elements."""
+        """The peak FLOPs a second, in a matmul whose elements have `itemsize` bytes."""
         if itemsize > 2:
             return 1e12 * (self.fp32 or self.tflops / 16)
         return 1e12 * self.tflops * 2 / itemsize
@@ -50,7 +51,7 @@ class GpuSpec:
             )
 
 
-# A name without a size means the first card that it matches.
+# A name without a size means the first GPU that it matches.
 GPUS = (
     GpuSpec("T4", 15, 65, 300, 7.5, link=16, host=16, fp32=8.1),
     GpuSpec("V100-16GB", 16, 125, 900, 7.0, link=150, host=16, fp32=15.7),
@@ -66,21 +67,23 @@ GPUS = (
 
 _FIGURES = [field.name for field in fields(GpuSpec)][1:]
 _NEEDED = _FIGURES[:3]
+# What does not tell one GPU from another in a name such as "NVIDIA H100 80GB HBM3".
 _NOISE = re.compile(r"nvidia|tesla|geforce|rtx|sxm\d?(?!\d)|sxm|hbm\de?|gi?b?\b|[\W_]")
 _BY_FIGURES = "give its figures, as in 'memory=24,tflops=121,bandwidth=300,capability=8.9'"
 
 
 def find_gpu(text: str) -> GpuSpec:
-    """From a name, from figures, or from a name and the figures that differ."""
+    """Parse a GPU's name, its figures, or a name followed by the figures that differ."""
     if not isinstance(text, str):
         raise TypeError(f"gpu takes a string, not {text!r}. Name a card, or {_BY_FIGURES}.")
     parts = [part.strip() for part in text.split(",")]
     name = "" if "=" in parts[0] else parts.pop(0)
-    figures = dict(map(_figure, parts))
+    figures = dict(map(_parse_figure, parts))
     if name:
         spec = _named(name)
         return replace(spec, name=f"modified {spec.name}", **figures) if figures else spec
-    if missing := [figure for figure in _NEEDED if figure not in figures]:
+    missing = [figure for figure in _NEEDED if figure not in figures]
+    if missing:
         raise ValueError(f"the GPU {text!r} lacks {', '.join(missing)}. Name it, or {_BY_FIGURES}.")
     return GpuSpec("custom GPU", **figures)
 
@@ -88,14 +91,15 @@ def find_gpu(text: str) -> GpuSpec:
 def _named(name: str) -> GpuSpec:
     wanted = _NOISE.sub("", name.lower())
     for spec in GPUS:
-        whole = spec.name.lower()
-        if wanted in (_NOISE.sub("", whole), _NOISE.sub("", re.sub(r"-\d+gb", "", whole))):
+        with_size = spec.name.lower()
+        without_size = re.sub(r"-\d+gb", "", with_size)
+        if wanted in (_NOISE.sub("", with_size), _NOISE.sub("", without_size)):
             return spec
     known = ", ".join(spec.name for spec in GPUS)
     raise ValueError(f"the GPU {name!r} is not known. Use one of {known}, or {_BY_FIGURES}.")
 
 
-def _figure(part: str) -> tuple[str, float]:
+def _parse_figure(part: str) -> tuple[str, float]:
     key, _, text = (side.strip().lower() for side in part.partition("="))
     if key not in _FIGURES:
         raise ValueError(f"a GPU has no figure {key!r}. Use some of: {', '.join(_FIGURES)}.")

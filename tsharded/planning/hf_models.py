@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded.planning.sim.dispatch_mode import META
-
-# For a config that names no class that transformers has.
+# Where to look for a model's class, in this order, if its config names none that transformers has.
 _MAPPINGS = (
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
@@ -21,10 +19,11 @@ _MAPPINGS = (
     "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
     "MODEL_MAPPING",
 )
-DEFAULT_IMAGE = 224
+_DEFAULT_IMAGE_SIZE = 224
 
 
-def as_module(model: Any) -> nn.Module:
+def build_model(model: Any) -> nn.Module:
+    """Build the model of a config, a folder or a hub name on the meta device. A module stays."""
     if isinstance(model, nn.Module):
         return model
     if not isinstance(model, str | os.PathLike) and not hasattr(model, "model_type"):
@@ -32,29 +31,36 @@ def as_module(model: Any) -> nn.Module:
             "tsharded.plan takes a module, a transformers config, a folder, a config.json or a "
             f"hub name, not {type(model).__name__}."
         )
-    import transformers
-
-    config = _read(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
-    mappings = (getattr(transformers, name) for name in _MAPPINGS)
-    mapped = (mapping[type(config)] for mapping in mappings if type(config) in mapping)
-    fitting = (kind for kind in named if getattr(kind, "config_class", None) is type(config))
-    kind = next(fitting, None) or next(mapped, None)
-    if kind is None:
-        raise ValueError(
-            f"transformers has no model for a {type(config).__name__}. Build the model on the "
-            "meta device, and pass that."
-        )
-    kind = kind[0] if isinstance(kind, tuple) else kind
-    # Any other attention would be imported, or fetched from the hub. They save the same tensors.
+    config = _read_config(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
+    model_class = _model_class(config)
+    # Flash attention and the like would be imported, or fetched from the hub. They save the same
+    # tensors for backward as the default, which is torch's.
     config = copy.deepcopy(config)
     if config._attn_implementation != "eager":
         config._attn_implementation = None
-    with META:
-        return kind(config).train()
+    with torch.device("meta"):
+        return model_class(config).train()
 
 
-def _read(name: str) -> Any:
+def _model_class(config: Any) -> Any:
+    import transformers
+
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if getattr(named, "config_class", None) is type(config):
+            return named
+    for name in _MAPPINGS:
+        mapping = getattr(transformers, name)
+        if type(config) in mapping:
+            mapped = mapping[type(config)]
+            return mapped[0] if isinstance(mapped, tuple) else mapped
+    raise ValueError(
+        f"transformers has no model for a {type(config).__name__}. Build the model on the meta "
+        "device, and pass that."
+    )
+
+
+def _read_config(name: str) -> Any:
     import transformers
 
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
@@ -79,61 +85,68 @@ def head_of(model: nn.Module) -> nn.Module | None:
         return None
 
 
-def batch_for(model: Any, rows: int, seq_len: int | None) -> dict[str, Any]:
-    """Rows without padding, on the meta device."""
+def batch_for(model: Any, size: int, seq_len: int | None) -> dict[str, Any]:
+    """Make up the keywords of a forward: `size` sequences without padding, on the meta device."""
     if hasattr(model, "get_base_model"):  # peft's wrapper.
         model = model.get_base_model()
-    config, main = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    if config is None or main not in ("input_ids", *_FEATURES):
+    config = getattr(model, "config", None)
+    main_input = getattr(model, "main_input_name", None)
+    if config is None or main_input not in ("input_ids", *_FEATURES):
         raise ValueError(
             f"tsharded.plan cannot make up a batch for a {type(model).__name__}. Pass one rank's "
             "batch as `inputs`, in Python."
         )
-    takes = inspect.signature(model.forward).parameters
-    has_head, decodes = head_of(model) is not None, getattr(config, "is_encoder_decoder", False)
-    contrastive = "return_loss" in takes and "pixel_values" in takes
-
-    def tokens() -> torch.Tensor:
-        if seq_len is None:
-            raise ValueError(f"a {type(model).__name__} reads text, so it needs a sequence length.")
-        if (limit := _learned_positions(model)) is not None and seq_len > limit:
-            raise ValueError(f"this model's rows have at most {limit:,} tokens, not {seq_len:,}.")
-        # Models count their padding and their images' tokens, which have low and high numbers.
-        token = getattr(config.get_text_config(), "vocab_size", 0) // 2
-        return torch.full((rows, seq_len), token, device=META)
+    accepted = inspect.signature(model.forward).parameters
+    head = head_of(model)
+    contrastive = "return_loss" in accepted and "pixel_values" in accepted  # Such as CLIP.
 
     batch: dict[str, Any] = {}
-    if main == "input_ids" or contrastive:
-        batch["input_ids"] = tokens()
-    for name in _FEATURES:
-        if name == main or (contrastive and name == "pixel_values"):
-            batch[name] = torch.empty((rows, *_FEATURES[name](config, seq_len)), device=META)
-    if decodes and "decoder_input_ids" in takes:
-        batch["decoder_input_ids"] = tokens()
-    elif has_head and "input_ids" in takes:
-        batch.setdefault("input_ids", tokens())
-    ends_early = isinstance(head_of(model), nn.Identity)  # As a pipeline's first stage does.
-    if has_head and not ends_early and "labels" in takes and (seq_len or main == "input_ids"):
-        batch["labels"] = tokens()
+    if main_input == "input_ids" or contrastive:
+        batch["input_ids"] = _tokens(model, size, seq_len)
+    for name, shape_of in _FEATURES.items():
+        if name == main_input or (contrastive and name == "pixel_values"):
+            batch[name] = torch.empty((size, *shape_of(config, seq_len)), device="meta")
+    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
+        batch["decoder_input_ids"] = _tokens(model, size, seq_len)
+    elif head is not None and "input_ids" in accepted:
+        batch.setdefault("input_ids", _tokens(model, size, seq_len))
+    # A pipeline's first stage has `nn.Identity` in the place of the head.
+    gives_logits = head is not None and not isinstance(head, nn.Identity)
+    if gives_logits and "labels" in accepted and (seq_len or main_input == "input_ids"):
+        batch["labels"] = _tokens(model, size, seq_len)
     if contrastive:
         batch["return_loss"] = True
-    if "use_cache" in takes or hasattr(config.get_text_config(), "use_cache"):
+    if "use_cache" in accepted or hasattr(config.get_text_config(), "use_cache"):
         batch["use_cache"] = False
     return batch
 
 
+def _tokens(model: Any, size: int, seq_len: int | None) -> torch.Tensor:
+    if seq_len is None:
+        raise ValueError(f"a {type(model).__name__} reads text, so it needs a sequence length.")
+    # No lookup fails on the meta device, so a sequence that is too long would go unnoticed.
+    limit = _learned_positions(model)
+    if limit is not None and seq_len > limit:
+        raise ValueError(f"this model's rows have at most {limit:,} tokens, not {seq_len:,}.")
+    # Models look for padding and for images' tokens, which are at the ends of the vocabulary.
+    token = getattr(model.config.get_text_config(), "vocab_size", 0) // 2
+    return torch.full((size, seq_len), token, device="meta")
+
+
 def _learned_positions(model: Any) -> int | None:
-    """No lookup fails on the meta device, so a row that is too long would go unnoticed."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    """The longest sequence, if the model has a table of position embeddings."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
-    words = getattr(model.config.get_text_config(), "vocab_size", None)
-    sizes = {table.num_embeddings for table in tables} - {words}
-    return limit if limit and sizes & {limit, limit + 2} else None
+    sizes = {table.num_embeddings for table in tables} - {getattr(config, "vocab_size", None)}
+    if limit and sizes & {limit, limit + 2}:  # BART and OPT keep two more rows.
+        return limit
+    return None
 
 
 def _image(config: Any, seq_len: int | None) -> tuple[int, ...]:
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-    size = getattr(config, "image_size", None) or DEFAULT_IMAGE
+    size = getattr(config, "image_size", None) or _DEFAULT_IMAGE_SIZE
     frames = [config.num_frames] if hasattr(config, "num_frames") else []
     sides = (size, size) if isinstance(size, int) else size
     return (*frames, getattr(config, "num_channels", 3), *sides)
@@ -151,4 +164,5 @@ def _sound(config: Any, seq_len: int | None) -> tuple[int, ...]:
     return (seq_len,)
 
 
+# The inputs that are not tokens, each with a function that gives the shape of one sample.
 _FEATURES = {"pixel_values": _image, "input_features": _spectrogram, "input_values": _sound}

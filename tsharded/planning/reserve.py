@@ -2,16 +2,15 @@
 
 from typing import NamedTuple
 
-from tsharded.planning.cost_model import NODE
-from tsharded.planning.gpus import GIB, GpuSpec
-from tsharded.planning.sim.heap import MIB
+from tsharded.planning.cost_model import GPUS_PER_NODE
+from tsharded.planning.gpus import GIB, MIB, GpuSpec
 
-CONTEXT = GIB  # With the code of the kernels that a run loads.
+CONTEXT_BYTES = GIB  # The CUDA context, with the code of the kernels that a run loads.
 
 # NCCL's buffers for one channel to one peer: 10 MiB to receive, and 2 MiB to send.
-CONNECTION = 12 * MIB
+CONNECTION_BYTES = 12 * MIB
 COLLECTIVE_CONNECTIONS = 4  # On each channel: one in the ring, and up to three in the tree.
-SWITCH_BUFFERS = 256 * MIB  # For sums in an NVSwitch, from compute capability 9 on.
+SWITCH_BYTES = 256 * MIB  # For sums in an NVSwitch, from compute capability 9 on.
 FASTEST_PCIE = 64  # GB/s. A faster link is NVLink.
 
 
@@ -30,7 +29,7 @@ def workspace_bytes(gpu: GpuSpec) -> int:
 
 
 def nccl_bytes(gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
-    """If NCCL connects every channel that it may, as it does with its own defaults.
+    """NCCL's buffers if it connects every channel that it may, as it does by default.
 
     Args:
         shards: The number of ranks that a weight is sharded over.
@@ -42,10 +41,11 @@ def nccl_bytes(gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: b
     communicators = sum(size > 1 for size in (shards, *others))
     if communicators > 1:
         communicators += 1  # That of all ranks.
-    # Within a node the tree is a chain, so a rank has one neighbour less.
-    on_one_node = shards <= NODE and communicators == 1
-    each = channels.collective * (COLLECTIVE_CONNECTIONS - on_one_node) * CONNECTION
+    connections = COLLECTIVE_CONNECTIONS
+    if shards <= GPUS_PER_NODE and communicators == 1:
+        connections -= 1  # Within a node the tree is a chain, so a rank has one neighbour less.
+    per_communicator = channels.collective * connections * CONNECTION_BYTES
     if has_nvlink and gpu.capability >= 9:
-        each += SWITCH_BUFFERS
-    peers = min(shards, NODE) - 1 if all_to_all else 0
-    return communicators * each + peers * channels.to_each_peer * CONNECTION
+        per_communicator += SWITCH_BYTES
+    peers = min(shards, GPUS_PER_NODE) - 1 if all_to_all else 0
+    return communicators * per_communicator + peers * channels.to_each_peer * CONNECTION_BYTES

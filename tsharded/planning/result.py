@@ -2,17 +2,18 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tsharded.planning.gpus import GIB
+from tsharded.planning.gpus import GIB, MIB
 from tsharded.runtime.unit import Unit
 
 
 @dataclass(frozen=True)
 class Units:
-    """Units that are alike. The figures are those of one."""
+    """A group of units that are alike. The figures are those of one unit."""
 
     path: str  # With * for a number, and empty for the root.
     count: int
@@ -23,6 +24,8 @@ class Units:
 
 @dataclass(frozen=True)
 class Alternative:
+    """A run that fits, and how it differs from the one that was asked for."""
+
     changes: dict[str, Any]  # Keywords of `plan`, but "master" is a field of `Precision`.
     peak_bytes: int
     step_seconds: float
@@ -58,77 +61,80 @@ class Plan:
 
 
 def describe(plan: Plan, spell: Callable[[Mapping[str, Any]], str]) -> str:
-    """The table. `spell` turns the changes of an alternative into text."""
-    rows = f"{plan.batch_size:,} row{'s' * (plan.batch_size > 1)}"
+    """Format the plan as tables. `spell` turns the changes of an alternative into text."""
+    plural = "s" if plan.batch_size > 1 else ""
     length = f" of {plan.seq_len:,} tokens" if plan.seq_len else ""
     lines = [
         f"{plan.model}, {plan.parameters:,} parameters, on {plan.world_size:,} x {plan.gpu}",
-        f"A step has {rows}{length}",
+        f"A step has {plan.batch_size:,} row{plural}{length}",
+        *_units_table(plan),
+        *_memory_table(plan),
+        *_step_table(plan),
+        "",
     ]
-    lines += _table(
-        ("Unit", "Count", "Parameters", "Gathered", "Transport"),
-        *(
-            (
-                u.path or "(root)",
-                u.count,
-                f"{u.parameters:,}",
-                _size(u.gathered_bytes),
-                u.transport,
-            )
-            for u in plan.units
-        ),
-    )
-    sizes = plan.memory | {"peak": plan.peak_bytes}
-    sizes |= {f"reserve: {holder}": size for holder, size in plan.reserve.items()}
-    sizes["the run needs"] = plan.peak_bytes + plan.reserve_bytes
-    lines += _table(
-        ("Memory of one GPU", "Counted"),
-        *((name, _size(size)) for name, size in sizes.items()),
-        ("the card has", _size(plan.capacity_bytes)),
-        *([("offloaded to the host", _size(plan.host_bytes))] if plan.host_bytes else []),
-    )
-    tokens = plan.batch_size * (plan.seq_len or 1) / plan.world_size / plan.step_seconds
-    lines += _table(
-        ("A step", "Modelled"),
-        ("time", _time(plan.step_seconds)),
-        (f"{'tokens' if plan.seq_len else 'rows'} a second for each GPU", f"{tokens:,.0f}"),
-        ("sent by each GPU", _size(plan.sent_bytes)),
-        ("communication exposed", f"{plan.exposed_share:.0%}"),
-    )
     spare = plan.capacity_bytes - plan.peak_bytes - plan.reserve_bytes
     if plan.fits:
-        lines += ["", f"It fits, with {_size(spare)} to spare."]
+        lines.append(f"It fits, with {_size(spare)} to spare.")
     else:
-        lines += ["", f"It does not fit, by {_size(-spare)}."]
+        lines.append(f"It does not fit, by {_size(-spare)}.")
     if plan.alternatives:
-        lines += _table(
-            ("These fit, the cheapest first", "Needs", "Step"),
-            *(
-                (
-                    spell(each.changes),
-                    _size(each.peak_bytes + each.reserve_bytes),
-                    _time(each.step_seconds),
-                )
-                for each in plan.alternatives
-            ),
-        )
+        table = [["These fit, the cheapest first", "Needs", "Step"]]
+        for each in plan.alternatives:
+            needed = each.peak_bytes + each.reserve_bytes
+            table.append([spell(each.changes), _size(needed), _time(each.step_seconds)])
+        lines += _align(table)
     return "\n".join(lines + plan.notes)
 
 
+def _units_table(plan: Plan) -> list[str]:
+    table = [["Unit", "Count", "Parameters", "Gathered", "Transport"]]
+    for units in plan.units:
+        figures = [str(units.count), f"{units.parameters:,}", _size(units.gathered_bytes)]
+        table.append([units.path or "(root)", *figures, units.transport])
+    return _align(table)
+
+
+def _memory_table(plan: Plan) -> list[str]:
+    sizes = plan.memory | {"peak": plan.peak_bytes}
+    sizes |= {f"reserve: {holder}": size for holder, size in plan.reserve.items()}
+    sizes["the run needs"] = plan.peak_bytes + plan.reserve_bytes
+    sizes["the card has"] = plan.capacity_bytes
+    if plan.host_bytes:
+        sizes["offloaded to the host"] = plan.host_bytes
+    table = [["Memory of one GPU", "Counted"]]
+    table += [[name, _size(size)] for name, size in sizes.items()]
+    return _align(table)
+
+
+def _step_table(plan: Plan) -> list[str]:
+    speed = plan.batch_size * (plan.seq_len or 1) / plan.world_size / plan.step_seconds
+    counted = "tokens" if plan.seq_len else "rows"
+    table = [
+        ["A step", "Modelled"],
+        ["time", _time(plan.step_seconds)],
+        [f"{counted} a second for each GPU", f"{speed:,.0f}"],
+        ["sent by each GPU", _size(plan.sent_bytes)],
+        ["communication exposed", f"{plan.exposed_share:.0%}"],
+    ]
+    return _align(table)
+
+
 def list_units(units: Sequence[Unit], copies: Mapping[str, int]) -> list[Units]:
-    counts: dict[tuple[str, int, int, str], list[Any]] = {}
+    """Group the units that are alike. `copies` says, by path, how many units each stands for."""
+    groups: defaultdict[Units, list[str]] = defaultdict(list)
     for unit in units:
-        ways = {"direct" if param.direct else "packed" for param in unit.params}
-        key = (
-            re.sub(r"\b\d+\b", "*", unit.path),
-            sum(math.prod(param.shape) for param in unit.params),
-            sum(span.total for span in unit.cargo.layout.spans),
-            ways.pop() if len(ways) == 1 else "mixed",
+        transports = {"direct" if param.direct else "packed" for param in unit.params}
+        group = Units(
+            path=re.sub(r"\b\d+\b", "*", unit.path),
+            count=1,
+            parameters=sum(math.prod(param.shape) for param in unit.params),
+            gathered_bytes=sum(span.total for span in unit.cargo.layout.spans),
+            transport=transports.pop() if len(transports) == 1 else "mixed",
         )
-        counts.setdefault(key, []).extend([unit.path] * copies[unit.path])
+        groups[group] += [unit.path] * copies[unit.path]
     return [
-        Units(key[0] if len(paths) > 1 else paths[0], len(paths), *key[1:])
-        for key, paths in counts.items()
+        replace(group, path=group.path if len(paths) > 1 else paths[0], count=len(paths))
+        for group, paths in groups.items()
     ]
 
 
@@ -139,16 +145,18 @@ def _as_keywords(changes: Mapping[str, Any]) -> str:
     )
 
 
-def _table(*rows: Sequence[Any]) -> list[str]:
-    first, *widths = (max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True))
-    return [""] + [
-        "  ".join([str(name).ljust(first), *map(str.rjust, map(str, cells), widths)])
-        for name, *cells in rows
-    ]
+def _align(table: list[list[str]]) -> list[str]:
+    """A blank line, and the table's lines: the first column to the left, the rest to the right."""
+    name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = [""]
+    for name, *cells in table:
+        aligned = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append("  ".join([name.ljust(name_width), *aligned]))
+    return lines
 
 
 def _size(size: int) -> str:
-    return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / (1 << 20):.2f} MiB"
+    return f"{size / GIB:,.2f} GiB" if size >= GIB / 10 else f"{size / MIB:.2f} MiB"
 
 
 def _time(seconds: float) -> str:

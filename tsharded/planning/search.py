@@ -1,54 +1,55 @@
-"""Finds the cheapest changes with which a run fits. Each that it names has been rehearsed."""
+"""Finds the cheapest changes with which a run fits. Each that it names has been simulated."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 from tsharded.config.compatibility import allows_offload
-from tsharded.planning.cost_model import NODE
-from tsharded.planning.pipeline import Pipeline
+from tsharded.planning.cost_model import GPUS_PER_NODE
+from tsharded.planning.model_parallel import PipelineSimulator
 from tsharded.planning.result import Alternative
 from tsharded.planning.sim.simulator import Estimate, RunConfig, Simulator
 from tsharded.planning.sim.timeline import Kind
 
-MOST_GPUS = 1 << 14
-SHOWN = 4  # On the same GPUs.
+_MAX_GPUS = 1 << 14
+_MAX_ON_SAME_GPUS = 4  # Alternatives shown.
 
-Changes = dict[str, Any]
+Changes = dict[str, Any]  # As in `Alternative.changes`.
 
 
 class Search:
+    """A *saver* is a change of options that saves memory, such as `{"recompute": True}`."""
+
     def __init__(
-        self, simulate: Simulator | Pipeline, config: RunConfig, estimate: Estimate, splits: bool
+        self,
+        simulator: Simulator | PipelineSimulator,
+        config: RunConfig,
+        estimate: Estimate,
+        can_resize_batch: bool,
     ) -> None:
-        """`estimate` is that of `config`. `splits` says whether a batch can be made smaller."""
-        self._simulate, self._config, self._splits = simulate, config, splits
-        self._estimates = {frozenset[Any](): estimate}
+        """Start from `config` and its `estimate`. A batch given as `inputs` cannot be resized."""
+        self._simulator = simulator
+        self._gpu = simulator.gpu
+        self._config = config
+        self._can_resize_batch = can_resize_batch
+        self._estimates: dict[frozenset[tuple[str, Any]], Estimate] = {frozenset(): estimate}
 
     def alternatives(self) -> list[Alternative]:
-        """Those on the fewest GPUs come first, and among them the fastest."""
+        """The runs that fit: those on the fewest GPUs first, and among them the fastest."""
         savers = self._savers()
-        smallest = {"accumulate": self._config.rows} if self._can_split() else {}
-        found: list[Changes] = []
-        if self._fits(_merged(savers) | smallest) or self._fits(_merged(savers)):
-            for count in range(len(savers) + 1):
-                for chosen in combinations(savers, count):
-                    changes = _merged(chosen)
-                    # More savers are only worth their time if they spare a split of the batch.
-                    simpler = [each for each in found if _without_split(each) <= changes.items()]
-                    if any("accumulate" not in each for each in simpler):
-                        continue
-                    if self._fits(changes):
-                        found.append(changes)
-                    elif smallest and not simpler and self._fits(changes | smallest):
-                        found.append(self._largest_parts(changes))
-        found = sorted(found, key=self._cost)[:SHOWN]
-        on_gpus = [saver for saver in savers if "offload" not in saver]
-        # With offload alone to choose from, it is worth knowing how few GPUs would do without.
-        lean = [] if any("offload" not in each for each in found) else [_merged(on_gpus) | smallest]
-        for changes in ({}, *lean):
-            found += [more for more in self._more_gpus(changes) if more not in found]
+        found = sorted(self._on_same_gpus(savers), key=self._cost)[:_MAX_ON_SAME_GPUS]
+
+        starting_points: list[Changes] = [{}]
+        if all("offload" in changes for changes in found):
+            # With offload alone to choose from, it is worth knowing how few GPUs would do without.
+            without_offload = _merged(saver for saver in savers if "offload" not in saver)
+            starting_points.append(without_offload | self._smallest_microbatches())
+        for changes in starting_points:
+            on_more_gpus = self._on_more_gpus(changes)
+            if on_more_gpus is not None and on_more_gpus not in found:
+                found.append(on_more_gpus)
         return [self._alternative(changes) for changes in sorted(found, key=self._cost)]
 
     def _alternative(self, changes: Changes) -> Alternative:
@@ -58,89 +59,139 @@ class Search:
         )
 
     def _savers(self) -> list[Changes]:
+        """The savers that the run does not use yet."""
         config = self._config
-        small: Changes = {} if config.state == "8bit" else {"state": "8bit"}
-        if config.precision.master != "bf16" and config.precision.compute == "bf16":
-            small["master"] = "bf16"
         wanted = {
             "recompute": True,
             "reshard": True,
             "offload": allows_offload(tensor_parallel=config.tensor > 1),
         }
-        flags = [{name: value} for name, value in wanted.items() if config.options[name] != value]
-        return [*flags, small] if small else flags
+        savers: list[Changes] = [
+            {name: value} for name, value in wanted.items() if config.options[name] != value
+        ]
+        low_bit: Changes = {}
+        if config.state != "8bit":
+            low_bit["state"] = "8bit"
+        if config.precision.master != "bf16" and config.precision.compute == "bf16":
+            low_bit["master"] = "bf16"
+        if low_bit:
+            savers.append(low_bit)
+        return savers
 
-    def _can_split(self) -> bool:
-        return self._splits and self._config.parts < self._config.rows
+    def _smallest_microbatches(self) -> Changes:
+        """The change to microbatches of one sequence. It is empty if they cannot get smaller."""
+        config = self._config
+        if self._can_resize_batch and config.microbatches < config.local_batch_size:
+            return {"accumulate": config.local_batch_size}
+        return {}
 
-    def _largest_parts(self, changes: Changes) -> Changes:
-        """Parts of one row fit. Memory grows about in line with the rows, which gives a guess."""
-        rows, gpu = self._config.rows, self._simulate.gpu
-        now, low = -(-rows // self._config.parts), self._needs(changes | {"accumulate": rows})
-        slope = (self._needs(changes) - low) / (now - 1)
-        size = next(n for n in range(now - 1, 0, -1) if gpu.holds(low + slope * (n - 1)))
-        while not self._fits(split := changes | {"accumulate": -(-rows // size)}):
+    def _on_same_gpus(self, savers: list[Changes]) -> list[Changes]:
+        """The smallest sets of savers that fit, with smaller microbatches where they need them."""
+        smallest = self._smallest_microbatches()
+        if not (self._fits(_merged(savers) | smallest) or self._fits(_merged(savers))):
+            return []
+        found: list[Changes] = []
+        for count in range(len(savers) + 1):
+            for chosen in combinations(savers, count):
+                changes = _merged(chosen)
+                # If some of these savers fit already, more are only worth their time if they
+                # spare the smaller microbatches.
+                subsets = [each for each in found if _savers_in(each) <= changes.items()]
+                if any("accumulate" not in each for each in subsets):
+                    continue
+                if self._fits(changes):
+                    found.append(changes)
+                elif smallest and not subsets and self._fits(changes | smallest):
+                    found.append(self._with_largest_microbatches(changes))
+        return found
+
+    def _with_largest_microbatches(self, changes: Changes) -> Changes:
+        """Add the least accumulation that fits. Microbatches of one sequence must be known to fit.
+
+        Memory grows about in line with the size of a microbatch, which gives a first guess.
+        """
+        sequences = self._config.local_batch_size
+        present_size = self._config.microbatch_size
+        for_one = self._needs(changes | {"accumulate": sequences})
+        for_each_more = (self._needs(changes) - for_one) / (present_size - 1)
+        size = present_size - 1
+        while not self._gpu.holds(for_one + for_each_more * (size - 1)):
+            size -= 1
+        while True:
+            candidate = changes | {"accumulate": math.ceil(sequences / size)}
+            if self._fits(candidate):
+                return candidate
             size //= 2
-        return split
 
-    def _more_gpus(self, changes: Changes) -> Iterator[Changes]:
-        """The fewest, by doubling."""
-        gpu, world, last = self._simulate.gpu, self._config.world_size, changes
-        layout = self._config.replicas * self._config.tensor * self._config.stages
-        while (world := layout << (world // layout).bit_length()) <= MOST_GPUS:
-            memory, then = self._estimate(last).memory, self._changed(last)
-            state = (memory[Kind.SHARDS] + memory[Kind.OPTIMIZER]) * then.world_size // world
-            if not gpu.holds(state):  # It has no chance, so it is not worth a rehearsal.
-                continue
-            before, last = self._peak(last), self._spread(changes, world)
-            if self._fits(last):
-                yield last
-                return
-            # Once the rows and the transport stay the same, only the shards shrink any further.
-            settled = then.world_size > NODE and (then.rows == 1 or not self._splits)
-            shards = (before - self._peak(last)) * then.world_size // (world - then.world_size)
-            if settled and not gpu.holds(self._needs(last) - shards):
-                return
+    def _on_more_gpus(self, changes: Changes) -> Changes | None:
+        """Double the ranks that shard until the run fits. Returns None if it never does."""
+        config = self._config
+        other_axes = config.replicas * config.tensor * config.stages
+        shard_size = 1 << config.shard_size.bit_length()  # The next power of two.
+        latest = changes  # The last that was simulated.
+        while other_axes * shard_size <= _MAX_GPUS:
+            world_size = other_axes * shard_size
+            shard_size *= 2
+            before = self._estimate(latest)
+            config_before = self._changed(latest)
+            world_before = config_before.world_size
+            state = before.memory[Kind.SHARDS] + before.memory[Kind.OPTIMIZER]
+            if not self._gpu.holds(state * world_before // world_size):
+                continue  # The shards and their state alone are too large, so spare the simulation.
+            latest = self._with_world_size(changes, world_size)
+            if self._fits(latest):
+                return latest
+            # Once the microbatch and the transport stay the same, more GPUs shrink only the shards.
+            # Give up if the run would not fit even with none.
+            batch_is_fixed = config_before.local_batch_size == 1 or not self._can_resize_batch
+            if world_before > GPUS_PER_NODE and batch_is_fixed:
+                saved = before.peak_bytes - self._estimate(latest).peak_bytes
+                still_sharded = saved * world_before // (world_size - world_before)
+                if not self._gpu.holds(self._needs(latest) - still_sharded):
+                    return None
+        return None
 
-    def _spread(self, changes: Changes, world: int) -> Changes:
-        """The batch stays as it is, until each GPU has only one row."""
-        readers = replace(self._config, world_size=world).readers
-        result, rows = changes | {"world_size": world}, -(-self._config.batch_size // readers)
-        if self._splits and readers > self._config.batch_size:
-            result["batch_size"] = readers
-        if result.pop("accumulate", None) and rows > self._config.accumulate:
-            result["accumulate"] = rows
+    def _with_world_size(self, changes: Changes, world_size: int) -> Changes:
+        """Spread the same batch over more GPUs. It grows only to give each GPU one sequence."""
+        larger = replace(self._config, world_size=world_size)
+        result = changes | {"world_size": world_size}
+        if self._can_resize_batch and larger.data_parallel_size > larger.batch_size:
+            result["batch_size"] = larger.data_parallel_size
+        wants_smallest_microbatches = result.pop("accumulate", None) is not None
+        if wants_smallest_microbatches and larger.local_batch_size > larger.accumulate:
+            result["accumulate"] = larger.local_batch_size
         return result
 
     def _cost(self, changes: Changes) -> tuple[int, float]:
         return self._changed(changes).world_size, self._estimate(changes).totals.seconds
 
     def _fits(self, changes: Changes) -> bool:
-        return self._simulate.gpu.holds(self._needs(changes))
+        return self._gpu.holds(self._needs(changes))
 
     def _needs(self, changes: Changes) -> int:
         return self._estimate(changes).needed_bytes
 
-    def _peak(self, changes: Changes) -> int:
-        return self._estimate(changes).peak_bytes
-
     def _estimate(self, changes: Changes) -> Estimate:
-        if (key := frozenset(changes.items())) not in self._estimates:
-            self._estimates[key] = self._simulate(self._changed(changes))
+        key = frozenset(changes.items())
+        if key not in self._estimates:
+            self._estimates[key] = self._simulator.simulate(self._changed(changes))
         return self._estimates[key]
 
     def _changed(self, changes: Changes) -> RunConfig:
-        config, own = self._config, dict(changes)
-        precision = replace(config.precision, master=own.pop("master", config.precision.master))
-        options = {name: own.pop(name, value) for name, value in config.options.items()}
-        if not self._splits:  # Each GPU keeps the inputs that were given.
-            own["batch_size"] = config.rows * own.get("world_size", config.world_size)
-        return replace(config, precision=precision, options=options, **own)
+        """The run's config with `changes` applied."""
+        config = self._config
+        fields = dict(changes)
+        precision = replace(config.precision, master=fields.pop("master", config.precision.master))
+        options = {name: fields.pop(name, value) for name, value in config.options.items()}
+        if not self._can_resize_batch:  # Each GPU keeps the inputs that were given.
+            world_size = fields.get("world_size", config.world_size)
+            fields["batch_size"] = config.local_batch_size * world_size
+        return replace(config, precision=precision, options=options, **fields)
 
 
-def _merged(savers: Any) -> Changes:
+def _merged(savers: Iterable[Changes]) -> Changes:
     return {name: value for saver in savers for name, value in saver.items()}
 
 
-def _without_split(changes: Changes) -> set[tuple[str, Any]]:
-    return {item for item in changes.items() if item[0] != "accumulate"}
+def _savers_in(changes: Changes) -> set[tuple[str, Any]]:
+    return {(name, value) for name, value in changes.items() if name != "accumulate"}

@@ -15,25 +15,25 @@ class AsOnCuda(TorchFunctionMode):
     def __init__(self, gpu: GpuSpec) -> None:
         super().__init__()
         self._has_flash = gpu.capability >= 8
-        self._choices: dict[Any, Any] = {
+        self._replacements: dict[Any, Any] = {
             F.scaled_dot_product_attention: self._attention,
             F.dropout: _dropout,
             F.rms_norm: _rms_norm,
             torch.rms_norm: _rms_norm,
-            torch.Tensor.__format__: lambda t, spec: format(str(t) if t.ndim else t.item(), spec),
+            torch.Tensor.__format__: _format,
             torch.Tensor.cuda: lambda tensor, *_, **__: tensor.to(META),
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward and _dispatch.redispatch:
-            with self:  # It calls attention itself.
+            with self:  # The mode must stay on for the attention that it calls inside.
                 return _dispatch.redispatch(func, types, args, kwargs)
         if (func is torch.tensor or func is torch.as_tensor) and kwargs.get("device") == META:
             data = args[0] if args else kwargs["data"]
             if not isinstance(data, torch.Tensor):  # On the meta device, its values would be lost.
                 return func(*args, **kwargs | {"device": "cpu"}).to(META)
-        return self._choices.get(func, func)(*args, **kwargs)
+        return self._replacements.get(func, func)(*args, **kwargs)
 
     def _attention(
         self,
@@ -46,9 +46,13 @@ class AsOnCuda(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
-        tensors, width = (query, key, value), query.shape[-1]
+        """Choose among flash, memory-efficient and unfused attention, as CUDA does."""
+        tensors = (query, key, value)
+        head_dim = query.shape[-1]
         fused = query.is_meta and all(tensor.ndim == 4 for tensor in tensors)
-        suits_flash = attn_mask is None and query.itemsize == 2 and value.shape[-1] == width <= 256
+        suits_flash = (
+            attn_mask is None and query.itemsize == 2 and value.shape[-1] == head_dim <= 256
+        )
         if fused and self._has_flash and suits_flash:
             return _dispatch.flash_attention(*tensors, dropout_p, is_causal, scale=scale)
         grouped = fused and query.shape[1] != key.shape[1]
@@ -63,10 +67,15 @@ class AsOnCuda(TorchFunctionMode):
         return _dispatch.efficient_attention(*tensors, attn_mask, dropout_p, is_causal, scale=scale)
 
 
+def _format(tensor: torch.Tensor, spec: str) -> str:
+    """Format a scalar as its number. torch does not for a meta tensor, so f"{loss:.3f}" fails."""
+    return format(str(tensor) if tensor.ndim else tensor.item(), spec)
+
+
 def _dropout(
     input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> torch.Tensor:
-    """CUDA saves a mask of one byte an element."""
+    """Dropout that saves for backward what CUDA's does: a mask of one byte an element."""
     if training and 0 < p < 1 and not inplace and input.numel():
         return torch.native_dropout(input, p, True)[0]
     return F.dropout(input, p, training, inplace)
@@ -75,7 +84,7 @@ def _dropout(
 def _rms_norm(
     input: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
 ) -> torch.Tensor:
-    """CUDA saves no fp32 copy of the input."""
+    """RMSNorm that saves for backward what CUDA's does: the input, and no fp32 copy of it."""
     return _RmsNorm.apply(input, weight)
 
 
@@ -88,5 +97,5 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         input, weight = ctx.saved_tensors
-        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        return grad * input, for_weight
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        return grad * input, grad_weight

@@ -7,7 +7,8 @@ more than is allocated whenever no single hole is large enough for a tensor.
 from bisect import bisect_left, insort
 from typing import NamedTuple
 
-MIB = 1 << 20
+from tsharded.planning.gpus import MIB
+
 ALIGNMENT = 512
 LARGEST_SMALL = MIB  # Tensors of up to this size have a pool of their own.
 SMALL_PAGE = 2 * MIB
@@ -53,7 +54,7 @@ class _Pool:
         self._ending_at: dict[int, Block] = {}
 
     def allocate(self, size: int) -> Block:
-        """From the smallest hole that is large enough, or else from the top."""
+        """Take the smallest hole that is large enough, or else new addresses at the top."""
         index = bisect_left(self._holes, (size, 0))
         if index == len(self._holes):
             block = Block(size, self._top)
@@ -69,10 +70,12 @@ class _Pool:
     def free(self, block: Block) -> None:
         start = block.start
         end = block.start + block.size
-        if (below := self._ending_at.get(start)) is not None:
+        below = self._ending_at.get(start)
+        if below is not None:
             self._remove(below)
             start = below.start
-        if (above := self._starting_at.get(end)) is not None:
+        above = self._starting_at.get(end)
+        if above is not None:
             self._remove(above)
             end += above.size
         if end == self._top:

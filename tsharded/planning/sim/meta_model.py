@@ -1,8 +1,8 @@
-"""A copy of the model on the meta device, with most blocks of each run left out."""
+"""A copy of the model on the meta device, with most repeated blocks left out."""
 
 import copy
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,73 +15,96 @@ from tsharded.fp8.select import Fp8Selection
 from tsharded.params.keep_fp32 import Fp32Params
 from tsharded.planning.sim.constants import is_small
 from tsharded.planning.sim.dispatch_mode import META, SimulatedDevice
-from tsharded.planning.sim.repeated_blocks import BlockBoundaries, RepeatedBlocks, Skipped
+from tsharded.planning.sim.repeated_blocks import BlockBoundaries, RepeatedBlocks, SkippedBlock
 from tsharded.pytree import find_tensors
 
 
 class MetaModel:
+    """See Note [Skipped blocks].
+
+    Attributes:
+        model: The copy.
+        copies: For the modules that stand for skipped ones: how many in all, with themselves.
+    """
+
     def __init__(
-        self, model: nn.Module, runs: Sequence[RepeatedBlocks], device: SimulatedDevice
+        self, model: nn.Module, stacks: Sequence[RepeatedBlocks], device: SimulatedDevice
     ) -> None:
+        # `deepcopy`'s memo, by the `id` of an original. What is put here first is not copied.
         self._memo: dict[int, Any] = {}
-        outputs: list[list[Any]] = [[] for _ in runs]
-        for run, output in zip(runs, outputs, strict=True):
-            for block in run.skipped:
-                self._memo[id(block)] = Skipped(block, output, block is run.skipped[-1])
-        self._kept = dict.fromkeys(self._modules(model))
-        for module in self._kept:
-            self._share(module, device)
+        last_outputs: list[list[Any]] = [[] for _ in stacks]
+        for stack, last_output in zip(stacks, last_outputs, strict=True):
+            for block in stack.skipped:
+                is_last = block is stack.skipped[-1]
+                self._memo[id(block)] = SkippedBlock(block, last_output, is_last)
+        self._simulated = dict.fromkeys(self._modules_not_skipped(model))  # An ordered set.
+        for module in self._simulated:
+            self._replace_tensors(module, device)
         self.model = copy.deepcopy(model, self._memo)
         if not model.training:  # As `from_pretrained` leaves it.
             self.model.train()
 
-        self.marks = []
-        self.copies: dict[nn.Module, int] = {}  # Of the modules that stand for skipped ones.
-        for run, output in zip(runs, outputs, strict=True):
-            own = RepeatedBlocks(run.period, *map(self.of, run[1:]))
-            self.marks.append(BlockBoundaries(own, output, device.timeline))
-            self.copies |= {m: 1 + run.times for block in own.repeated for m in block.modules()}
+        self._boundaries = []
+        self.copies: dict[nn.Module, int] = {}
+        for stack, last_output in zip(stacks, last_outputs, strict=True):
+            own = self._copy_of_stack(stack)
+            self._boundaries.append(BlockBoundaries(own, last_output, device.timeline))
+            for block in own.second_period:
+                self.copies |= dict.fromkeys(block.modules(), 1 + stack.skipped_periods)
 
-    def of(self, original: Any) -> Any:
-        """The copy of a module, or of each of a list."""
-        if isinstance(original, list):
-            return list(map(self.of, original))
-        return self._memo[id(original)]
+    def counterparts(self, originals: Iterable[nn.Module]) -> list[nn.Module]:
+        """The copies of those of `originals` that are not skipped."""
+        return [self._memo[id(module)] for module in originals if module in self._simulated]
 
-    def kept(self, modules: Any) -> list[nn.Module]:
-        return [self.of(module) for module in modules if module in self._kept]
+    def precision(self, precision: Precision, fp32: Fp32Params, fp8: Fp8Selection) -> Precision:
+        """Spell out which of the copy's weights are in fp32, and which of its layers in fp8.
 
-    def precision(self, precision: Precision, kept: Fp32Params, choice: Fp8Selection) -> Precision:
-        """With the weights in fp32, and the layers in fp8, that the whole model would have."""
+        The choice must be the whole model's. Made again on fewer blocks, it could differ.
+        """
         paths = [path for path, _ in self.model.named_parameters(remove_duplicate=False)]
-        in_fp32 = [glob.escape(path) for path in paths if path in kept.declared]
+        in_fp32 = [glob.escape(path) for path in paths if path in fp32.declared]
         precision = replace(precision, keep_fp32=in_fp32)
         if precision.fp8 is None:
             return precision
-        chosen = self.kept(choice.layers)
-        others = [m for m in self.kept(choice.reasons) if hasattr(m, "weight")]
-        return replace(precision, fp8_include=chosen, fp8_exclude=others)
+        included = self.counterparts(fp8.layers)
+        excluded = [layer for layer in self.counterparts(fp8.reasons) if hasattr(layer, "weight")]
+        return replace(precision, fp8_include=included, fp8_exclude=excluded)
 
-    def _modules(self, module: nn.Module) -> Iterator[nn.Module]:
+    def repeat_periods(self) -> None:
+        """Add the skipped blocks' work to the timeline. Call it after a step's last backward."""
+        for boundaries in self._boundaries:
+            boundaries.repeat_periods()
+
+    def _copy_of_stack(self, stack: RepeatedBlocks) -> RepeatedBlocks:
+        return RepeatedBlocks(
+            stack.period,
+            boundaries=[self._memo[id(block)] for block in stack.boundaries],
+            second_period=[self._memo[id(block)] for block in stack.second_period],
+            last_simulated=self._memo[id(stack.last_simulated)],
+            skipped=[self._memo[id(block)] for block in stack.skipped],
+        )
+
+    def _modules_not_skipped(self, module: nn.Module) -> Iterator[nn.Module]:
         if id(module) not in self._memo:
             yield module
             for child in module.children():
-                yield from self._modules(child)
+                yield from self._modules_not_skipped(child)
 
-    def _share(self, module: nn.Module, device: SimulatedDevice) -> None:
-        """Keep `deepcopy` from copying any of the module's large tensors."""
+    def _replace_tensors(self, module: nn.Module, device: SimulatedDevice) -> None:
+        """Put meta tensors into the memo, so that `deepcopy` copies none of the large ones."""
         for param in own_parameters(module).values():
             if param is not None and id(param) not in self._memo:
-                twin = nn.Parameter(torch.empty_like(param, device=META), param.requires_grad)
-                vars(twin).update(vars(param))
-                self._memo[id(param)] = twin
+                meta = nn.Parameter(torch.empty_like(param, device=META), param.requires_grad)
+                vars(meta).update(vars(param))
+                self._memo[id(param)] = meta
         for buffer in own_buffers(module).values():
             if buffer is not None and id(buffer) not in self._memo:
                 self._memo[id(buffer)] = device.upload(buffer)
-        others = [value for name, value in vars(module).items() if name != "_modules"]
-        for tensor in find_tensors(others):
-            if id(tensor) not in self._memo:
-                on_host = tensor.is_cpu and is_small(tensor)  # `shard` would leave it there.
-                self._memo[id(tensor)] = (
-                    tensor.detach().clone() if on_host else device.upload(tensor)
-                )
+        attributes = [value for name, value in vars(module).items() if name != "_modules"]
+        for tensor in find_tensors(attributes):
+            if id(tensor) in self._memo:
+                continue
+            if tensor.is_cpu and is_small(tensor):  # `shard` would leave it on the host.
+                self._memo[id(tensor)] = tensor.detach().clone()
+            else:
+                self._memo[id(tensor)] = device.upload(tensor)

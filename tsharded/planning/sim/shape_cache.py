@@ -1,4 +1,7 @@
-"""An operator's result by its shapes, from which a like one is quick to make."""
+"""Describes an operator's inputs and result by their shapes, so that the result can be cached.
+
+Meta operators are slow, and most of a model's calls repeat the shapes of an earlier call.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +10,7 @@ import torch
 
 
 def signature(values: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, ...]:
-    """All that the shapes of a result can depend on. The tensors are added to `tensors`."""
+    """A key for all that a result's shapes can depend on. Appends the tensors met to `tensors`."""
     parts: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -21,6 +24,8 @@ def signature(values: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, 
 
 
 class _Input(NamedTuple):
+    """A result that is one of the inputs, as in an in-place operator."""
+
     position: int
 
 
@@ -31,18 +36,26 @@ class _New(NamedTuple):
     device: torch.device
 
 
-def describe(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
+def to_template(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
+    """`result` with a description in place of each tensor, so that it holds no memory."""
     if isinstance(result, list | tuple):
-        return [describe(part, inputs) for part in result]
+        return [to_template(part, inputs) for part in result]
     if not isinstance(result, torch.Tensor):
         return result
-    same = (_Input(position) for position, tensor in enumerate(inputs) if tensor is result)
-    return next(same, _New(result.shape, result.stride(), result.dtype, result.device))
+    for position, tensor in enumerate(inputs):
+        if tensor is result:
+            return _Input(position)
+    return _New(result.shape, result.stride(), result.dtype, result.device)
 
 
-def make(output: Any, inputs: Sequence[torch.Tensor]) -> Any:
-    if type(output) is _New:
-        return torch.empty_strided(*output[:2], dtype=output.dtype, device=output.device)
-    if type(output) is list:
-        return [make(part, inputs) for part in output]
-    return inputs[output.position] if type(output) is _Input else output
+def from_template(template: Any, inputs: Sequence[torch.Tensor]) -> Any:
+    """Make the result that the operator would give for `inputs`."""
+    if type(template) is _New:
+        return torch.empty_strided(
+            template.shape, template.strides, dtype=template.dtype, device=template.device
+        )
+    if type(template) is _Input:
+        return inputs[template.position]
+    if type(template) is list:
+        return [from_template(part, inputs) for part in template]
+    return template

@@ -1,13 +1,15 @@
 """Runs two training steps through `shard` and `AdamW` as one rank, and measures the second.
 
-Only the allocator's reserve takes both: the first leaves the optimizer's state in its holes.
+The allocator's reserve alone is measured over both steps: the first puts the optimizer's state into
+the holes between its tensors, and that decides where later tensors fit.
 """
 
+import math
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,10 +32,10 @@ from tsharded.params.partition import partition
 from tsharded.params.skipped import find_skipped, too_large_for_root
 from tsharded.planning.gpus import GpuSpec
 from tsharded.planning.hf_models import batch_for, head_of
-from tsharded.planning.reserve import CONTEXT, nccl_bytes
+from tsharded.planning.reserve import CONTEXT_BYTES, nccl_bytes
 from tsharded.planning.result import Units, list_units
 from tsharded.planning.sim.cuda_ops import AsOnCuda
-from tsharded.planning.sim.dispatch_mode import META, SimulatedDevice
+from tsharded.planning.sim.dispatch_mode import META, CachedResult, SimulatedDevice
 from tsharded.planning.sim.fake_comm import fake_mesh
 from tsharded.planning.sim.kernels import FakeKernels
 from tsharded.planning.sim.meta_model import MetaModel
@@ -44,36 +46,47 @@ from tsharded.pytree import find_tensors, map_tensors
 from tsharded_kernels.registry import standing_in
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """What a search may change."""
+    """The arguments of `plan` that the search for alternatives may change."""
 
     world_size: int
     batch_size: int
     accumulate: int
     precision: Precision
     state: str
-    options: Mapping[str, Any]  # The rest of `shard`'s.
-    replicas: int = 1
-    tensor: int = 1
-    stages: int = 1
+    options: Mapping[str, Any]  # The other keywords of `shard`.
+    replicas: int
+    tensor: int
+    stages: int
 
     @property
-    def readers(self) -> int:
-        """The ranks that have different rows."""
+    def data_parallel_size(self) -> int:
+        """The number of ranks that get different sequences."""
         return self.world_size // (self.tensor * self.stages)
 
     @property
-    def rows(self) -> int:
-        """Of the first rank, in a step."""
-        return -(-self.batch_size // self.readers)
+    def shard_size(self) -> int:
+        """The number of ranks that a weight is sharded over."""
+        return self.data_parallel_size // self.replicas
 
     @property
-    def parts(self) -> int:
-        return min(self.accumulate, self.rows)
+    def local_batch_size(self) -> int:
+        """The first rank's sequences in a step. No other rank has more."""
+        return math.ceil(self.batch_size / self.data_parallel_size)
+
+    @property
+    def microbatches(self) -> int:
+        return min(self.accumulate, self.local_batch_size)
+
+    @property
+    def microbatch_size(self) -> int:
+        return math.ceil(self.local_batch_size / self.microbatches)
 
 
 class Estimate(NamedTuple):
+    """What a simulation found, for one GPU and one step."""
+
     memory: dict[Kind, int]  # At the peak.
     reserve: dict[str, int]  # What the GPU spends beside that.
     host_bytes: int
@@ -95,7 +108,7 @@ class Estimate(NamedTuple):
 
 
 class Simulator:
-    """Of one model on one card. The model itself is only read."""
+    """Simulates one model on one kind of GPU, for any `RunConfig`. It only reads the model."""
 
     def __init__(
         self,
@@ -111,121 +124,147 @@ class Simulator:
         if any(map(te_class_names, model.modules())):
             raise ValueError("Transformer Engine's modules need a GPU, so they cannot be planned.")
         validate.check_shardable(model)
-        self.gpu, self._model, self._seq_len, self._inputs = gpu, model, seq_len, inputs
+        self.gpu = gpu
+        self._model = model
+        self._seq_len = seq_len
+        self._inputs = inputs
         self._partition = partition(model, units)
-        # The double has fewer blocks, so a tower that is too large for the root might fit there.
-        self._auto = isinstance(units, str) and not too_large_for_root(find_skipped(model))
-        self._kept = choose_kept(model, self._partition, precision)
-        self._fp8 = choose(model, self._partition, precision, self._kept, META)
-        self._runs: dict[int, list[RepeatedBlocks]] = {}
-        self._results: dict[Any, Any] = {}
+        # Whether `shard` may choose the meta model's units itself. That model has fewer blocks, so
+        # a tower that is too large for the real model's root unit might be put into its root.
+        self._auto_units = isinstance(units, str) and not too_large_for_root(find_skipped(model))
+        self._fp32 = choose_kept(model, self._partition, precision)
+        self._fp8 = choose(model, self._partition, precision, self._fp32, META)
+        self._stacks: dict[int, list[RepeatedBlocks]] = {}  # By the depth of the prefetch.
+        self._cache: dict[Hashable, CachedResult] = {}
         if inputs is None:
-            batch_for(model, 1, seq_len)  # Its errors are the caller's to fix.
+            batch_for(model, 1, seq_len)  # Raises now if no batch can be made for this model.
 
-    def __call__(self, config: RunConfig, in_flight: int = 1) -> Estimate:
-        """`in_flight` parts of the batch go forward before the first goes backward."""
-        ahead = 2 if config.options["offload"] else 1
-        if ahead not in self._runs:
-            self._runs[ahead] = list(
-                find_repeated_blocks(self._model, self._partition, self._kept, self._fp8, ahead)
+    def simulate(self, config: RunConfig, in_flight: int = 1) -> Estimate:
+        """Simulate a step in which `in_flight` microbatches go forward before any goes backward."""
+        prefetch = 2 if config.options["offload"] else 1  # Uploads run ahead of the all-gathers.
+        if prefetch not in self._stacks:
+            self._stacks[prefetch] = list(
+                find_repeated_blocks(self._model, self._partition, self._fp32, self._fp8, prefetch)
             )
-        if self._runs[ahead]:
-            # If skipping blocks was not the cause, the whole model raises the error again.
+        if self._stacks[prefetch]:
+            # A model may fail in any way on a `SkippedBlock`. If skipping blocks was not the
+            # cause, the whole model raises the error again below.
             with suppress(Exception):
-                return self._simulate(config, self._runs[ahead], in_flight)
-            self._runs[ahead] = []
+                return self._simulate(config, self._stacks[prefetch], in_flight)
+            self._stacks[prefetch] = []
         return self._simulate(config, [], in_flight)
 
-    def _simulate(self, config: RunConfig, runs: list[RepeatedBlocks], in_flight: int) -> Estimate:
-        device = SimulatedDevice(self.gpu, self._results)
+    def _simulate(
+        self, config: RunConfig, stacks: list[RepeatedBlocks], in_flight: int
+    ) -> Estimate:
+        device = SimulatedDevice(self.gpu, self._cache)
         timeline = device.timeline
+        # One microbatch beyond those in flight shows the steady state. The rest repeat it.
+        simulated = min(config.microbatches, in_flight + 1)
         with standing_in(FakeKernels(device).suite()):
-            mesh: Any = fake_mesh(
-                device, config.readers // config.replicas, config.tensor, config.replicas
-            )
-            meta, batch = MetaModel(self._model, runs, device), self._batch(config, device)
+            meta = MetaModel(self._model, stacks, device)
             model = meta.model
-            units: Any = "auto" if self._auto else meta.kept(self._partition.units)
-            precision = meta.precision(config.precision, self._kept, self._fp8)
-            shard(model, mesh=mesh, units=units, precision=precision, **config.options)
-            uncalled = _watch_skipped_blocks(meta.kept(self._partition.blocks), model)
+            batch = self._batch(config, device)
+            self._shard(meta, config, device)
+            uncalled = _watch_optional_blocks(meta.counterparts(self._partition.blocks), model)
             optimizer = AdamW(model.parameters(), state=config.state, max_grad_norm=1.0)
-            if (head := head_of(model)) is not None and not isinstance(head, nn.Identity):
-                head.register_forward_hook(
-                    lambda _, __, output: device.label(find_tensors(output), Kind.LOGITS)
-                )
-            _label(device, meta, optimizer, config.options["offload"])
+            _label_logits(device, model)
+            _label_state(device, meta, optimizer, config)
 
             with device, AsOnCuda(self.gpu):
                 # The first step makes the optimizer's state, and teaches the schedule its order.
-                _train(model, batch, config, timeline, 1, 1)
-                for marks in meta.marks:
-                    marks.extend()
-                _label(device, meta, optimizer, config.options["offload"])
+                _run_microbatches(model, batch, config, timeline, in_flight=1, count=1)
+                meta.repeat_periods()
+                _label_state(device, meta, optimizer, config)
                 optimizer.step()
                 optimizer.zero_grad()
-                timeline.start_measuring()
-                count = min(config.parts, in_flight + 1)  # The rest are like the one between laps.
-                laps = _train(model, batch, config, timeline, min(in_flight, count), count)
-                for marks in meta.marks:
-                    marks.extend()
-                _label(device, meta, optimizer, config.options["offload"])
-                optimizer.step()
-                laps.append(len(timeline.records))
 
-        memory, (*parts, whole) = timeline.replay(laps)
-        sums, more = zip(whole, parts[0], parts[-1], strict=True), config.parts - count
-        totals = Totals(*(total + more * (end - start) for total, start, end in sums))
+                timeline.start_measuring()
+                forward_ends = _run_microbatches(
+                    model, batch, config, timeline, min(in_flight, simulated), simulated
+                )
+                meta.repeat_periods()
+                _label_state(device, meta, optimizer, config)
+                optimizer.step()
+                step_end = timeline.position
+
+        memory = timeline.peak_memory(step_end)
+        host_bytes = memory.pop(Kind.HOST)
+        totals = _step_totals(timeline, forward_ends, step_end, config.microbatches - simulated)
         (runtime,) = runtimes_in(model, "plan")
         copies = {path: meta.copies.get(module, 1) for path, module in model.named_modules()}
-        on_host, listed = memory.pop(Kind.HOST), list_units(runtime.units, copies)
+        units = list_units(runtime.units, copies)
         reserve = {
             "allocator": max(0, reserved_bytes(timeline) - sum(memory.values())),
             "NCCL": nccl_bytes(
                 self.gpu,
-                shards=mesh.shard.size,
+                shards=config.shard_size,
                 others=(config.replicas, config.tensor, config.stages),
-                all_to_all=any(units.transport != "packed" for units in listed),
+                all_to_all=any(each.transport != "packed" for each in units),
             ),
-            "CUDA context": CONTEXT,
+            "CUDA context": CONTEXT_BYTES,
         }
-        return Estimate(memory, reserve, on_host, totals, listed, _notes(device, meta, uncalled))
+        return Estimate(memory, reserve, host_bytes, totals, units, _notes(device, model, uncalled))
+
+    def _shard(self, meta: MetaModel, config: RunConfig, device: SimulatedDevice) -> None:
+        # `shard` takes a finished `ShardMesh` too, though its signature does not offer that.
+        mesh: Any = fake_mesh(device, config.shard_size, config.tensor, config.replicas)
+        units: Any = "auto" if self._auto_units else meta.counterparts(self._partition.units)
+        precision = meta.precision(config.precision, self._fp32, self._fp8)
+        shard(meta.model, mesh=mesh, units=units, precision=precision, **config.options)
 
     def _batch(self, config: RunConfig, device: SimulatedDevice) -> Any:
         if self._inputs is None:
             with device:
-                return batch_for(self._model, -(-config.rows // config.parts), self._seq_len)
+                return batch_for(self._model, config.microbatch_size, self._seq_len)
         return map_tensors(lambda t: device.upload(t).requires_grad_(t.requires_grad), self._inputs)
 
 
-def _train(
-    model: nn.Module, batch: Any, config: RunConfig, timeline: Timeline, ahead: int, count: int
+def _run_microbatches(
+    model: nn.Module, batch: Any, config: RunConfig, timeline: Timeline, in_flight: int, count: int
 ) -> list[int]:
-    """Take `count` parts, as `tsharded train` or a pipeline stage does.
+    """Run `count` microbatches forward and backward, as `tsharded train` or a 1F1B stage does.
 
-    Returns where on the tape each forward ended, from number `ahead` on.
+    Returns the timeline's position after the first `in_flight` forwards, and after each later one.
     """
     (runtime,) = runtimes_in(model, "plan")
     runtime.keeping = config.stages > 1
-    losses = deque(_loss(model, batch) for _ in range(ahead))
-    laps = [len(timeline.records)]
-    for left in reversed(range(count)):
-        with no_sync(model, replicas_only=config.stages == 1) if left else nullcontext():
+    losses = deque(_loss(model, batch) for _ in range(in_flight))
+    forward_ends = [timeline.position]
+    for remaining in reversed(range(count)):
+        if remaining:
+            with no_sync(model, replicas_only=config.stages == 1):
+                backward(losses.popleft())
+        else:
             backward(losses.popleft())
-        if len(losses) < left:
+        if len(losses) < remaining:
             losses.append(_loss(model, batch))
-            laps.append(len(timeline.records))
+            forward_ends.append(timeline.position)
     runtime.keeping = False
     runtime.drop_recent()
-    return laps
+    return forward_ends
+
+
+def _step_totals(
+    timeline: Timeline, forward_ends: list[int], step_end: int, more_microbatches: int
+) -> Totals:
+    """The totals of the simulated step, with so many more microbatches in the steady state.
+
+    One such microbatch costs what lies between the first and the last of `forward_ends`.
+    """
+    *after_forwards, after_step = timeline.totals([*forward_ends, step_end])
+    columns = zip(after_step, after_forwards[0], after_forwards[-1], strict=True)
+    return Totals(*(total + more_microbatches * (end - start) for total, start, end in columns))
 
 
 def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
-    """The model's own, or else one that reaches all its outputs and takes no memory."""
+    """Run forward. Returns the model's loss, or else a scalar that depends on all its outputs."""
     if isinstance(batch, Mapping):
         output = model(**batch)
+    elif isinstance(batch, tuple | list):
+        output = model(*batch)
     else:
-        output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+        output = model(batch)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     tensors = [t for t in find_tensors(output if loss is None else loss) if t.requires_grad]
     if not tensors:
@@ -233,64 +272,87 @@ def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
     return sum((tensor.mean().real for tensor in tensors[1:]), tensors[0].mean().real)
 
 
-def _label(device: SimulatedDevice, meta: MetaModel, optimizer: AdamW, offload: bool) -> None:
-    """Say what the tensors are that belong to a module, and for how many modules they stand."""
-    copies: dict[Allocation, int] = {}
+def _label_logits(device: SimulatedDevice, model: nn.Module) -> None:
+    """Have the output of a language model's head counted as logits."""
+    head = head_of(model)
+    if head is not None and not isinstance(head, nn.Identity):
+        head.register_forward_hook(
+            lambda _, __, output: device.label(find_tensors(output), Kind.LOGITS)
+        )
+
+
+def _label_state(
+    device: SimulatedDevice, meta: MetaModel, optimizer: AdamW, config: RunConfig
+) -> None:
+    """Set the kind of each tensor that belongs to a module, and for how many blocks it stands."""
+    seen: set[Allocation] = set()
     with no_torch_function():
         for module in meta.model.modules():
-            owned: list[Any] = [(buffer, Kind.BUFFERS) for buffer in module.buffers(recurse=False)]
-            for param in module.parameters(recurse=False):
-                owned += [(param, Kind.SHARDS), (param.grad, Kind.GRADIENTS)]
-                owned += [(t, Kind.OPTIMIZER) for t in find_tensors(optimizer.state.get(param))]
-            for tensor, kind in owned:
-                if tensor is not None:
-                    allocation = device.allocation(local(tensor))
-                    # What a block shares with another block is held once.
-                    own = meta.copies.get(module, 1)
-                    copies[allocation] = min(own, copies.get(allocation, own))
-                    allocation.copies = copies[allocation]
-                    allocation.kind = Kind.HOST if offload and kind is not Kind.BUFFERS else kind
+            copies = meta.copies.get(module, 1)
+            for tensor, kind in _state_of_module(module, optimizer):
+                allocation = device.allocation(local(tensor))
+                offloaded = config.options["offload"] and kind is not Kind.BUFFERS
+                allocation.kind = Kind.HOST if offloaded else kind
+                # A tensor that a repeated block shares with another block exists only once.
+                allocation.copies = min(copies, allocation.copies) if allocation in seen else copies
+                seen.add(allocation)
 
 
-def _watch_skipped_blocks(blocks: list[nn.Module], model: nn.Module) -> dict[nn.Module, str]:
-    """The paths of the blocks that a batch may pass by. Each is removed once it is called."""
-    watched = find_skipped(model).intersection(blocks)
-    uncalled = {module: path for path, module in model.named_modules() if module in watched}
+def _state_of_module(module: nn.Module, optimizer: AdamW) -> Iterator[tuple[torch.Tensor, Kind]]:
+    for buffer in module.buffers(recurse=False):
+        yield buffer, Kind.BUFFERS
+    for param in module.parameters(recurse=False):
+        yield param, Kind.SHARDS
+        if param.grad is not None:
+            yield param.grad, Kind.GRADIENTS
+        for tensor in find_tensors(optimizer.state.get(param)):
+            yield tensor, Kind.OPTIMIZER
+
+
+def _watch_optional_blocks(blocks: list[nn.Module], model: nn.Module) -> dict[nn.Module, str]:
+    """Return the paths of the blocks that a batch may never call, such as a vision tower's.
+
+    A hook removes each block from the result once it is called.
+    """
+    optional = find_skipped(model).intersection(blocks)
+    uncalled = {module: path for path, module in model.named_modules() if module in optional}
 
     def note_call(module: nn.Module, _: Any) -> None:
         uncalled.pop(module, None)
 
-    for block in watched:
+    for block in optional:
         block.register_forward_pre_hook(note_call)
     return uncalled
 
 
-def _notes(device: SimulatedDevice, meta: MetaModel, uncalled: dict[nn.Module, str]) -> list[str]:
+def _notes(device: SimulatedDevice, model: nn.Module, uncalled: dict[nn.Module, str]) -> list[str]:
+    """Say what the simulation had to assume."""
     notes = []
-    idle = [
+    without_grad = [
         path
-        for path, param in meta.model.named_parameters()
+        for path, param in model.named_parameters()
         if param.requires_grad and param.grad is None
     ]
-    if idle:
-        notes.append(
-            f"The batch does not reach '{idle[0]}'{' and others' * (len(idle) > 1)}, so they have "
-            "no gradient or optimizer state here. In Python, `inputs` gives a batch that does."
-        )
+    if without_grad:
+        notes.append(_unreached(without_grad, lack="gradient or optimizer state"))
     elif uncalled:  # They are in the root, and get gradients from the ranks that do call them.
-        notes.append(
-            f"The batch does not reach '{next(iter(uncalled.values()))}'"
-            f"{' and others' * (len(uncalled) > 1)}, so they have no activations here. In Python, "
-            "`inputs` gives a batch that does."
-        )
+        notes.append(_unreached(list(uncalled.values()), lack="activations"))
     if device.values.guessed:
         notes.append("The model branches on values that a plan cannot know. Zeros stood for them.")
     return notes
 
 
+def _unreached(paths: list[str], lack: str) -> str:
+    others = " and others" if len(paths) > 1 else ""
+    return (
+        f"The batch does not reach '{paths[0]}'{others}, so they have no {lack} here. In Python, "
+        "`inputs` gives a batch that does."
+    )
+
+
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
-    """The caller's random state, autograd settings and default device neither matter nor change."""
+    """Isolate a simulation from the caller's random state, autograd settings and default device."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
