@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+Setter = Callable[[Any, Any, Any], None]  # Takes a container, a key and a value.
+
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """Apply `function` through tuples, lists, dicts and dataclasses.
@@ -20,8 +22,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return value if changed is None else changed
 
 
-def entries_of(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[Any, Any, Any], None]]:
-    """The keys and values of a container, and the function that sets one. All else has none."""
+def items_of(value: Any) -> tuple[list[tuple[Any, Any]], Setter]:
+    """Return a container's keys and values, and the function that sets one of them.
+
+    Anything that is not a container has no keys.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return [], operator.setitem
     if isinstance(value, (list, tuple)):
@@ -35,22 +40,24 @@ def entries_of(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[Any, Any, A
 
 
 def _changed(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """None if nothing changes: torch.compile cannot tell whether two containers are the same."""
+    """Return `value` with `function` applied, or None if that changes nothing.
+
+    Returning `value` itself would not do: torch.compile cannot trace `is` between two containers.
+    """
     if isinstance(value, torch.Tensor):
         new = function(value)
         return None if new is value else new
-    items, put = entries_of(value)
+    items, put = items_of(value)
     changes = []
     for key, old in items:
-        if (new := _changed(function, old)) is not None:
+        new = _changed(function, old)
+        if new is not None:
             changes.append((key, new))
     return copy_with(value, changes, put) if changes else None
 
 
-def copy_with(
-    value: Any, changes: list[tuple[Any, Any]], put: Callable[[Any, Any, Any], None]
-) -> Any:
-    """A copy of a container, in which `put` has given these keys new values."""
+def copy_with(value: Any, changes: list[tuple[Any, Any]], put: Setter) -> Any:
+    """Return a shallow copy of a container, with new values for the keys in `changes`."""
     if type(value) in (dict, list):
         result = value.copy()
     else:
@@ -65,10 +72,12 @@ def copy_with(
 
 
 def find_tensors(value: Any) -> list[torch.Tensor]:
-    """Those that `map_tensors` reaches, and those in the attributes of other objects."""
+    """List the tensors that `map_tensors` reaches, and those in the attributes of other objects."""
     if isinstance(value, torch.Tensor):
         return [value]
-    found, pending, seen = [], [value], set()
+    found = []
+    pending = [value]
+    seen = set()
     while pending:
         value = pending.pop()
         if id(value) in seen:
@@ -82,6 +91,7 @@ def find_tensors(value: Any) -> list[torch.Tensor]:
             pending += value
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             pending += (getattr(value, field.name, None) for field in dataclasses.fields(value))
-        elif not callable(value) and not isinstance(value, ModuleType):  # Those lead everywhere.
+        elif not callable(value) and not isinstance(value, ModuleType):
+            # Through a function, an nn.Module or a Python module, the walk would reach everything.
             pending += getattr(value, "__dict__", {}).values()
     return found

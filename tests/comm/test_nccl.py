@@ -45,5 +45,5 @@ def test_channels_are_bounded_unless_the_user_has_chosen(variables, line, expect
 
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="torch has no NCCL")
 def test_the_calls_that_open_and_close_a_group_are_found_in_torchs_nccl():
-    start, end = _nccl_group._group_calls()
+    start, end = _nccl_group._group_functions()
     assert (start(), end()) == (0, 0)

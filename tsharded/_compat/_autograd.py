@@ -23,12 +23,13 @@ pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 
 
 def innermost_function_mode() -> Any:
+    """Return the function mode that sees this thread's operators first, or None."""
     count = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(count - 1) if count else None
 
 
 def open_autocasts() -> int:
-    """How many `autocast` blocks this thread is in, enabled or not."""
+    """Count the `autocast` blocks that this thread is in, enabled or not."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
@@ -39,29 +40,29 @@ backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph
 
 
 def has_saved_tensor_hooks() -> bool:
-    """True within a checkpoint that is not reentrant."""
+    """Whether saved-tensor hooks are on, as in non-reentrant activation checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+# Each thread numbers the autograd nodes that it makes. Of the nodes that are ready, backward runs
+# the one with the highest number. `sequence_number` returns the number that the next node will get.
 sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
-
-
-# Nodes are numbered as a thread makes them; backward runs the highest that is ready.
 node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 class NodeHook:
-    """Calls back before each node that it is added to. It is cheaper than `register_prehook`."""
+    """Calls `callback` before each node that it is added to. `register_prehook` is slower."""
 
     def __init__(self, callback: Callable[[Any], None]) -> None:
-        self._holder: Any = _NOTHING.detach()
+        # torch takes a dict of hooks only as the attribute of a tensor.
+        self._holder: Any = _EMPTY.detach()
         self._holder._backward_hooks = {0: callback}
 
     def add_to(self, node: Any) -> None:
         node._register_hook_dict(self._holder)
 
 
-_NOTHING = torch.empty(0, device="cpu")
+_EMPTY = torch.empty(0, device="cpu")
 
 
 def profiling() -> bool:
@@ -69,31 +70,35 @@ def profiling() -> bool:
 
 
 def running_backward() -> int | None:
-    """A number for the innermost `backward` or `grad` that this thread is part of."""
+    """Return the id of the innermost `backward` or `grad` call that this thread runs, or None."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
 
 
 def running_node_number() -> int | None:
-    """That of the node that backward is running on this thread, if it is running one."""
+    """Return the number of the node that backward is running on this thread, or None."""
     node = torch._C._current_autograd_node()
     return None if node is None else node_number(node)
 
 
 def backward_fills_all_grads() -> bool:
-    """False in `autograd.grad` and in `backward(inputs=...)`."""
+    """Whether the running backward fills every `.grad`.
+
+    `autograd.grad` and `backward(inputs=...)` do not.
+    """
     return torch.autograd._is_checkpoint_valid()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the running backward succeeds. If it fails, `callback` is just dropped."""
+    """Call `callback` when the running backward succeeds. If backward fails, it is never called."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def unseen_by_checkpoints() -> AbstractContextManager[Any]:
-    """For work that a forward and its recomputation do not share.
+    """Hide the operators inside the block from selective activation checkpointing.
 
-    A selective checkpoint expects both to run the same operators.
+    That expects a forward and its recomputation to run the same operators. An all-gather that only
+    one of the two needs would break the match.
     """
     if torch._C._len_torch_dispatch_stack():  # noqa: SIM102
         if type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
@@ -102,9 +107,10 @@ def unseen_by_checkpoints() -> AbstractContextManager[Any]:
 
 
 class no_autograd:
-    """Work that autograd must not record, on tensors that can outlive `inference_mode`.
+    """A block that autograd does not record, and whose tensors can be used after `inference_mode`.
 
-    It is entered several times for each unit, so it does only what is needed.
+    It also turns off `__torch_function__` of tensor subclasses. The runtime enters it several times
+    for each unit, and a stack of torch's own context managers takes four times as long.
     """
 
     def __enter__(self) -> None:
@@ -125,19 +131,20 @@ class no_autograd:
 
 
 def sum_gradients_in(ctx: Any, dtypes: Sequence[torch.dtype]) -> None:
-    """Set the dtypes of the gradients of a Function's outputs, which torch 2.11 cannot."""
-    if hasattr(ctx, "set_output_grad_dtype"):
+    """Set the dtypes in which autograd sums the gradients of a Function's outputs."""
+    if hasattr(ctx, "set_output_grad_dtype"):  # Until torch 2.14 at the latest: 2.11 cannot.
         ctx.set_output_grad_dtype(*dtypes)
 
 
 def references(tensor: torch.Tensor) -> int:
-    """Counts those in C++, and the Python object once."""
+    """Count the references to `tensor` in C++. Its Python object counts as one."""
     return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """Count the tensors that share the storage of `tensor`, itself included."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # That object is not a tensor.
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` holds a reference too.
 
 
 no_dispatch_modes: Callable[[], Any] = _disable_current_modes
@@ -148,7 +155,7 @@ def has_grad_hooks(tensor: torch.Tensor) -> bool:
 
 
 def grad_hooks(tensor: torch.Tensor) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """The hooks on a leaf, each with the name of the method that registered it."""
+    """Yield the gradient hooks of a leaf, each with the name of the method that registered it."""
     for hook in (tensor._backward_hooks or {}).values():
         yield "register_hook", hook
     for hook in (tensor._post_accumulate_grad_hooks or {}).values():

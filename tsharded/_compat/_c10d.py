@@ -1,4 +1,4 @@
-"""What agreement needs of process groups, and torch has no public API for."""
+"""Private API of process groups, for detecting desyncs and ending collectives that hang."""
 
 from concurrent.futures import wait
 from contextlib import suppress
@@ -18,7 +18,10 @@ _UNUSED_TAGS = range(2**30, 2**30 + 8)  # gloo picks a network interface by the 
 
 
 def collectives_issued(group: Any) -> int:
-    """gloo also counts sends and receives, and some backends count nothing."""
+    """Count the collectives that this rank has issued on `group`, or return 0 if it keeps no count.
+
+    gloo also counts sends and receives.
+    """
     try:
         return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
@@ -26,7 +29,7 @@ def collectives_issued(group: Any) -> int:
 
 
 def blocking_call(frame: FrameType | None) -> str:
-    """The collective of `torch.distributed` that a thread is in, given its innermost frame."""
+    """Name the collective that a thread is blocked in, given its innermost frame, or return ""."""
     if frame is None or frame.f_code.co_filename != distributed_c10d.__file__:
         return ""
     name = frame.f_code.co_name
@@ -40,7 +43,10 @@ def is_destroying_world(frame: FrameType | None) -> bool:
 
 
 def connect_again(store: dist.Store) -> dist.Store:
-    """A connection serves one thread at a time. Stores written in Python may have only one."""
+    """Open another connection to `store`, since one connection serves one thread at a time.
+
+    A store that is written in Python may be unable to, and is then returned itself.
+    """
     try:
         return store.clone()
     except RuntimeError:
@@ -48,13 +54,17 @@ def connect_again(store: dist.Store) -> dist.Store:
 
 
 def is_from_collective(error: BaseException) -> bool:
-    """gloo's errors have no class of their own, but most start with its source file."""
+    """Whether a collective raised `error`.
+
+    gloo's errors have no class of their own, but most start with the path of its source file.
+    """
     marks = ("gloo/transport/", "pair closure")
     from_gloo = isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
     return from_gloo or isinstance(error, dist.DistError)
 
 
 def timeout_of(group: Any, device: torch.device) -> float:
+    """Return the seconds after which a collective of `group` times out."""
     try:
         timeout: timedelta = _backend_of(group, device).options._timeout
     except (AttributeError, RuntimeError):
@@ -63,7 +73,11 @@ def timeout_of(group: Any, device: torch.device) -> float:
 
 
 def is_gloo(group: Any, device: torch.device) -> bool:
-    """Not under the debugging wrapper, whose barriers have a timeout that cannot be changed."""
+    """Whether `group` uses gloo directly.
+
+    gloo under TORCH_DISTRIBUTED_DEBUG=DETAIL does not count, because that wrapper's barriers have a
+    timeout that cannot be changed.
+    """
     return isinstance(group._get_backend(device), dist.ProcessGroupGloo)
 
 
@@ -73,9 +87,9 @@ def set_timeout(group: Any, seconds: float) -> None:
 
 
 def abort_all() -> None:
-    """Make every collective of this process fail, those that block a thread now included.
+    """Make every collective of this process fail, including those that block a thread now.
 
-    torch's own function also forgets the groups, and then `destroy_process_group` raises.
+    torch's own function also forgets the groups, so a later `destroy_process_group` would raise.
     """
     for backend, _ in _all_backends():
         if isinstance(backend, dist.ProcessGroupGloo):
@@ -84,12 +98,16 @@ def abort_all() -> None:
 
 
 def abort_gpu_backends() -> None:
-    # All at once: an abort can wait for a kernel that only another one would end.
+    # Abort them in parallel. One abort can wait for a kernel that only another abort would end, so
+    # a loop could hang.
     wait([standby.start(backend.abort) for backend in gpu_backends()])
 
 
 def shut_down_gpu_backends() -> None:
-    """This waits for the other ranks. The groups stay known, so they can still be destroyed."""
+    """Close the GPU communicators in order, which waits for the other ranks.
+
+    torch still knows the groups afterwards, so `destroy_process_group` goes on working.
+    """
     for backend in gpu_backends():
         backend.shutdown()
 
@@ -103,21 +121,27 @@ def gpu_backends() -> list[Any]:
 
 
 def _all_backends() -> list[tuple[Any, torch.device]]:
-    """The newest group's first, which is an order that ranks share."""
+    """List every group's backends, newest group first, which is the same order on all ranks."""
     groups = reversed(list(distributed_c10d._world.pg_names))
-    return [(_backend_of(g, device), device) for g in groups for device in g._device_types]
+    return [
+        (_backend_of(group, device), device) for group in groups for device in group._device_types
+    ]
 
 
 def _backend_of(group: Any, device: torch.device) -> Any:
-    """Without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL, which passes on only some calls."""
+    """Return the backend without the debugging wrapper, which passes on only some calls."""
     backend = group._get_backend(device)
     return backend.wrapped_pg if isinstance(backend, _ProcessGroupWrapper) else backend
 
 
 def _close_connections(gloo: Any) -> None:
-    """gloo's `abort` frees nobody. But when a receive times out, it closes all connections."""
-    inbox = [torch.empty(1, device="cpu")]
-    for peer in set(range(gloo.size())) - {gloo.rank()}:  # With a dead one, it fails too early.
+    """Unblock the threads that wait in gloo, which its own `abort` does not do.
+
+    gloo closes all its connections when a receive times out, so this starts receives that nobody
+    answers. It tries every peer, because a receive from a dead one fails before it can time out.
+    """
+    buffers = [torch.empty(1, device="cpu")]
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
         for tag in _UNUSED_TAGS:
             with suppress(RuntimeError):
-                gloo.recv(inbox, peer, tag).wait(timedelta(milliseconds=1))
+                gloo.recv(buffers, peer, tag).wait(timedelta(milliseconds=1))

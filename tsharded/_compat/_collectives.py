@@ -1,4 +1,7 @@
-"""Collectives, through private or version-dependent API of torch."""
+"""Collectives, through private or version-dependent API of torch.
+
+Most call the group's own methods, which skip the checks and host time of torch's wrappers.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,24 +18,23 @@ from torch._C._distributed_c10d import (
 
 from tsharded._compat import _nccl_group
 
-# Collectives: torch 2.13 renamed them. The group's own methods skip the wrappers' checks.
-
+# Until torch 2.13, which renamed the collectives, each is looked up under both of its names.
 all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def reduce_scatter(
     output: torch.Tensor, whole: torch.Tensor, group: Any, async_op: bool
 ) -> list[Any]:
-    """A sum, and its handle."""
+    """Sum `whole` over the ranks, put this rank's part in `output`, and return the handles."""
     options = _options(ReduceScatterOptions, async_op)
     reduce = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
-    return _finished([reduce(output, whole, options)], async_op)
+    return _wait_unless_async([reduce(output, whole, options)], async_op)
 
 
 def all_gather_each(
     wholes: list[torch.Tensor], parts: list[torch.Tensor], group: Any, async_op: bool
 ) -> list[Any]:
-    """Several all-gathers, as one NCCL kernel, and their handles."""
+    """All-gather each of `parts` into its whole, in one NCCL kernel, and return the handles."""
     backend = group._get_backend(wholes[0].device)
     # gloo's grouped gather would copy everything into one buffer and out again.
     if len(wholes) == 1 or not _nccl_group.takes_several(backend):
@@ -42,17 +44,19 @@ def all_gather_each(
     grouped = getattr(group, "all_gather_single_coalesced", None)
     with nullcontext() if async_op else _nccl_group.one_launch_on_new_backend(backend):
         work = (grouped or group.allgather_into_tensor_coalesced)(wholes, parts, options)
-    return _finished([work], async_op)
+    return _wait_unless_async([work], async_op)
 
 
 def all_to_all_each(
     outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, async_op: bool
 ) -> list[Any]:
-    """`dist.all_to_all_single` with even splits for each pair."""
+    """Run an all-to-all with even splits for each pair of tensors, and return the handles."""
     options = _options(AllToAllOptions, async_op)
     exchange = getattr(group, "all_to_all_single", None) or group.alltoall_base
     pairs = zip(outputs, inputs, strict=True)
-    return _finished([exchange(out, tensor, [], [], options) for out, tensor in pairs], async_op)
+    return _wait_unless_async(
+        [exchange(out, tensor, [], [], options) for out, tensor in pairs], async_op
+    )
 
 
 @cache
@@ -62,8 +66,11 @@ def _options(kind: Any, async_op: bool) -> Any:
     return options
 
 
-def _finished(handles: list[Any], async_op: bool) -> list[Any]:
-    """As torch's own wrappers end. On a GPU, a wait holds back a stream and not the host."""
+def _wait_unless_async(handles: list[Any], async_op: bool) -> list[Any]:
+    """Wait for the handles unless `async_op`, as torch's wrappers do.
+
+    On a GPU, the wait holds back the current stream and not the host.
+    """
     if not async_op:
         for handle in handles:
             if handle is not None:

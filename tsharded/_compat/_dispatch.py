@@ -18,11 +18,12 @@ GROUPED_MM = aten._grouped_mm.default
 
 no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 
-# Calls a function with the mode still on inside it. torch 2.11 cannot.
+# Calls a function with the function mode still on inside it.
+# Until torch 2.14 at the latest, this may be None: 2.11 lacks it.
 redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 
-# Memory-efficient attention takes grouped queries from torch 2.14 on. The numbers are compared, and
-# not the whole version, which would put the nightly builds of 2.14 before that release.
+# Until torch 2.14, memory-efficient attention takes no grouped queries. Only the numbers are
+# compared, since the whole version would put the nightly builds of 2.14 before that release.
 GROUPED_QUERIES_NEED_FLASH = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
 
 
@@ -30,17 +31,23 @@ class LoneMesh(DeviceMesh):
     """The first rank's view of a mesh, for which torch knows no process group."""
 
     def __init__(self, group: Any) -> None:
-        # DTensor caches by equal meshes, and the name keeps this one from equalling a real one.
-        ranks, names = torch.arange(group.size()), (f"simulated, {group.stride} apart",)
+        ranks = torch.arange(group.size())
+        # DTensor's caches swap a mesh for an equal one. This name keeps them from handing the
+        # planner's mesh to a real model, or one simulated axis to another.
+        names = (f"simulated, {group.stride} apart",)
         super().__init__("cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=0)
-        self._coordinate_on_dim, self._group = (0,), group
+        self._coordinate_on_dim = (0,)
+        self._group = group
 
     def get_group(self, mesh_dim: Any = None) -> Any:
         return self._group
 
 
 def backward(loss: torch.Tensor) -> None:
-    """`loss.backward()` would turn a function mode off for all that backward recomputes."""
+    """Run backward with the current function mode still on.
+
+    `loss.backward()` would turn the mode off, also for the forwards that backward recomputes.
+    """
     engine: Any = torch.autograd.Variable._execution_engine
     grads = (torch.ones_like(loss),)
     engine.run_backward(
@@ -49,7 +56,7 @@ def backward(loss: torch.Tensor) -> None:
 
 
 def dispatch_mode(kind: type[M]) -> M:
-    """The one of this kind that is on."""
+    """Return the active dispatch mode of this class."""
     return next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, kind))
 
 
@@ -68,6 +75,7 @@ def named_arguments(func: Operator, args: Any, kwargs: dict[str, Any]) -> dict[s
 
 @cache
 def written_arguments(func: Operator) -> list[str]:
+    """Name the arguments that an operator writes to."""
     return [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
@@ -77,10 +85,10 @@ def only_reshapes(func: Operator) -> bool:
 
 
 def flash_attention(*args: Any, scale: float | None) -> torch.Tensor:
-    """Takes the query, key, value, dropout and whether it is causal."""
+    """Run flash attention on a query, key, value, dropout probability and `is_causal`."""
     return aten._scaled_dot_product_flash_attention(*args, scale=scale)[0]
 
 
 def efficient_attention(*args: Any, scale: float | None) -> torch.Tensor:
-    """As `flash_attention`, with a bias after the value."""
+    """Run memory-efficient attention. It takes a bias after the value, unlike `flash_attention`."""
     return aten._scaled_dot_product_efficient_attention(*args[:4], True, *args[4:], scale=scale)[0]

@@ -1,4 +1,4 @@
-"""DTensor's private API."""
+"""DTensor's private API: builds and opens DTensors without the host time of their dispatch."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,18 +11,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-# DTensor, without the cost of its dispatch. `DTensor.from_local` may also move the tensor.
-
 
 def distribute(
     shard: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:
+    """Wrap `shard` as this rank's part of a DTensor of `shape`.
+
+    `DTensor.from_local` would move an offloaded shard to the mesh's GPU.
+    """
     meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(tuple(shape)), shard.dtype)
     return DTensor(shard, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
 def split_of(tensor: torch.Tensor) -> tuple[Any, tuple[Placement, ...]]:
-    """A DTensor's mesh and placements."""
+    """Return a DTensor's mesh and placements, or `(None, ())` for a plain tensor."""
     spec = getattr(tensor, "_spec", None)
     return (None, ()) if spec is None else (spec.mesh, spec.placements)
 
@@ -32,25 +34,27 @@ def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:
-    """The result of one of DTensor's collectives, as a plain tensor."""
+    """Wait for the result of one of DTensor's collectives, and return it as a plain tensor."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
 def same_split(first: Any, second: Any) -> bool:
+    """Whether `first` is a plain tensor, or has the placements of the DTensor `second`."""
     spec = getattr(first, "_spec", None)
     return spec is None or spec is second._spec or spec.placements == second.placements
 
 
 def distribute_like(shard: torch.Tensor, other: DTensor) -> DTensor:
-    """`shard` must have the dtype of `other`."""
+    """Wrap `shard` with the mesh, placements and shape of `other`, whose dtype it must have."""
     # `__init__` is there for tracing only, and takes longer than the rest.
     return DTensor.__new__(DTensor, shard, other._spec, requires_grad=False)
 
 
+# As `local`, but quicker: it takes only a DTensor, and does not detach.
 shard_in: Callable[[torch.Tensor], torch.Tensor] = operator.attrgetter("_local_tensor")
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, or all of a plain tensor, outside autograd."""
+    """Return this rank's part of a DTensor, or all of a plain tensor, outside autograd."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor.detach() if tensor.requires_grad else tensor

@@ -17,7 +17,7 @@ _own_hooks = operator.attrgetter(*_HOOKS)
 
 
 def share_children(copy: nn.Module, original: nn.Module) -> None:
-    """From now on, a child that either is given is the other's too."""
+    """Make two modules share one dict of children, so that a later change shows in both."""
     vars(copy)["_modules"] = original._modules
 
 
@@ -34,7 +34,7 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def saved_buffer_names(module: nn.Module) -> list[str]:
-    """Of the module's own buffers, those that a state dict holds once they have a value."""
+    """Name the module's own persistent buffers, including those that are None for now."""
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
@@ -47,7 +47,7 @@ def overrides_call(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """If not, calling the module is calling its `forward`."""
+    """Whether a call of `module` runs any hook. If not, it runs only `forward`."""
     return any(_own_hooks(module)) or any(_GLOBAL_HOOKS)
 
 
@@ -56,7 +56,10 @@ def is_torch_batch_norm(module: nn.Module) -> bool:
 
 
 class ParamBindings:
-    """Where modules hold a list of tensors as parameters: (module, name, index) for each."""
+    """The places where modules hold a list of tensors as their parameters.
+
+    A place is a module, the parameter's name there, and the tensor's index in the list.
+    """
 
     def __init__(self, places: Sequence[tuple[Any, str, int]]) -> None:
         self._all = [(module._parameters, name, index) for module, name, index in places]
@@ -68,7 +71,7 @@ class ParamBindings:
         ]
 
     def put(self, tensors: Sequence[torch.Tensor]) -> None:
-        """`setattr` without its checks, which refuse a tensor with a history."""
+        """Make the modules hold `tensors`. `setattr` would refuse those that have a `grad_fn`."""
         for parameters, name, index in self._all:
             parameters[name] = tensors[index]
         for module, position, index in self._in_rnns:
@@ -76,6 +79,7 @@ class ParamBindings:
             module._flat_weight_refs[position] = None
 
     def first_not_held(self, tensors: Sequence[torch.Tensor]) -> int | None:
+        """Return the index of the first of `tensors` that its module no longer holds, or None."""
         for parameters, name, index in self._all:
             if parameters.get(name) is not tensors[index]:
                 return index

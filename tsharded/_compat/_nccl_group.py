@@ -15,15 +15,16 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _ProcessGroupWrapper
 
-# The backend of torch 2.16 and later.
+# Until torch 2.16, there is no such backend, and `isinstance(backend, ())` is False.
 _NEW_BACKEND: Any = getattr(dist.distributed_c10d, "ProcessGroupNCCL2", ())
 
 
 def takes_several(backend: Any) -> bool:
     """Whether a backend should be given several collectives at once.
 
-    TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it in one that compares each collective across the ranks.
-    That refuses a group in torch 2.11, and hides gloo in any version.
+    gloo gains nothing by it. TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend in one that compares
+    every collective across the ranks. That wrapper refuses grouped collectives in torch 2.11, and
+    in any version it may have gloo inside.
     """
     return not isinstance(backend, dist.ProcessGroupGloo | _ProcessGroupWrapper)
 
@@ -42,12 +43,13 @@ def one_launch(group: Any, device: torch.device) -> AbstractContextManager[None]
 
 
 def one_launch_on_new_backend(backend: Any) -> AbstractContextManager[None]:
-    """torch 2.16 launches each collective on its own, also those that it was asked to coalesce.
+    """Group the collectives inside the block, if `backend` is the NCCL backend of torch 2.16.
 
+    That backend launches each collective on its own, even those that it was asked to coalesce.
     NCCL's groups nest, so one that is opened around them defers them all. The communicator must
-    exist by then, and it does: `shard` has compared the ranks' models over it.
+    exist by then. It does, because `shard` has compared the ranks' models over it.
     """
-    if isinstance(backend, _NEW_BACKEND) and _calls_block(backend) and _group_calls():
+    if isinstance(backend, _NEW_BACKEND) and _is_blocking(backend) and _group_functions():
         return _inside_nccl_group()
     return nullcontext()
 
@@ -66,7 +68,7 @@ def _coalesced(group: Any, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _inside_nccl_group() -> Iterator[None]:
-    start, end = _group_calls()
+    start, end = _group_functions()
     start()
     try:
         yield
@@ -79,8 +81,12 @@ def _inside_nccl_group() -> Iterator[None]:
         )
 
 
-def _calls_block(backend: Any) -> bool:
-    """A non-blocking communicator may launch after the group has ended, behind our event."""
+def _is_blocking(backend: Any) -> bool:
+    """Whether the communicator has launched its kernels when `ncclGroupEnd` returns.
+
+    A non-blocking one may launch later, after we have recorded the event that is meant to follow
+    the collectives. A stream that waits for that event would then read their output too early.
+    """
     options = backend.options
     return not (
         options.config.blocking == 0
@@ -91,8 +97,8 @@ def _calls_block(backend: Any) -> bool:
 
 
 @cache
-def _group_calls() -> tuple[Callable[[], int], ...]:
-    """`ncclGroupStart` and `ncclGroupEnd` of the NCCL that torch calls, unless it hides them."""
+def _group_functions() -> tuple[Callable[[], int], ...]:
+    """Return `ncclGroupStart` and `ncclGroupEnd` of torch's NCCL, or () if torch hides them."""
     # As the linker does, look for a preloaded NCCL first, and then among torch's own libraries.
     for path in (None, str(Path(torch.__file__).with_name("lib") / "libtorch_cuda.so")):
         library = ctypes.CDLL(path)

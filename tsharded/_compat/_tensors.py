@@ -19,15 +19,15 @@ PARAMETER_MARK = "_is_param"  # The attribute that makes any tensor an instance 
 
 
 def in_dispatch_handler() -> bool:
-    """Whether a `__torch_dispatch__` is running, to which operators have been handed down."""
+    """Whether this code is running inside a `__torch_dispatch__`."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
 
 
 class ParameterForModes:
-    """As `PARAMETER_MARK` of a tensor class, makes it pass for a parameter in dispatch modes alone.
+    """A value for `PARAMETER_MARK` that makes a class pass for a parameter only in dispatch modes.
 
-    The mode that checks a compiled graph's first run fails on any subclass, unless it is a
-    parameter whose `.data` is plain.
+    torch checks a compiled graph's first run under such a mode. That mode fails on any tensor
+    subclass, unless it is a parameter whose `.data` is plain.
     """
 
     def __get__(self, *_: object) -> bool:
@@ -35,13 +35,13 @@ class ParameterForModes:
 
 
 def allow_foreach(cls: type[torch.Tensor]) -> None:
-    """Stock optimizers choose their fast path by exact type. DTensor signs up the same way."""
+    """Let torch's optimizers use foreach operators on `cls`. They go by a list of exact types."""
     _optimizer_types.append(cls)
     _foreach_supported_types.append(cls)
 
 
 def make_wrapper(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of a class that has `__torch_dispatch__` and no memory of its own."""
+    """Make a tensor without memory, of a class that has `__torch_dispatch__`."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
@@ -58,13 +58,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-
-
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    """Not on the meta device, where the storages of fake tensors are too."""
+    """Whether `tensor` has real memory, unlike a meta or a fake tensor."""
     return tensor.untyped_storage().device.type != "meta"
 
 
@@ -72,18 +70,24 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-# A freed storage can raise an error when it is read, but older versions cannot take that back.
+# A freed storage can be made to raise an error when it is read.
+# Until torch 2.14 at the latest, that may be unusable: 2.11 cannot clear the error for a refill.
 _clear_error = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
 GUARDS_FREED_STORAGE = _clear_error is not None
 
 
 class ResizableStorage:
-    """A tensor's storage. While it is freed, reading it raises `message` where torch can."""
+    """Frees and reallocates a tensor's storage in place, so that views and saved tensors follow.
+
+    While the storage is freed, a read raises `message`, if `GUARDS_FREED_STORAGE`.
+    """
 
     def __init__(self, tensor: torch.Tensor, message: str) -> None:
-        self._storage, self._message = tensor.untyped_storage(), message
-        self.size = tensor.nbytes  # That which `restore` gives it.
-        self._id, self._freed = storage_id(tensor), False
+        self._storage = tensor.untyped_storage()
+        self._message = message
+        self.size = tensor.nbytes  # The bytes that `restore` allocates.
+        self._id = storage_id(tensor)
+        self._freed = False
 
     def free(self) -> None:
         if self._freed:
@@ -101,7 +105,7 @@ class ResizableStorage:
 
 
 def allocator_settings() -> str | None:
-    """The last that CUDA's caching allocator was given, or None if another allocator is in use."""
+    """Return the settings of CUDA's caching allocator, or None if another one is in use."""
     torch.cuda.init()
     try:
         return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]

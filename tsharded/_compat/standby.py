@@ -1,6 +1,7 @@
 """Runs a call in another thread, also while the process exits.
 
-Python 3.12.0 to 3.12.2 refuse to start a thread from an exit handler. Those that exist still run.
+Python 3.12.0 to 3.12.2 refuse to start a thread from an exit handler, but threads that exist still
+run. So on those versions some are started ahead. They can go once those versions are unsupported.
 """
 
 import os
@@ -14,7 +15,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _REFUSED_AT_EXIT = (3, 12) <= sys.version_info < (3, 12, 3)
-_THREADS = 8  # For a wait that never ends, and an abort of each communicator beside it.
+_THREADS = 8  # One for a wait that may never end, and one to abort each communicator.
 
 _queues: dict[int, SimpleQueue[Callable[[], None]]] = {}  # By process, as a fork has no threads.
 
@@ -34,7 +35,7 @@ def prepare() -> None:
 
 
 def start(call: Callable[[], T]) -> Future[T]:
-    """The call may never return: the process does not wait for it."""
+    """Run `call` in a daemon thread, so that the process can exit even if it never returns."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -25,10 +25,13 @@ _outer_watcher: ContextVar[Any] = ContextVar("outer_watcher", default=None)
 class Compiles:
     """Finds out whether a model is compiled. Users compile before `shard` as well as after."""
 
-    has_traced = False  # Whether Dynamo has traced a module of any sharded model.
+    # Whether Dynamo has traced a module of any sharded model. It cannot be kept for each model:
+    # models of one class share their graphs, so a second model runs traced layers without ever
+    # being traced itself.
+    has_traced = False
 
     def __init__(self, model: nn.Module) -> None:
-        self.found = False
+        self.found = False  # Whether any of the model is compiled.
         self._model = model
         self._modules: list[nn.Module] = []
 
@@ -36,7 +39,10 @@ class Compiles:
         return vars(self) | {"found": False, "_modules": []}
 
     def look(self, changed: bool) -> list[nn.Module]:
-        """As a forward starts. Returns the new wrappers, if the model's modules have `changed`."""
+        """Update `found` before an outermost forward, and return torch.compile's wrappers.
+
+        The wrappers are looked for only in the first call, and when the modules have `changed`.
+        """
         if _dynamo.compiles_autograd():
             raise RuntimeError(
                 "compiled autograd cannot run the hooks that gather a sharded model's weights in "
@@ -53,13 +59,16 @@ class Compiles:
 
 @torch.compiler.assume_constant_result
 def note_tracing() -> None:
-    """Dynamo runs this for real when it comes to it, and leaves nothing in the graph."""
+    """Set `has_traced`. Dynamo really runs this while it traces, and puts nothing in the graph."""
     Compiles.has_traced = True
 
 
 @contextmanager
 def _unwrapped(model: nn.Module) -> Iterator[Any]:
-    """The wrappers put their own name into every key, and hide the classes of the blocks."""
+    """Take torch.compile's wrappers out of the model for the block, and yield the bare model.
+
+    They would put `_orig_mod` into every parameter's path, and hide the classes of the blocks.
+    """
     model = _dynamo.inside_wrapper(model)
     places = [
         (children, name, child)
@@ -81,7 +90,8 @@ def sees_through_wrappers(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        given = next((v for v in (*args, kwargs.get("model")) if isinstance(v, nn.Module)), None)
+        candidates = (*args, kwargs.get("model"))
+        given = next((value for value in candidates if isinstance(value, nn.Module)), None)
         if given is None:
             return function(*args, **kwargs)
         with _unwrapped(given) as model:
@@ -97,7 +107,12 @@ def sees_through_wrappers(function: Callable[P, T]) -> Callable[P, T]:
 def call(
     method: Callable[..., Any], watcher: Any, recomputes: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run the user's `method`, which is compiled itself or by `watcher`, or calls what is."""
+    """Run a module's `method` in a model that is at least partly compiled.
+
+    Args:
+        watcher: Dynamo's watcher, which the runtime has turned off while it gathered, or None.
+        recomputes: Whether the module may use activation checkpointing.
+    """
     if has_cache(args, kwargs):
         # Dynamo would guard each block's place in the cache, and so compile every block apart.
         _dynamo.excuse_eager_call()
@@ -109,6 +124,7 @@ def call(
 
 @_dynamo.skip
 def watched(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run the user's `method` with Dynamo's `watcher` turned on again."""
     if watcher is _dynamo.COMPILES_NO_MORE:
         # A frame in between has reached its limit, which must not leave the blocks below it eager.
         # See Note [Dynamo's limit].
@@ -128,7 +144,11 @@ def watched(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) ->
 
 
 def watch_inside(call: UnitCall, module: nn.Module, outputs: list[torch.Tensor]) -> None:
-    """Have backward open `call` at any of its nodes, as traced layers could not see to that."""
+    """Hook every autograd node of `call`, so that its unit is gathered wherever backward enters.
+
+    Backward may enter through a layer's output that the user has kept, such as an auxiliary loss.
+    An eager layer hooks its own output for that, but a traced one cannot.
+    """
     kept = [value for below in module.modules() for value in vars(below).values()]
     call.watch_all([*outputs, *(v for v in kept if isinstance(v, torch.Tensor))])
 

@@ -1,4 +1,4 @@
-"""The frames at which Dynamo starts to compile a sharded model.
+"""Chooses the frames at which Dynamo starts to compile a sharded model.
 
 Note [Dynamo's limit]
 Dynamo compiles one code object at most eight times. After that it compiles nothing more in such a
@@ -17,20 +17,23 @@ from typing import Any
 from tsharded._compat import _dynamo
 
 
-def in_own_frame(kind: type, method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of a `kind` of module, called from a frame that is only that kind's."""
-    return partial(_call_from_frame, kind, method)
+def in_own_frame(module_class: type, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `method` in a frame whose code object, and so whose limit, only this class uses."""
+    return partial(_call_from_frame, module_class, method)
 
 
 @_dynamo.skip
-def _call_from_frame(kind: type, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _frame_for(kind)(method, args, kwargs)
+def _call_from_frame(
+    module_class: type, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return _frame_for(module_class)(method, args, kwargs)
 
 
 @cache
 @_dynamo.skip_all
-def _frame_for(kind: type) -> Callable[..., Any]:
-    name = f"{kind.__name__}_forward"
+def _frame_for(module_class: type) -> Callable[..., Any]:
+    """Copy `_frame` with a code object of its own, once for each class."""
+    name = f"{module_class.__name__}_forward"
     return FunctionType(_frame.__code__.replace(co_name=name, co_qualname=name), globals())
 
 
@@ -39,7 +42,7 @@ def _frame(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def past_decorators(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The same method, in which Dynamo starts only at the function that has been decorated."""
+    """Return `method` in a form in which Dynamo skips the frames of its decorators."""
     if not isinstance(method, MethodType):
         return method
     return MethodType(_with_skipped_decorators(method.__func__), method.__self__)
@@ -47,7 +50,10 @@ def past_decorators(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _with_skipped_decorators(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of each wrapper is skipped, since the wrapper's own code serves other models too."""
+    """Copy each decorator's wrapper around `function`, and have Dynamo skip the copy.
+
+    Skipping the wrapper itself would change how other models compile, since they share its code.
+    """
     inner = getattr(function, "__wrapped__", None)
     if inner is None or not isinstance(function, FunctionType):
         return function

@@ -1,6 +1,7 @@
-"""`recompute=True`: a block keeps only its inputs, and runs its forward again in backward.
+"""`recompute=True`: activation checkpointing of each block.
 
-The second run happens inside the block's backward, so it uses the weights gathered for that.
+A block keeps only its inputs, and runs its forward again in backward. That second run happens
+inside the block's backward, so it uses the weights that were gathered for that.
 """
 
 import copy
@@ -20,42 +21,50 @@ from tsharded._compat.foreign import te_class_names
 from tsharded.hooks.module import state_of
 from tsharded.interop.kv_cache import is_cache, makes_cache, tensors_in_arguments, without_cache
 from tsharded.params.partition import Partition
-from tsharded.pytree import copy_with, entries_of
+from tsharded.pytree import copy_with, items_of
 from tsharded.shards.operation import Rerun
 
-# Larger buffers are masks and tables, which would cost too much to copy at each forward.
+# Buffers up to this size are copied before each forward, so that the second run reads the same
+# values. Larger buffers are masks and tables, which would cost too much to copy.
 _COPIED_ELEMENTS = 1 << 16
 
 
-def check(plan: Partition) -> None:
-    for block in plan.blocks:
+def check(partition: Partition) -> None:
+    """Refuse blocks that cannot be recomputed."""
+    for block in partition.blocks:
         if any(map(te_class_names, block.modules())):
             raise ValueError(
-                f"'{plan.paths[block]}' holds Transformer Engine modules, whose fp8 state "
+                f"'{partition.paths[block]}' holds Transformer Engine modules, whose fp8 state "
                 "recompute=True would not restore. Call the block through te.checkpoint instead."
             )
 
 
-def apply(model: nn.Module, plan: Partition) -> None:
-    """Before the modules get their entries."""
-    if not plan.blocks:
+def apply(model: nn.Module, partition: Partition) -> None:
+    """Wrap each block's `forward`.
+
+    This must come before the modules get their `ModuleState`, whose wrapper gathers the weights and
+    so has to be the outer one.
+    """
+    if not partition.blocks:
         warnings.warn(
             "recompute=True found no blocks in this model, and so saves nothing. Name them with "
             "`units`.",
             stacklevel=4,
         )
-    for block in plan.blocks:
-        vars(block)["forward"] = _Recomputed(block, plan.paths[block])
+    for block in partition.blocks:
+        vars(block)["forward"] = _RecomputedForward(block, partition.paths[block])
     for module in model.modules():
         if makes_cache(module):
             module.register_forward_pre_hook(without_cache, with_kwargs=True)
 
 
-class _Recomputed:
-    """Stands in for a block's `forward`."""
+class _RecomputedForward:
+    """Replaces a block's `forward`, and runs it under non-reentrant activation checkpointing."""
 
     def __init__(self, block: nn.Module, path: str) -> None:
-        self._block, self._path, self._hidden = block, path, vars(block).get("forward")
+        self._block = block
+        self._path = path
+        self._hidden = vars(block).get("forward")  # An earlier replacement of `forward`, if any.
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -76,34 +85,38 @@ class _Recomputed:
 
     @_dynamo.skip_all  # Both runs must save the same tensors, and the second is never compiled.
     def _checkpoint(self, args: Any, kwargs: Any) -> Any:
-        # The graph will own `run`, so the live arguments must not stay in it: the block may add
-        # its results to them.
-        first, inputs, state = [(args, kwargs)], _copy((args, kwargs)), _State(self._block)
-        start = end = _autograd.sequence_number()
+        # The autograd graph will own `run` and its closure. The block may add its results to a list
+        # or cache that it is given, and then the graph would own itself and never be freed. So the
+        # first run takes the live arguments out of the closure, and the second gets copies.
+        first_arguments = [(args, kwargs)]
+        saved_arguments = _copy_containers((args, kwargs))
+        snapshot = _BlockSnapshot(self._block)
+        start = end = _autograd.sequence_number()  # These will bound the first run's nodes.
 
         @_dynamo.skip_all
         def run(*_: torch.Tensor) -> Any:
-            if first:
-                args, kwargs = first.pop()
+            if first_arguments:
+                args, kwargs = first_arguments.pop()
                 return self.__wrapped__(*args, **kwargs)
             if versions[: len(tensors)] != list(map(_tensors.version, tensors)):
                 raise RuntimeError(
                     f"an input of '{self._path}' has been modified by an inplace operation since "
                     "its forward, so recompute=True cannot run it again. Work on a copy."
                 )
-            with state.restored(), Rerun.running():
-                return self._run_again(range(start, end), *_copy(inputs))
+            with snapshot.restored(), Rerun.running():
+                return self._run_again(range(start, end), *_copy_containers(saved_arguments))
 
         given = tensors_in_arguments(args, kwargs)
         tensors = [tensor for tensor in given if not tensor.is_inference()]
-        read = [*tensors, *(buffer for buffer in state.shared if not buffer.is_inference())]
+        read = [*tensors, *(buffer for buffer in snapshot.not_copied if not buffer.is_inference())]
         versions = list(map(_tensors.version, read))
-        # torch goes by its arguments only to know whose random state to restore. It also saves
-        # them, and a checkpoint around this one would find more the second time if blocks have
-        # added to a list since.
+        # `checkpoint` needs its arguments only to know which devices' random state to restore, so
+        # it gets one empty tensor for each. It also saves them. Given the real ones, a checkpoint
+        # around this one would find more saved tensors in its second run than in its first, if
+        # blocks had added to a list in between, and would raise.
         devices = dict.fromkeys(tensor.device for tensor in given)
-        stand_ins = [torch.empty(0, device=device) for device in devices]
-        output = checkpoint(run, *stand_ins, use_reentrant=False)
+        placeholders = [torch.empty(0, device=device) for device in devices]
+        output = checkpoint(run, *placeholders, use_reentrant=False)
         end = _autograd.sequence_number()
         if versions != list(map(_tensors.version, read)):
             raise RuntimeError(
@@ -113,17 +126,20 @@ class _Recomputed:
         return output
 
     def _run_again(self, nodes: range, args: Any, kwargs: Any) -> Any:
-        entry = state_of(self._block)
-        assert entry is not None
+        state = state_of(self._block)
+        assert state is not None
         below = filter(None, map(state_of, self._block.modules()))
-        entry.runtime.awaited = {unit for each in below for unit in each.needs}
-        entry.runtime.rerun_nodes = nodes
-        # Backward has usually gathered the weights by now. If not, the entry does.
-        return entry.run("forward", self.__wrapped__, args, kwargs)
+        state.runtime.awaited = {unit for each in below for unit in each.needs}
+        state.runtime.rerun_nodes = nodes
+        # Backward has usually gathered the weights by now. If not, this call does.
+        return state.run("forward", self.__wrapped__, args, kwargs)
 
 
-class _State:
-    """What a block's forward may read and change, such as running statistics, as it was before."""
+class _BlockSnapshot:
+    """A block's training flags and buffers, as they were before its forward.
+
+    The second run must read the same values, and must not update running statistics again.
+    """
 
     def __init__(self, block: nn.Module) -> None:
         self._modes = {module: module.training for module in block.modules()}
@@ -133,38 +149,46 @@ class _State:
             for name, buffer in buffers.items()
             if buffer is not None
         ]
-        self.shared = [buffer for *_, buffer in self._buffers if not _is_copied(buffer)]
+        self.not_copied = [buffer for *_, buffer in self._buffers if not _is_copied(buffer)]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """Give the block copies of the saved state, and afterwards its present state again."""
         modes = {module: module.training for module in self._modes}
         current = [(buffers, name, buffers[name]) for buffers, name, _ in self._buffers]
-        copies = [(*place, b.clone() if _is_copied(b) else b) for *place, b in self._buffers]
+        copies = [
+            (buffers, name, saved.clone() if _is_copied(saved) else saved)
+            for buffers, name, saved in self._buffers
+        ]
         try:
-            _put(self._modes, copies)
+            _set_state(self._modes, copies)
             yield
         finally:
-            _put(modes, current)
+            _set_state(modes, current)
 
 
 def _is_copied(buffer: torch.Tensor) -> bool:
     return buffer.numel() <= _COPIED_ELEMENTS
 
 
-def _put(modes: dict[nn.Module, bool], buffers: Sequence[Any]) -> None:
+def _set_state(modes: dict[nn.Module, bool], buffers: Sequence[Any]) -> None:
     for module, training in modes.items():
         vars(module)["training"] = training
     for holder, name, buffer in buffers:
         holder[name] = buffer
 
 
-def _copy(value: Any) -> Any:
-    """New containers around the same tensors."""
+def _copy_containers(value: Any) -> Any:
+    """Copy the lists, dicts and key-value caches in `value`, but not the tensors in them."""
     if is_cache(value):
         value = copy.copy(value)
-        vars(value).update(_copy(vars(value)))
+        vars(value).update(_copy_containers(vars(value)))
         return value
-    items, put = entries_of(value)
-    changes = [(key, new) for key, old in items if (new := _copy(old)) is not old]
+    items, put = items_of(value)
+    changes = []
+    for key, old in items:
+        new = _copy_containers(old)
+        if new is not old:
+            changes.append((key, new))
     can_grow = isinstance(value, list | dict | UserDict)
     return copy_with(value, changes, put) if changes or can_grow else value

@@ -1,8 +1,9 @@
-"""Finds the gradients that backward has other uses for.
+"""Copies the gradients that backward still has other uses for, before they are sent.
 
-The backward of `x + weight` gives both the same tensor. A direct reduction sends it while backward
-goes on, and a custom backward may then change it in place. Unsharded autograd is safe because it
-copies a gradient that has other references, so the same is done here.
+The backward of `x + weight` gives both operands the same gradient tensor. The direct transport
+sends that tensor while backward goes on, and a custom backward further along `x` may change it in
+place meanwhile. Unsharded autograd is safe because it copies a gradient that has other references,
+so the same is done here.
 """
 
 from collections.abc import Sequence
@@ -17,34 +18,42 @@ Grads = tuple[torch.Tensor | None, ...]
 
 
 def unshared(grads: Grads, sent: Sequence[bool]) -> Grads:
-    """The arguments of a Function's backward, with copies of those that are `sent` and shared."""
-    alone = _references_of_an_argument()
+    """Return the `grads` of a Function's backward, with copies of those `sent` that are shared."""
+    unshared_count = _references_of_an_argument()
     return tuple(
-        grad.clone() if is_sent and grad is not None and _is_shared(grad, grads, alone) else grad
+        grad.clone()
+        if is_sent and grad is not None and _is_shared(grad, grads, unshared_count)
+        else grad
         for grad, is_sent in zip(grads, sent, strict=True)
     )
 
 
-def _is_shared(grad: torch.Tensor, grads: Grads, alone: int) -> bool:
+def _is_shared(grad: torch.Tensor, grads: Grads, unshared_count: int) -> bool:
+    """Whether anything besides `grads` refers to `grad` or to its memory."""
     if not _tensors.is_plain(grad):  # A sparse one is copied anyway.
         return False
     if not _tensors.has_values(grad):  # Fake tensors have further references, of torch's own.
         return False
-    if _autograd.references(grad) > alone:
+    if _autograd.references(grad) > unshared_count:
         return True
-    base, tensors = _tensors.view_base(grad), _autograd.tensors_on_storage(grad)
+    base = _tensors.view_base(grad)
+    tensors = _autograd.tensors_on_storage(grad)
     if base is None:
         return tensors > 1
-    # Weights that were concatenated have their gradients in one tensor.
-    views = (
-        1 if tensors == 2 else sum(g is not None and _tensors.view_base(g) is base for g in grads)
-    )
+    # After `torch.cat([q.weight, k.weight])`, both gradients are views of one tensor. Those views
+    # and their base are all ours, so only a further tensor or reference makes the memory shared.
+    views = 1
+    if tensors != 2:
+        views = sum(other is not None and _tensors.view_base(other) is base for other in grads)
     return tensors > views + 1 or _autograd.references(base) > views + 1
 
 
 @cache
 def _references_of_an_argument() -> int:
-    """To a gradient that has no other use. It depends on torch's version."""
+    """Count the references to an argument of a backward that has no other use.
+
+    The number depends on torch's version, so this measures it on a small graph.
+    """
     counts = []
 
     class Probe(torch.autograd.Function):

@@ -7,7 +7,10 @@ from tsharded.shards.origin import origin
 
 
 class StructureCheck:
-    """Notices a parameter that is added after sharding, which nothing would reduce."""
+    """Refuses a parameter that is added after sharding, whose gradient nothing would reduce.
+
+    It runs before every forward, so it walks the model only if some module's dicts have changed.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -17,13 +20,18 @@ class StructureCheck:
         modules = list(self._model.modules())
         self._children = [_modules.own_children(module) for module in modules]
         self._parameters = [_modules.own_parameters(module) for module in modules]
-        self._gaps = [(own, name) for own in self._parameters for name in own if own[name] is None]
-        self._seen = list(map(dict, self._children)), list(map(len, self._parameters))
+        self._children_before = list(map(dict, self._children))
+        self._counts_before = list(map(len, self._parameters))
+        # A parameter that is None, such as a missing bias, can be set without changing a count.
+        self._unset = [(own, name) for own in self._parameters for name in own if own[name] is None]
 
     def check(self) -> bool:
-        """Returns whether the model's modules may have changed."""
-        same = (self._children, list(map(len, self._parameters))) == self._seen
-        if same and all(own.get(name) is None for own, name in self._gaps):
+        """Raise if a parameter was added, and return whether the modules may have changed."""
+        if (
+            self._children == self._children_before
+            and list(map(len, self._parameters)) == self._counts_before
+            and all(own.get(name) is None for own, name in self._unset)
+        ):
             return False
         for path, param in self._model.named_parameters():
             if origin(param) is None:

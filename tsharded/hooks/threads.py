@@ -1,9 +1,10 @@
-"""Keeps backward on the calling thread, for as long as a sharded model's graph waits for one.
+"""Keeps backward on the calling thread, while any graph of a sharded model awaits its backward.
 
-Autograd orders nodes by a counter that each thread has to itself. With a GPU's own thread, the
-nodes that a backward makes would have numbers unrelated to the forward's, and a second-order graph
-would run in an order that can differ between ranks. torch reads its switch as `backward` starts,
-before any hook, so the switch must stay off from the forward until then.
+Autograd orders nodes by a counter that each thread has to itself. By default backward runs on a
+thread for each GPU, so the nodes that it makes would have numbers unrelated to the forward's. A
+second-order graph would then run in an order that can differ between ranks, and so would their
+collectives. torch reads its multithreading switch as `backward` starts, before any hook, so the
+switch must stay off from the forward until then.
 """
 
 import threading
@@ -15,12 +16,12 @@ import torch
 from tsharded._compat import _autograd, _dynamo
 
 
-class _Hold:
-    """The calls that keep autograd's threads off for one thread."""
+class _ThreadsOff:
+    """The unit calls that keep autograd's multithreading off for one thread."""
 
     def __init__(self) -> None:
         self.calls: dict[int, weakref.ref[Any]] = {}
-        self.turned_off = False
+        self.turned_off = False  # Whether it was on before, and so must be turned on again.
         self.thread = threading.get_ident()
 
     def add(self, call: object) -> None:
@@ -33,10 +34,11 @@ class _Hold:
         self.end_if_unused()
 
     def end_if_unused(self) -> None:
+        """Turn multithreading on again, if no call is left and the change would last."""
         if self.calls or not self.turned_off:
             return
-        # The switch belongs to its thread, and torch puts it back after a backward's node or
-        # callback, and after `inference_mode`.
+        # The switch is per thread, and a graph may be freed on another. Also, torch restores the
+        # switch after each node or callback of a backward, and at the end of `inference_mode`.
         lasts = _autograd.running_backward() is None and not torch.is_inference_mode_enabled()
         if lasts and self.thread == threading.get_ident():
             self.turned_off = False
@@ -45,27 +47,27 @@ class _Hold:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.hold = _Hold()
+        self.threads_off = _ThreadsOff()
 
 
 _thread = _Thread()
 
 
 def hold_for(call: object, device: torch.device) -> None:
-    """Turn the threads off until `call` is released, or is freed with its graph."""
+    """Turn multithreading off until `call` is released, or is freed with its graph."""
     if device.type != "cuda":  # Only a GPU has a thread of its own.
         return
     if _autograd.running_backward() is None:
-        _thread.hold.add(call)
-        _thread.hold.turned_off |= torch.autograd.is_multithreading_enabled()
+        _thread.threads_off.add(call)
+        _thread.threads_off.turned_off |= torch.autograd.is_multithreading_enabled()
     torch.autograd.set_multithreading_enabled(False)
 
 
 def release(call: object) -> None:
-    """Backward has passed `call`. Unless it keeps the graph, none will again."""
-    if _thread.hold.calls and not _autograd.backward_keeps_graph():
-        _thread.hold.calls.pop(id(call), None)
+    """Forget `call` once backward has passed it, unless the graph is retained for another."""
+    if _thread.threads_off.calls and not _autograd.backward_keeps_graph():
+        _thread.threads_off.calls.pop(id(call), None)
 
 
 def after_backward() -> None:
-    _thread.hold.end_if_unused()
+    _thread.threads_off.end_if_unused()

@@ -1,4 +1,4 @@
-"""Every use of transformers' private API. It is imported only if the model is one of its own."""
+"""Every use of transformers' private API. transformers is imported only for its own models."""
 
 import copy
 import re
@@ -27,16 +27,17 @@ def initializer(model: Any) -> Callable[[nn.Module], None]:
 
 
 def declared_ties(model: Any) -> dict[str, str]:
-    """From each name that is tied to another, to that one. The model's own dict."""
+    """Return the model's own dict from the name of each tied weight to the name it is tied to."""
     return vars(model).get("all_tied_weights_keys", {})
 
 
 def may_be_missing(model: Any, key: str) -> bool:
+    """Whether `from_pretrained` accepts a checkpoint that lacks `key`."""
     return _matches(getattr(model, "_keys_to_ignore_on_load_missing", None) or (), key)
 
 
 def may_be_unused(model: Any, key: str) -> bool:
-    """Old checkpoints hold masks and other buffers that are now computed."""
+    """Whether `from_pretrained` ignores `key`, as it does the masks in old checkpoints."""
     own = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return _matches([*own, r"\.inv_freq$", r"position_ids$", r"\.attn\.(masked_)?bias$"], key)
 
@@ -54,7 +55,7 @@ def _matches(patterns: Iterable[str], key: str) -> bool:
 
 @dataclass
 class Recipe:
-    """How some of a file's tensors become `first` and perhaps more of the model's."""
+    """How some of a file's tensors become the model's tensor `first`, and perhaps further ones."""
 
     model: Any
     first: str
@@ -62,10 +63,14 @@ class Recipe:
     sources: dict[str, str] = field(default_factory=dict)  # The converter's pattern for each.
 
     def convert(self, read: Callable[[str], torch.Tensor], rows: slice) -> dict[str, torch.Tensor]:
-        """`rows` are for `stacks_rows`, and choose among the sources."""
+        """Read the sources and return the model's tensors, by name.
+
+        If `stacks_rows`, `rows` selects the rows of the result, and only their sources are read.
+        """
         converter = copy.deepcopy(self.converter)
         for pattern in dict.fromkeys(self.sources.values()):
-            for name in [name for name, its in self.sources.items() if its == pattern][rows]:
+            names = [name for name, matched in self.sources.items() if matched == pattern]
+            for name in names[rows]:
                 converter.add_tensor(self.first, name, pattern, read(name))
         results = converter.convert(self.first, model=self.model, config=self.model.config)
         return {key: v[0] if isinstance(v, list) else v for key, v in results.items()}
@@ -94,7 +99,7 @@ class Naming:
             self._transforms = get_model_conversion_mapping(self._model)
 
     def recipes(self, names: Iterable[str]) -> list[Recipe]:
-        """For all of `names`, whether or not the model has what they become."""
+        """Work out how to convert a file's tensors, even into those that the model lacks."""
         if not is_model(self._model):
             return [Recipe(self._model, name, None, {name: name}) for name in names]
         from transformers import core_model_loading as loading
@@ -113,12 +118,13 @@ class Naming:
         return list(recipes.values())
 
     def remember(self) -> None:
-        """Have the model saved later under the names that were just read."""
+        """Make a later save of the model use the names that were just read."""
         if is_model(self._model):
             self._model._weight_conversions = [t for t in self._transforms if t.was_used()]
 
 
 def as_in_files(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rename and convert `state` back to the form that the model's files have."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, state)
@@ -128,7 +134,7 @@ def as_in_files(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.T
 
 
 def adopt_settings(model: Any, source: str, folder: Path) -> None:
-    """What `from_pretrained` sets. A generation config that the user has changed is kept."""
+    """Set what `from_pretrained` sets, but keep a generation config that the user has changed."""
     model.name_or_path = model.config.name_or_path = source
     if model.can_generate() and (folder / "generation_config.json").is_file():
         kind = type(model.generation_config)
@@ -137,6 +143,7 @@ def adopt_settings(model: Any, source: str, folder: Path) -> None:
 
 
 def save_settings(model: Any, folder: Path, dtype: torch.dtype | None, untied: bool) -> None:
+    """Write the config, the generation config and any custom code, as `save_pretrained` does."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for each in (config, *(getattr(config, name, None) for name in config.sub_configs)):

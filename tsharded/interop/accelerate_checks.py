@@ -1,4 +1,4 @@
-"""What is refused when Accelerate prepares a sharded model, which is before any step is taken."""
+"""Refuses settings that would go wrong, when Accelerate prepares a sharded model."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _SAVING_METHODS = ("save_model", "_save_optimizer_and_scheduler")
 
 
 def check_prepare(compute: str, mixed_precision: str) -> None:
-    """`compute` is the model's format, and `mixed_precision` is Accelerate's setting."""
+    """Check the calling Trainer, if any, and Accelerate's `mixed_precision` against `compute`."""
     trainer, is_training = _calling_trainer()
     if trainer is not None and _saves_shards(trainer):
         return  # That is tsharded.hf.Trainer, which has rules of its own for precision.
@@ -23,7 +23,7 @@ def check_prepare(compute: str, mixed_precision: str) -> None:
 
 
 def _calling_trainer() -> tuple[Any, bool]:
-    """The Trainer that is preparing the model, if one is, and whether it is about to train."""
+    """Return the Trainer that is preparing the model, or None, and whether it is about to train."""
     for module, frame in callers():
         if module == "transformers.trainer" and frame.f_code.co_qualname.startswith("Trainer."):
             trainer = frame.f_locals.get("self")
@@ -32,12 +32,16 @@ def _calling_trainer() -> tuple[Any, bool]:
 
 
 def _saves_shards(trainer: Any) -> bool:
+    """Whether `trainer` overrides all the methods that would save only one rank's shards."""
     methods = (getattr(trainer, name) for name in _SAVING_METHODS)
     return not any(method.__module__.startswith("transformers.") for method in methods)
 
 
 def _check_precision(compute: str, mixed_precision: str) -> None:
-    """Accelerate's setting does not reach the model, but it does decide on loss scaling."""
+    """Refuse a `mixed_precision` that does not match the model's compute format.
+
+    Accelerate's setting does not reach the model, but it does decide whether the loss is scaled.
+    """
     if mixed_precision == "fp8":
         raise ValueError(
             "accelerate's fp8 does not reach a sharded model. Pass precision='fp8' to "

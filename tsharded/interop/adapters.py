@@ -22,7 +22,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def saves_only_adapters(model: nn.Module) -> bool:
-    """Whether `save_pretrained` leaves the base out. That of diffusers, for one, does not."""
+    """Whether `save_pretrained` leaves out the base model. That of diffusers, for one, does not."""
     knows_peft = type(model).__module__.startswith("peft.") or _is_peft(model, "PeftModel")
     return (knows_peft or _transformers.is_model(model)) and has_adapters(model)
 
@@ -36,7 +36,7 @@ def base_of(model: Any) -> Any:
 
 
 def plain_keys(base: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
-    """The names that `keys` had before PEFT came. The adapters' own are left out."""
+    """Map each of `keys` to its name before PEFT wrapped the model. Adapters' keys are left out."""
     wrappers = {
         path: is_adapted(module)
         for path, module in base.named_modules(remove_duplicate=False)
@@ -44,7 +44,8 @@ def plain_keys(base: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
     }
 
     def plain(key: str) -> str | None:
-        parts, kept = key.split("."), []
+        parts = key.split(".")
+        kept = []
         index = 0
         while index < len(parts):
             if ".".join(parts[:index]) not in wrappers:
@@ -56,11 +57,12 @@ def plain_keys(base: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
             index += 1
         return ".".join(kept)
 
-    return {key: name for key in keys if (name := plain(key) if wrappers else key)}
+    names = {key: plain(key) if wrappers else key for key in keys}
+    return {key: name for key, name in names.items() if name}
 
 
 def reset_adapter(layer: Any, model: Any) -> None:
-    """LoRA's first values. Those that depend on the base's weights cannot be had here."""
+    """Initialize a LoRA layer's adapters, and refuse the methods that need the base's weights."""
     if _is_peft(layer, "LoraLayer"):
         for name in layer.r:
             how = model.peft_config[name].init_lora_weights
@@ -73,7 +75,7 @@ def reset_adapter(layer: Any, model: Any) -> None:
 
 
 def idle_modules(base: nn.Module) -> Iterator[nn.Module]:
-    """The copies made by `modules_to_save`, or their originals, that a forward does not use."""
+    """Yield the copies from `modules_to_save`, or their originals, that a forward does not use."""
     wrapper: Any
     for path, wrapper in base.named_modules():
         if _is_peft(wrapper, "ModulesToSaveWrapper"):
@@ -89,13 +91,13 @@ def idle_modules(base: nn.Module) -> Iterator[nn.Module]:
 
 
 def merged(layer: Any, wholes: Mapping[Slot, torch.Tensor]) -> None:
-    """Add the active adapters to the base's tensors in `wholes`, which has all of the layer's."""
+    """Add the active adapters into the base's tensors. `wholes` has all of the layer's tensors."""
     with holding(wholes):
         while is_adapted(layer):
             if not layer.merged_adapters:
-                twin = copy.copy(layer)  # The layer itself must not count as merged.
-                twin.merged_adapters = []
-                twin.merge()
+                shallow_copy = copy.copy(layer)  # The layer itself must not count as merged.
+                shallow_copy.merged_adapters = []
+                shallow_copy.merge()
             layer = layer.base_layer
         results = {slot: slot.get().detach() for slot in wholes}
     for slot, result in results.items():  # Some tuners assign to `.data`.
@@ -103,7 +105,7 @@ def merged(layer: Any, wholes: Mapping[Slot, torch.Tensor]) -> None:
 
 
 def frozen_layer_weights(model: nn.Module) -> set[str]:
-    """Keys of the state dict that PEFT will not save with an adapter."""
+    """Find the keys of the state dict that PEFT will not save with an adapter."""
     base = base_of(model)
     state = base.state_dict(keep_vars=True)
     frozen = {
@@ -112,7 +114,7 @@ def frozen_layer_weights(model: nn.Module) -> set[str]:
         if isinstance(state[key], nn.Parameter) and not state[key].requires_grad
         if state[key].ndim > 1 and ".modules_to_save." not in f".{key}"
     }
-    # It saves the embeddings if they are adapted or resized.
+    # PEFT saves the embeddings if they are adapted or resized.
     for name in ("get_input_embeddings", "get_output_embeddings"):
         with suppress(AttributeError, NotImplementedError):
             frozen -= set(map(id, getattr(base, name)().parameters()))

@@ -1,4 +1,4 @@
-"""What transformers, accelerate and peft look for on a module. None of them is imported."""
+"""Sets what transformers, accelerate and peft look for on a module, without importing them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,10 +26,11 @@ def mark(module: nn.Module, is_root: bool, mesh: ShardMesh) -> None:
 
 
 class _SavePretrained:
-    """Stands in front of `save_pretrained`, which on shards would hang or leave half a folder."""
+    """Wraps `save_pretrained`, which on shards would hang or leave half a folder."""
 
     def __init__(self, module: nn.Module, mesh: ShardMesh) -> None:
-        self._module, self._mesh = module, mesh
+        self._module = module
+        self._mesh = mesh
 
     @property
     def __wrapped__(self) -> Any:
@@ -37,15 +38,15 @@ class _SavePretrained:
         return kind.save_pretrained.__get__(self._module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state = next((v for v in (*args, kwargs.get("state_dict")) if isinstance(v, Mapping)), None)
-        state = self._module.state_dict() if state is None else state
+        given = [value for value in (*args, kwargs.get("state_dict")) if isinstance(value, Mapping)]
+        state = given[0] if given else self._module.state_dict()
         if any(isinstance(value, DTensor) for value in state.values()):
             if not type(self._module).__module__.startswith("peft."):
                 raise RuntimeError(
                     "save_pretrained cannot write a sharded model. Call tsharded.export(folder, "
                     "model) on every rank. In a Trainer script, import Trainer from tsharded.hf."
                 )
-            # peft gathers the adapters itself.
+            # peft all-gathers the adapters itself, which would hang if only rank 0 had called this.
             HostGroup(self._mesh).barrier(
                 "save_pretrained (in a Trainer script, use tsharded.hf.Trainer)"
             )

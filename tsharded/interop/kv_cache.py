@@ -16,17 +16,22 @@ def is_cache(value: object) -> bool:
 
 
 def has_cache(args: Any, kwargs: Any) -> bool:
+    """Whether a call's arguments include a cache."""
     return any(is_cache(value) for value in (*args, *kwargs.values()))
 
 
 def makes_cache(module: nn.Module) -> bool:
+    """Whether `module` is a transformers model whose forward creates a cache by default."""
     return hasattr(vars(module).get("config"), "use_cache") and (
         "use_cache" in inspect.signature(module.forward).parameters
     )
 
 
 def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Unless asked not to, transformers keeps every layer's keys and values, also in training."""
+    """Add `use_cache=False` to the arguments of a training call that does not ask for a cache.
+
+    By default transformers keeps every layer's keys and values, even in training.
+    """
     unasked = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
     if unasked and len(args) < 2 and module.training and torch.is_grad_enabled():
         return args, kwargs | {"use_cache": False}
@@ -34,5 +39,5 @@ def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def tensors_in_arguments(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """All that a call is given, in any container. A cache would add those of every other block."""
+    """List the tensors in a call's arguments, but not in a cache, which holds every block's."""
     return find_tensors([value for value in (*args, *kwargs.values()) if not is_cache(value)])

@@ -1,4 +1,4 @@
-"""The places where modules hold tensors, and a way to lend a model other tensors for a while."""
+"""The places where modules hold tensors, and a way to swap other tensors in for a while."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ from tsharded._compat import _modules
 
 
 class Slot(NamedTuple):
+    """The place of one parameter or buffer in a module."""
+
     module: nn.Module
     name: str
 
@@ -25,11 +27,13 @@ class Slot(NamedTuple):
         self._holder()[self.name] = tensor
 
     def _holder(self) -> dict[str, torch.Tensor]:
-        return (_modules.own_parameters if self.is_parameter else _modules.own_buffers)(self.module)
+        if self.is_parameter:
+            return _modules.own_parameters(self.module)
+        return _modules.own_buffers(self.module)
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
-    """Of all parameters and buffers, by every path that leads to them."""
+    """Find the slots of all parameters and buffers, by every path that leads to them."""
     return {
         f"{path}.{name}" if path else name: Slot(module, name)
         for path, module in model.named_modules(remove_duplicate=False)
@@ -39,13 +43,16 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
 
 
 def meta_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Plain and whole, also for a shard."""
+    """Make a plain meta tensor of the shape of `tensor`. For a DTensor, that is the whole shape."""
     return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
 
 
 @contextmanager
 def holding(tensors: Mapping[Slot, torch.Tensor]) -> Iterator[None]:
-    """Afterwards each slot has its own tensor again, whatever was put there meanwhile."""
+    """Put `tensors` in their slots for the block, which runs without autograd.
+
+    Afterwards each slot has its own tensor again, whatever was put there meanwhile.
+    """
     before = {slot: slot.get() for slot in tensors}
     try:
         for slot, tensor in tensors.items():

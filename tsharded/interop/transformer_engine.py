@@ -14,13 +14,16 @@ from tsharded.shards.master import MasterTensor
 def check_modules(model: nn.Module) -> None:
     """Refuse what would train wrongly once weights are swapped, freed and refilled."""
     for path, module in model.named_modules():
-        if problem := _problem(module):
+        problem = _problem(module)
+        if problem:
             raise ValueError(f"{repr(path) if path else 'this model'} {problem}")
 
 
 def adopt(model: nn.Module) -> None:
+    """Tell the TE modules in `model` that their weights are sharded."""
     for path, module in model.named_modules():
-        if classes := te_class_names(module):
+        classes = te_class_names(module)
+        if classes:
             # TE then quantizes a weight again in backward. Otherwise each layer holds its whole
             # fp8 weight from forward to backward, and for good under `is_first_microbatch`.
             vars(module)["_is_fsdp2"] = True
@@ -31,10 +34,10 @@ def adopt(model: nn.Module) -> None:
 
 
 class _NormBackward:
-    """Stands in front of a norm's backward, which looks its weight up again.
+    """Wraps the backward of a TE norm, which reads the weight from its module again.
 
-    If the forward ran inside `gathered` and the block has ended, that is the shard. TE's kernel
-    would read through its null pointer.
+    If the forward ran inside `gathered` and that block has ended, the module holds the master. TE's
+    kernel would then read through a DTensor's null pointer.
     """
 
     def __init__(self, norm: nn.Module, path: str) -> None:
@@ -52,7 +55,9 @@ class _NormBackward:
 
 
 def _problem(module: nn.Module) -> str | None:
-    state, classes = vars(module), te_class_names(module)
+    """Say why `module` cannot be sharded, as the rest of a sentence about it, or return None."""
+    state = vars(module)
+    classes = te_class_names(module)
     if getattr(state.get("forward"), "__module__", None) == "transformer_engine.pytorch.graph":
         return (
             "went through make_graphed_callables, and its CUDA graph would go on reading the "
@@ -81,7 +86,7 @@ def _is_operation_with_weights(module: nn.Module) -> bool:
 
 
 def _problem_with_weights(module: nn.Module, params: dict[str, nn.Parameter]) -> str | None:
-    """TE's modules and those of `te.ops` have different names for the same options."""
+    # TE's modules and those of `te.ops` have different names for the same options.
     state = vars(module)
     if state.get("primary_weights_in_fp8") or state.get("_with_quantized_weight"):
         return (
@@ -98,12 +103,14 @@ def _problem_with_weights(module: nn.Module, params: dict[str, nn.Parameter]) ->
                 f"has {option.lstrip('_')}=True, so its weight gradient goes to `main_grad`, where "
                 "nothing would reduce it. Turn it off: tsharded adds up gradients in fp32 itself."
             )
-    if (store := state.get("wgrad_store")) is not None and store.delay_wgrad_compute():
+    store = state.get("wgrad_store")
+    if store is not None and store.delay_wgrad_compute():
         return (
             "has delay_wgrad_compute=True, so its weight gradient comes after its unit has been "
             "reduced. Turn it off."
         )
-    if (size := state.get("tp_size") or state.get("tensor_parallel_size") or 1) > 1:
+    size = state.get("tp_size") or state.get("tensor_parallel_size") or 1
+    if size > 1:
         return (
             f"is tensor-parallel over {size} ranks, but tsharded takes each weight to be whole and "
             "gives every rank the values of rank 0. Build it without tensor parallelism."

@@ -17,24 +17,25 @@ VOCABULARY_ELEMENTS = 1 << 22
 
 
 def all_blocks(model: nn.Module) -> list[nn.Module]:
+    """List the model's repeated blocks, whatever their size."""
     return list(dict.fromkeys(_blocks(model)))
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The blocks that hold enough parameters of their own to be worth a collective."""
+    """List the blocks that hold enough untied parameters to be worth a collective."""
     blocks = all_blocks(model)
-    inside = set(blocks)
-    holders = Counter(id(p) for block in blocks for p in block.parameters())
-    holders.update(id(p) for module in _outside(model, inside) for p in module.parameters(False))
-    return [
-        block
-        for block in blocks
-        if sum(p.numel() for p in block.parameters() if holders[id(p)] == 1) >= MIN_ELEMENTS
-    ]
+    holders = Counter(id(param) for block in blocks for param in block.parameters())
+    for module in _outside(model, set(blocks)):
+        holders.update(id(param) for param in module.parameters(recurse=False))
+
+    def untied_elements(block: nn.Module) -> int:
+        return sum(param.numel() for param in block.parameters() if holders[id(param)] == 1)
+
+    return [block for block in blocks if untied_elements(block) >= MIN_ELEMENTS]
 
 
 def find_parts(block: nn.Module) -> Iterator[nn.Module]:
-    """Of a block that is too large, its largest children, until the rest is small enough."""
+    """Yield the largest children of a block that is too large, until the rest is small enough."""
     rest = _size(block)
     if rest <= MAX_ELEMENTS:
         return
@@ -51,10 +52,11 @@ def find_parts(block: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def find_ends(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """A language model's embedding and head, if they are large and untied.
+def find_embedding_and_head(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """List a language model's embedding and head, if they are large and untied.
 
-    Any other table or head may serve only some batches, and so only some ranks.
+    Any other embedding table or head may serve only some batches. Then only some ranks would ask
+    for its all-gather, so it cannot be a unit.
     """
     holders = Counter(id(p) for module in model.modules() for p in module.parameters(False))
     outside = list(dict.fromkeys(_outside(model, set(blocks))))
@@ -65,33 +67,40 @@ def find_ends(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
         for head in outside
         if isinstance(head, nn.Linear) and head.out_features == table.num_embeddings
     ]
+    if not blocks or len(pairs) != 1:
+        return []
     return [
         layer
-        for layer in (pairs[0] if blocks and len(pairs) == 1 else ())
+        for layer in pairs[0]
         if _is_leaf(layer) and all(holders[id(param)] == 1 for param in layer.parameters())
     ]
 
 
 def outermost(units: Sequence[nn.Module]) -> list[nn.Module]:
-    """Of the user's units, the blocks: not a single layer, a stack of units or a block's part."""
+    """Pick the blocks among the user's units: not single layers, stacks or parts of a block."""
     chosen = set(units)
-    blocks = [
-        unit
-        for unit in units
-        if not (_is_leaf(unit) and is_torch_layer(unit))
-        if not any(
-            is_list(module) and any(m in chosen and not _is_leaf(m) for m in module.children())
-            for module in unit.modules()
-        )
-    ]
+
+    def is_stack_of_units(module: nn.Module) -> bool:
+        children = module.children()
+        return is_list(module) and any(each in chosen and not _is_leaf(each) for each in children)
+
+    def is_block(unit: nn.Module) -> bool:
+        is_single_layer = _is_leaf(unit) and is_torch_layer(unit)
+        return not is_single_layer and not any(map(is_stack_of_units, unit.modules()))
+
+    blocks = [unit for unit in units if is_block(unit)]
     parts = {part for block in blocks for part in block.modules() if part is not block}
     return [block for block in blocks if block not in parts]
 
 
 def _size(module: nn.Module) -> int:
-    """Under tensor parallelism, only this rank's part is gathered."""
-    splits = ((param, TPSpec.of(param)) for param in module.parameters())
-    return sum(p.numel() // (s.mesh.size() if s and s.dim is not None else 1) for p, s in splits)
+    """Count the elements that a rank gathers. Under tensor parallelism, that is only its part."""
+    total = 0
+    for param in module.parameters():
+        split = TPSpec.of(param)
+        parts = split.mesh.size() if split is not None and split.dim is not None else 1
+        total += param.numel() // parts
+    return total
 
 
 def _is_leaf(module: nn.Module) -> bool:
@@ -107,15 +116,22 @@ def _blocks(parent: nn.Module) -> Iterator[nn.Module]:
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             is_block = False  # Nothing calls these.
         elif listed:
-            # A member that is like no other and has blocks of its own is a stage, as in a ResNet.
+            # A member that is like no other and has repeated blocks inside, such as a ResNet's
+            # `layer1`, is a group of blocks.
             is_block = shapes[_shapes(child)] > 1 or not _holds_repeats(child)
         else:
             is_block = child in repeated and not _holds_repeats(child)
-        yield from [child] if is_block else _blocks(child)
+        if is_block:
+            yield child
+        else:
+            yield from _blocks(child)
 
 
 def _children(module: nn.Module) -> list[nn.Module]:
-    """Those with parameters, less experts: ranks call different ones, so they cannot be units."""
+    """List the children that have parameters, except experts.
+
+    Ranks call different experts, so their all-gathers would not match if experts were units.
+    """
     if isinstance(module, nn.ModuleList) and "expert" in type(module).__name__.lower():
         return []
     return [
@@ -132,7 +148,7 @@ def is_list(module: nn.Module) -> bool:
 
 
 def _repeated(siblings: list[nn.Module]) -> list[nn.Module]:
-    """Those that share their class with another and are more than a single layer."""
+    """List the siblings that share their class with another and are more than a single layer."""
     large = [m for m in siblings if sum(p.ndim > 1 for p in m.parameters()) > 1]
     classes = Counter(map(type, large))
     return [module for module in large if classes[type(module)] > 1]
@@ -148,6 +164,7 @@ def _shapes(module: nn.Module) -> tuple[tuple[int, ...], ...]:
 
 
 def _outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """Yield `module` and the modules below it that are in none of `blocks`."""
     if module not in blocks:
         yield module
         for child in module.children():

@@ -13,11 +13,11 @@ def share_buffers(model: nn.Module, mesh: ShardMesh) -> None:
     for buffer in model.buffers():
         if buffer.is_meta:
             continue
-        first = mesh.broadcast(buffer) if _tensors.is_plain(buffer) else buffer.to(mesh.device)
-        if first is not buffer and buffer.device == mesh.device and buffer.is_contiguous():
-            buffer.copy_(first)  # The model may hold other references to it.
+        shared = mesh.broadcast(buffer) if _tensors.is_plain(buffer) else buffer.to(mesh.device)
+        if shared is not buffer and buffer.device == mesh.device and buffer.is_contiguous():
+            buffer.copy_(shared)  # In place, since the model may hold other references to it.
         else:
-            moved[buffer] = first
+            moved[buffer] = shared
     replace_buffers(model, moved)
 
 

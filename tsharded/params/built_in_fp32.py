@@ -16,12 +16,13 @@ from torch import nn
 from tsharded._compat import _autograd
 from tsharded.interop import _transformers
 
-# By class and config. `plan` shards one model many times.
+# The paths of those weights, by the model's class and config. They are cached because
+# `tsharded.plan` shards one model many times.
 _paths: dict[tuple[type, str], frozenset[str]] = {}
 
 
 def built_in_fp32(module: nn.Module) -> Iterator[torch.Tensor]:
-    """Those parameters, of every model of transformers' own in `module`."""
+    """Yield the parameters that are built in fp32, of every transformers model in `module`."""
     # A user's subclass may do anything in its constructor, so only the models inside it are built.
     if not (_transformers.is_model(module) and type(module).__module__.startswith("transformers.")):
         for child in module.children():
@@ -41,7 +42,8 @@ def _paths_in(model: Any) -> frozenset[str]:
             params = _build_in_bf16(model).named_parameters(remove_duplicate=False)
             _paths[key] = frozenset(path for path, each in params if each.dtype == torch.float32)
     except Exception:
-        # Its config alone does not build it, so `from_pretrained` has no such mode to follow.
+        # The model cannot be built from its config alone. Then `from_pretrained` cannot load it in
+        # bf16 either, and there is no behaviour to match.
         return frozenset()
     return _paths[key]
 
@@ -62,9 +64,10 @@ def _build_in_bf16(model: Any) -> nn.Module:
 
 
 def _in_bf16(config: Any) -> Any:
-    """A part such as a vision tower is built in the dtype that its own config records."""
+    """Set bf16 in `config` and its sub-configs. A vision tower, for one, goes by its own."""
     config.dtype = torch.bfloat16
     for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            _in_bf16(part)
+        sub_config = getattr(config, name, None)
+        if sub_config is not None:
+            _in_bf16(sub_config)
     return config

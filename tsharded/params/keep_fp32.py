@@ -19,8 +19,8 @@ from tsharded.precision.operands import FLOATS
 
 _WIDE = (torch.float32, torch.float64)
 _NORM = re.compile(r"Norm(?!al)")
-_OF_A_NORM = ("weight", "bias", "scale", "gamma", "beta", "g", "b")
-_OF_A_MATMUL = re.compile(r"(.*_)?(weight|proj)(_.*)?")
+_NORM_PARAMS = ("weight", "bias", "scale", "gamma", "beta", "g", "b")
+_MATMUL_WEIGHT = re.compile(r"(.*_)?(weight|proj)(_.*)?")
 _LAYERS = (
     nn.RNNBase,
     nn.RNNCellBase,
@@ -31,54 +31,58 @@ _LAYERS = (
 
 @dataclass(frozen=True)
 class Fp32Params:
-    """Parameters, by their paths."""
+    """The paths of the parameters that are gathered in fp32."""
 
-    declared: frozenset[str]  # By the model or by `keep_fp32`. No matmul rounds them either.
-    frozen: frozenset[str]  # Tables, such as frequencies. They are data, and treated as such.
+    # Asked for by the model or by `keep_fp32`. No matmul rounds them either.
+    declared: frozenset[str]
+    # Frozen tables, such as rotary frequencies. Like any fp32 data, a matmul may round them.
+    frozen: frozenset[str]
 
     def describe(self) -> list[str]:
         return [f"'{path}' in fp32" for path in sorted(self.declared | self.frozen)]
 
-    def dtypes_of(self, claim: ParamUse, precision: Precision) -> Dtypes:
-        if claim.path in self.declared:
+    def dtypes_of(self, use: ParamUse, precision: Precision) -> Dtypes:
+        if use.path in self.declared:
             return Dtypes(torch.float32, torch.float32, kept=True)
-        if any(has_statistics(module) for module, _ in claim.places):
+        if any(has_statistics(module) for module, _ in use.places):
             return Dtypes(torch.float32, torch.float32)
-        compute = torch.float32 if claim.path in self.frozen else DTYPES[precision.compute]
+        compute = torch.float32 if use.path in self.frozen else DTYPES[precision.compute]
         return Dtypes(compute, DTYPES[precision.master])
 
 
-def choose_kept(model: nn.Module, plan: Partition, precision: Precision) -> Fp32Params:
-    named = {id(tensor) for tensor in _named_by_user(model, plan, precision)}
+def choose_kept(model: nn.Module, partition: Partition, precision: Precision) -> Fp32Params:
+    """Choose the parameters of `model` that stay in fp32 under `precision`."""
+    named = {id(tensor) for tensor in _named_by_user(model, partition, precision)}
     if precision.compute == "fp32":
         return Fp32Params(frozenset(), frozenset())
-    for module in plan.paths:
+    for module in partition.paths:
         named.update(map(id, _declared_by(module, precision.compute)))
     named.update(map(id, built_in_fp32(model)))
-    claims = [c for claims in plan.units.values() for c in claims if c.tensor.dtype in FLOATS]
-    arrives_narrow = any(claim.tensor.itemsize == 2 for claim in claims)
+    uses = [use for unit in partition.units.values() for use in unit if use.tensor.dtype in FLOATS]
+    arrives_in_16_bits = any(use.tensor.itemsize == 2 for use in uses)
 
     declared = set()
     frozen = set()
-    for claim in claims:
-        is_table = claim.tensor.dtype in _WIDE and not any(
-            _is_of_a_layer(module, name, claim.tensor) for module, name in claim.places
+    for use in uses:
+        is_table = use.tensor.dtype in _WIDE and not any(
+            _is_layer_weight(module, name, use.tensor) for module, name in use.places
         )
         # `from_pretrained` leaves in fp32 what the model's constructor made so, as Mamba's `A_log`.
-        built_wide = arrives_narrow and foreign_classes(claim.places[0][0], "transformers")
-        if id(claim.tensor) in named or (is_table and built_wide):
-            declared.add(claim.path)
-        # Where nothing is converted, what is computed from an fp32 table could meet no layer.
-        elif is_table and not claim.tensor.requires_grad and precision.cast_inputs:
-            frozen.add(claim.path)
+        left_in_fp32 = arrives_in_16_bits and foreign_classes(use.places[0][0], "transformers")
+        if id(use.tensor) in named or (is_table and left_in_fp32):
+            declared.add(use.path)
+        # With cast_inputs=False nothing converts operands, so a 16-bit layer would refuse an
+        # activation that was computed from an fp32 table.
+        elif is_table and not use.tensor.requires_grad and precision.cast_inputs:
+            frozen.add(use.path)
     return Fp32Params(frozenset(declared), frozenset(frozen))
 
 
 def _named_by_user(
-    model: nn.Module, plan: Partition, precision: Precision
+    model: nn.Module, partition: Partition, precision: Precision
 ) -> Iterator[torch.Tensor]:
     for selector in precision.keep_fp32:
-        modules = modules_named("keep_fp32", selector, plan.paths)
+        modules = modules_named("keep_fp32", selector, partition.paths)
         found = [tensor for module in modules for tensor in module.parameters()]
         if isinstance(selector, str):
             everywhere = model.named_parameters(remove_duplicate=False)
@@ -93,7 +97,7 @@ def _named_by_user(
 
 
 def _declared_by(module: nn.Module, compute: str) -> Iterator[torch.Tensor]:
-    """The parameters below `module` that its library's `from_pretrained` would leave in fp32."""
+    """Yield the parameters below `module` that its library's `from_pretrained` leaves in fp32."""
     names = _declaration(module, "_keep_in_fp32_modules_strict")
     # transformers applies the other list only to fp16, whose range is what those modules exceed.
     if compute == "fp16" or not foreign_classes(module, "transformers"):
@@ -113,25 +117,31 @@ def _declared_by(module: nn.Module, compute: str) -> Iterator[torch.Tensor]:
 
 
 def _declaration(module: nn.Module, attribute: str) -> list[str]:
-    """Not by `getattr`, which a PeftModel would answer for the model inside it."""
+    """Read a list of names from the module or its class.
+
+    With `getattr`, a PeftModel would answer for the model inside it, whose paths are different.
+    """
     names = vars(module).get(attribute, getattr(type(module), attribute, None))
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def _is_of_a_layer(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
-    """Whether it is the weight or bias of a matmul, an embedding or a norm.
+def _is_layer_weight(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is the weight or bias of a matmul, an embedding or a norm, and so no table.
 
     A matmul's weight that this misses costs only bandwidth: the matmul rounds it all the same.
     """
     if isinstance(module, _LAYERS) or te_class_names(module):
         return True
     if any(_NORM.search(base.__name__) for base in type(module).__mro__):
-        return name in _OF_A_NORM
+        return name in _NORM_PARAMS
     if "bias" in name.split("_"):
         # A routing bias, such as `e_score_correction_bias`, has no weight of the same name.
-        stem = name.removesuffix("_bias") if name.endswith("proj_bias") else "weight"
-        weight = getattr(module, stem, None) if name == "bias" or stem != "weight" else None
+        weight = None
+        if name == "bias":
+            weight = getattr(module, "weight", None)
+        elif name.endswith("proj_bias"):
+            weight = getattr(module, name.removesuffix("_bias"), None)
         return isinstance(weight, torch.Tensor) and weight.ndim > 1
     return tensor.ndim > 1 and bool(
-        _OF_A_MATMUL.fullmatch(name) or "Expert" in type(module).__name__
+        _MATMUL_WEIGHT.fullmatch(name) or "Expert" in type(module).__name__
     )

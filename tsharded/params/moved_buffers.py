@@ -21,21 +21,25 @@ _is_training = operator.attrgetter("training")
 _DOING = "taking the first rank's buffers for an evaluation"
 
 
-class _Layout(NamedTuple):
-    """Of a buffer on the first rank. An observer or a codebook may resize its own as it trains."""
+class _BufferSpec(NamedTuple):
+    """Describes a buffer on the first rank.
 
-    holder: int
+    The other ranks cannot go by their own: a quantization observer or a codebook may resize its
+    buffers as it trains.
+    """
+
+    holder: int  # The module's index in `MovedBuffers._holders`.
     name: str
     shape: torch.Size
     dtype: torch.dtype
 
 
 class MovedBuffers:
-    """Knows which modules' saved buffers training may have moved apart on the ranks.
+    """Tracks the modules whose persistent buffers may have come to differ between the ranks.
 
-    It learns only from calls that gather weights, since all ranks make those. One rank may call a
-    module that has no parameters, or any module inside `gathered`, and then nobody else would come
-    to the broadcast.
+    It acts only in calls that gather weights, since all ranks make those. One rank alone may call a
+    module that has no parameters, or any module inside `gathered`, and a broadcast there would
+    hang.
     """
 
     def __init__(self, model: nn.Module, mesh: ShardMesh) -> None:
@@ -44,58 +48,65 @@ class MovedBuffers:
         self._holders = [
             module for module in model.modules() if _modules.saved_buffer_names(module)
         ]
-        self._moved = [False] * len(self._holders)
+        # For each holder, whether it may have trained since its buffers were last broadcast.
+        self._diverged = [False] * len(self._holders)
 
     @property
     def needed(self) -> bool:
         return bool(self._holders) and not self._mesh.is_trivial
 
     def __call__(self, path: str) -> None:
-        """Before an outermost forward of the module at `path`."""
+        """Before an outermost forward of `path`, broadcast from the modules that left training."""
         training = list(map(_is_training, self._holders))
-        if training != self._moved and _will_gather(self._model.get_submodule(path)):
-            self._share([i for i, moved in enumerate(self._moved) if moved and not training[i]])
-            self._moved = training
+        if training != self._diverged and _will_gather(self._model.get_submodule(path)):
+            diverged = [index for index, flag in enumerate(self._diverged) if flag]
+            self._broadcast([index for index in diverged if not training[index]])
+            self._diverged = training
 
     def before_gathered(self, module: nn.Module) -> None:
-        """Inside `gathered`, any rank may evaluate or train `module` without the others."""
+        """Broadcast the buffers below `module`, before a `gathered` block.
+
+        Inside the block, any rank may evaluate or train `module` without the others.
+        """
         if _will_gather(module):
             below = set(module.modules())
             indices = [index for index, holder in enumerate(self._holders) if holder in below]
-            self._share([index for index in indices if self._moved[index]])
+            self._broadcast([index for index in indices if self._diverged[index]])
             for index in indices:
-                self._moved[index] = True
+                self._diverged[index] = True
 
-    def _share(self, indices: list[int]) -> None:
+    def _broadcast(self, indices: list[int]) -> None:
         if not indices:
             return
         mesh = self._mesh
-        # A meeting: ranks whose modes differ get an error, where they would pair other collectives.
+        # If only some ranks have called `eval()`, this barrier gives an error. Without it, their
+        # broadcasts would be paired with the other ranks' all-gathers.
         desync.barrier(self._mesh.device_mesh, _DOING)
         with _autograd.no_autograd(), desync.watch_collective(self._mesh.device_mesh, _DOING):
-            layouts = list(self._layouts(indices)) if mesh.rank == 0 else []
-            for index, name, shape, dtype in mesh.all_gather_object(layouts)[0]:
+            specs = list(self._specs(indices)) if mesh.rank == 0 else []
+            for index, name, shape, dtype in mesh.all_gather_object(specs)[0]:
                 holder = self._holders[index]
                 if mesh.rank == 0:
                     mesh.broadcast(_modules.own_buffers(holder)[name])
                 else:
                     blank = torch.empty(shape, dtype=dtype, device=self._mesh.device)
-                    _take(holder, name, mesh.broadcast(blank))
+                    _overwrite(holder, name, mesh.broadcast(blank))
 
-    def _layouts(self, indices: list[int]) -> Iterable[_Layout]:
+    def _specs(self, indices: list[int]) -> Iterable[_BufferSpec]:
         for index in indices:
             holder = self._holders[index]
             for name in _modules.saved_buffer_names(holder):
                 buffer = _modules.own_buffers(holder)[name]
                 if buffer is not None and _tensors.is_plain(buffer) and not buffer.is_meta:
-                    yield _Layout(index, name, buffer.shape, buffer.dtype)
+                    yield _BufferSpec(index, name, buffer.shape, buffer.dtype)
 
 
 def _will_gather(module: nn.Module) -> bool:
     return any(isinstance(param, MasterTensor) for param in module.parameters())
 
 
-def _take(holder: nn.Module, name: str, first: torch.Tensor) -> None:
+def _overwrite(holder: nn.Module, name: str, first: torch.Tensor) -> None:
+    """Give the buffer `name` the first rank's value, in place if possible."""
     buffers = _modules.own_buffers(holder)
     own = buffers.get(name)
     if own is None or own.shape != first.shape or own.dtype != first.dtype:
@@ -111,4 +122,4 @@ def _take(holder: nn.Module, name: str, first: torch.Tensor) -> None:
         # and would refuse to run if their versions moved, although it does not read them.
         own.data.copy_(first)
     else:
-        own.copy_(first)  # The model may hold other references to it.
+        own.copy_(first)  # In place, since the model may hold other references to it.

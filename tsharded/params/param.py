@@ -16,30 +16,40 @@ from tsharded.precision.function_mode import KEPT
 from tsharded.shards.master import MasterTensor, as_master
 from tsharded.shards.origin import Origin
 
-REPLACED = "_tsharded_replaced"  # Set, to its path, on a parameter that `shard` has replaced.
+# The attribute that marks a parameter which `shard` has replaced with a master. It holds the path.
+REPLACED = "_tsharded_replaced"
 
-Place = tuple[nn.Module, str]
+Place = tuple[nn.Module, str]  # A module, and its name for a parameter.
 
 _BY_ROWS = Shard(0)
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Dtypes(NamedTuple):
-    """What a trainable floating parameter is gathered in, and what it is kept in."""
+    """The dtypes in which a trainable floating parameter is gathered and stored."""
 
     compute: torch.dtype
     master: torch.dtype
-    kept: bool = False  # In fp32 by request: also while it is frozen, and in a matmul.
+    # Whether the user or the model asks for fp32. Then it is fp32 even while it is frozen, and no
+    # matmul rounds it.
+    kept: bool = False
 
     def of_master(self, tensor: torch.Tensor) -> torch.dtype:
+        """Return the dtype of the master of `tensor`. A frozen parameter keeps its own."""
         if not (tensor.requires_grad or self.kept):
             return tensor.dtype
         return torch.complex64 if tensor.is_complex() else self.master
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    """Kernels see a complex number as two real ones."""
+    """View each complex number as two real ones, which is how kernels take it."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _gathered_dtype(master: torch.dtype, compute: torch.dtype) -> torch.dtype:
+    if master.is_complex:
+        return torch.complex64
+    return compute if master in _CASTABLE else master  # Integers and fp8 travel as they are.
 
 
 def _refuse_stale(path: str) -> None:
@@ -51,7 +61,10 @@ def _refuse_stale(path: str) -> None:
 
 
 class ShardedParam:
-    """Takes over a parameter. Its unit puts the master wherever the parameter was."""
+    """One parameter of a sharded model, like FSDP2's `FSDPParam`.
+
+    It makes the master from the first rank's values. Its unit then puts the master in `places`.
+    """
 
     def __init__(
         self,
@@ -60,47 +73,54 @@ class ShardedParam:
         dtypes: Dtypes,
         direct: bool,
         mesh: ShardMesh,
-        home: ShardMesh,
+        storage_mesh: ShardMesh,
     ) -> None:
-        """`home` is `mesh` itself, or the same ranks on the host."""
+        """Shard the parameter at `places`. Every rank must call this.
+
+        `storage_mesh` is where the master lives: `mesh`, or under offload its ranks on the CPU.
+        """
         module, name = places[0]
         original = _modules.own_parameters(module)[name]
         self.path = origin.path
         self.places = tuple(places)
         self.split = TPSpec.of(original)
-        part = _dtensor.local(original)
-        self.shape = tuple(part.shape)  # Of what is gathered.
+        part = _dtensor.local(original)  # All of it, unless tensor parallelism has split it.
+        self.shape = tuple(part.shape)  # Of the gathered weight.
         self.orig_dtype: torch.dtype = original.dtype
-        self.storage_device = home.device  # Of the master and its gradient.
-        self.offloaded = home is not mesh
-        self._pinned = self.offloaded and mesh.device.type == "cuda"
-        self._origin, self._dtypes, self._mesh = origin, dtypes, home
+        self.storage_device = storage_mesh.device  # Of the master and its gradient.
+        self.offloaded = storage_mesh is not mesh
+        self._pin_memory = self.offloaded and mesh.device.type == "cuda"
+        self._origin = origin
+        self._dtypes = dtypes
+        self._mesh = storage_mesh
 
-        dtype, compute = dtypes.of_master(original), dtypes.compute
-        # Of the gathered weight. Integers and other formats travel as they are.
-        self.dtype = (
-            torch.complex64 if dtype.is_complex else compute if dtype in _CASTABLE else dtype
-        )
-        self.direct = direct and (dtype in _CASTABLE or mesh.shard.size == 1)
+        master_dtype = dtypes.of_master(original)
+        self.dtype = _gathered_dtype(master_dtype, dtypes.compute)
+        self.direct = direct and (master_dtype in _CASTABLE or mesh.shard.size == 1)
 
-        for axis in () if part.is_meta else mesh.axes:
-            if axis is not mesh.tensor or self.split is None or self.split.dim is None:
-                part = axis.broadcast(part)
-        self.master = self._new_master(self.rows_of(part), dtype, like=original)
+        if not part.is_meta:
+            part = self._from_first_rank(part, mesh)
+        self.master = self._new_master(self.rows_of(part), master_dtype, like=original)
         if dtypes.kept:
             setattr(self.master, KEPT, True)
         setattr(original, REPLACED, self.path)
         if original.requires_grad:
             original.register_hook(unserializable_hook(lambda _: _refuse_stale(origin.path)))
 
+    def _from_first_rank(self, part: torch.Tensor, mesh: ShardMesh) -> torch.Tensor:
+        """Broadcast `part` along each axis, except the one that has split it."""
+        is_split = self.split is not None and self.split.dim is not None
+        for axis in mesh.axes:
+            if not (is_split and axis is mesh.tensor):
+                part = axis.broadcast(part)
+        return part
+
     @property
     def rows(self) -> slice | EllipsisType:
-        """This rank's, in a tensor of the parameter's shape. All of a scalar is everyone's."""
-        return (
-            own_rows(self.shape[0], self._mesh.shard.rank, self._mesh.shard.size)
-            if self.shape
-            else ...
-        )
+        """The index of this rank's rows in the gathered weight. Every rank owns all of a scalar."""
+        if not self.shape:
+            return ...
+        return own_rows(self.shape[0], self._mesh.shard.rank, self._mesh.shard.size)
 
     def rows_of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[self.rows] if self.shape else whole
@@ -108,17 +128,22 @@ class ShardedParam:
     @property
     def global_slices(self) -> tuple[slice, ...]:
         """The index of this rank's shard in the whole parameter."""
-        starts, mesh = [0] * len(self.shape), self._mesh
-        if self.split is not None and (dim := self.split.dim) is not None:
+        mesh = self._mesh
+        starts = [0] * len(self.shape)
+        if self.split is not None and self.split.dim is not None:
+            dim = self.split.dim
             assert mesh.tensor is not None
             starts[dim] = own_rows(self.split.shape[dim], mesh.tensor.rank, mesh.tensor.size).start
-        box = [slice(start, start + size) for start, size in zip(starts, self.shape, strict=True)]
-        if box:
+        slices = [
+            slice(start, start + size) for start, size in zip(starts, self.shape, strict=True)
+        ]
+        if slices:
             rows = own_rows(self.shape[0], mesh.shard.rank, mesh.shard.size)
-            box[0] = slice(starts[0] + rows.start, starts[0] + rows.stop)
-        return tuple(box)
+            slices[0] = slice(starts[0] + rows.start, starts[0] + rows.stop)
+        return tuple(slices)
 
     def distribute(self, shard: torch.Tensor) -> DTensor:
+        """Wrap this rank's `shard` of the parameter, or of its gradient, as a DTensor."""
         placements: list[Placement] = [Replicate()] * self._mesh.device_mesh.ndim
         if self.shape:
             placements[-1] = _BY_ROWS
@@ -129,11 +154,13 @@ class ShardedParam:
         return _dtensor.distribute(shard, self._mesh.device_mesh, placements, shape)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Memory at home. Only if it is pinned can a GPU copy it while the host goes on."""
-        return torch.empty(shape, dtype=dtype, device=self.storage_device, pin_memory=self._pinned)
+        """Allocate on the master's device. Host memory is pinned, so copies are asynchronous."""
+        return torch.empty(
+            shape, dtype=dtype, device=self.storage_device, pin_memory=self._pin_memory
+        )
 
     def check_ready(self) -> None:
-        """Before a gather: the master must have values."""
+        """Before an all-gather, refuse a master that has no values or has been moved."""
         shard = _dtensor.shard_in(self.master)
         if shard.device != self.storage_device:
             fill = "Pass `weights` to shard, or call tsharded.initialize or load_full_state_dict."
@@ -142,7 +169,7 @@ class ShardedParam:
                 f"{self.storage_device}. {fill if shard.is_meta else 'Leave it there.'}"
             )
         if shard.dtype != self._dtypes.of_master(self.master):
-            # It was frozen until now.
+            # The parameter was frozen, and so kept its own dtype. Now it is to be trained.
             self.replace_shard(shard)
 
     def replace_shard(self, shard: torch.Tensor) -> None:
@@ -157,11 +184,13 @@ class ShardedParam:
     def _new_master(
         self, shard: torch.Tensor, dtype: torch.dtype, like: torch.Tensor
     ) -> MasterTensor:
+        """Make a master from a copy of `shard`, with the attributes and hooks of `like`."""
         if shard.is_meta:
             own = shard.new_empty(shard.shape, dtype=dtype)
         else:
             own = self.allocate(shard.shape, dtype).copy_(shard)
-        # As `nn.Parameter` would, but for a `detach` that DTensor plans anew for every shape.
+        # This is what `nn.Parameter(...)` does, without its `detach`, for which DTensor would run
+        # its slow sharding propagation once for every shape.
         master: Any = self.distribute(own).requires_grad_(like.requires_grad)
         setattr(master, _tensors.PARAMETER_MARK, True)
         vars(master).update(vars(like))

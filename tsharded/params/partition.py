@@ -2,23 +2,29 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import nn
 
 from tsharded._compat import _modules
-from tsharded.params.auto_units import all_blocks, find_blocks, find_ends, find_parts, outermost
+from tsharded.params.auto_units import (
+    all_blocks,
+    find_blocks,
+    find_embedding_and_head,
+    find_parts,
+    outermost,
+)
 from tsharded.params.param import Place
 from tsharded.params.skipped import find_skipped, too_large_for_root
 
 
 @dataclass
 class ParamUse:
-    """A parameter, by every place that holds it. More than one place makes it tied."""
+    """A parameter, and every place that holds it. With more than one place, it is tied."""
 
     path: str
     places: list[Place] = field(default_factory=list)
-    owners: list[nn.Module] = field(default_factory=list)  # Units above all places, root first.
+    # The units that contain all of the places, root first. The last one owns the parameter.
+    owners: list[nn.Module] = field(default_factory=list)
 
     @property
     def tensor(self) -> nn.Parameter:
@@ -28,71 +34,101 @@ class ParamUse:
 
 @dataclass(frozen=True)
 class Partition:
+    """How a model is divided into units."""
+
     paths: dict[nn.Module, str]  # Of every module.
     units: dict[nn.Module, list[ParamUse]]  # Only those that own parameters.
     needs: dict[nn.Module, list[nn.Module]]  # The units that a call to a module computes with.
     blocks: list[nn.Module]  # What `recompute` runs again. None is inside another.
-    ends: list[nn.Module]  # The units that are gathered also when their weights are just read.
+    # The embedding and the head, if they are units. Code often reads their weights without calling
+    # them, so a read gathers them too.
+    ends: list[nn.Module]
 
 
-def partition(model: nn.Module, units: Any) -> Partition:
+def partition(model: nn.Module, units: object) -> Partition:
+    """Divide `model` by the `units` argument of `shard`."""
     paths = {module: path for path, module in model.named_modules()}
     if isinstance(units, str) and units == "auto":
-        blocks, large = all_blocks(model), find_blocks(model)
-        skipped = find_skipped(model)  # See Note [Skipped modules].
-        if too_large_for_root(skipped):
-            skipped = set()
-        ends = [end for end in find_ends(model, large) if end not in skipped]
-        large = [block for block in large if block not in skipped]
-        chosen = {model, *large, *ends, *(part for block in large for part in find_parts(block))}
+        blocks = all_blocks(model)
+        chosen, ends = _auto_units(model)
     else:
         chosen = {model, *_listed(model, units, paths)}
-        blocks, ends = outermost([m for m in paths if m in chosen and m is not model]), []
+        blocks = outermost([unit for unit in paths if unit in chosen and unit is not model])
+        ends = []
 
-    claims: dict[int, ParamUse] = {}
+    uses = _find_uses(model, chosen)
+    owned: dict[nn.Module, list[ParamUse]] = {module: [] for module in paths if module in chosen}
+    for use in uses.values():
+        owned[use.owners[-1]].append(use)
+    return Partition(
+        paths=paths,
+        units={unit: its_uses for unit, its_uses in owned.items() if its_uses},
+        needs=_find_needs(model, list(owned), uses),
+        blocks=[block for block in blocks if _has_parameters(block)],
+        ends=ends,
+    )
 
-    def claim(module: nn.Module, prefix: str, above: list[nn.Module]) -> None:
-        if module in chosen:
-            above = [*above, module]
+
+def _auto_units(model: nn.Module) -> tuple[set[nn.Module], list[nn.Module]]:
+    """Return all units for `units="auto"`, and of those the embedding and the head."""
+    large = find_blocks(model)
+    skipped = find_skipped(model)  # See Note [Skipped modules] in params/skipped.py.
+    if too_large_for_root(skipped):
+        skipped = set()
+    ends = [layer for layer in find_embedding_and_head(model, large) if layer not in skipped]
+    large = [block for block in large if block not in skipped]
+    parts = [part for block in large for part in find_parts(block)]
+    return {model, *large, *ends, *parts}, ends
+
+
+def _find_uses(model: nn.Module, units: set[nn.Module]) -> dict[int, ParamUse]:
+    """Find where each parameter is held. The keys are the parameters' ids."""
+    uses: dict[int, ParamUse] = {}
+
+    def visit(module: nn.Module, prefix: str, units_above: list[nn.Module]) -> None:
+        if module in units:
+            units_above = [*units_above, module]
         for name, tensor in _modules.own_parameters(module).items():
             if tensor is not None:
-                found = claims.setdefault(id(tensor), ParamUse(prefix + name, owners=above))
-                found.owners = [unit for unit in found.owners if unit in above]
-                if (module, name) not in found.places:
-                    found.places.append((module, name))
+                use = uses.setdefault(id(tensor), ParamUse(prefix + name, owners=units_above))
+                use.owners = [unit for unit in use.owners if unit in units_above]
+                if (module, name) not in use.places:
+                    use.places.append((module, name))
         for name, child in module.named_children():
-            claim(child, f"{prefix}{name}.", above)
+            visit(child, f"{prefix}{name}.", units_above)
 
-    claim(model, "", [])
-    owned: dict[nn.Module, list[ParamUse]] = {module: [] for module in paths if module in chosen}
-    for found in claims.values():
-        owned[found.owners[-1]].append(found)
+    visit(model, "", [])
+    return uses
 
-    order = {unit: index for index, unit in enumerate(owned)}
+
+def _find_needs(
+    model: nn.Module, units: list[nn.Module], uses: dict[int, ParamUse]
+) -> dict[nn.Module, list[nn.Module]]:
+    """Find the units that a call of each module must gather, in the order of `units`."""
+    order = {unit: index for index, unit in enumerate(units)}
     needs: dict[nn.Module, list[nn.Module]] = {}
 
-    def need(module: nn.Module) -> list[nn.Module]:
+    def visit(module: nn.Module) -> list[nn.Module]:
         if module not in needs:
-            found = {claims[id(p)].owners[-1] for p in module.parameters(recurse=False)}
+            needed = {uses[id(param)].owners[-1] for param in module.parameters(recurse=False)}
             for child in module.children():
-                # A unit below gathers its own weights, but not those it shares with others.
-                below = set(child.modules()) if child in chosen else set()
-                found.update(unit for unit in need(child) if unit not in below)
-            needs[module] = sorted(found, key=order.__getitem__)
+                # A child that is a unit gathers its own weights when it is called. What it shares
+                # with other units belongs to a unit above, which `module` gathers for it.
+                below = set(child.modules()) if child in order else set()
+                needed.update(unit for unit in visit(child) if unit not in below)
+            needs[module] = sorted(needed, key=order.__getitem__)
         return needs[module]
 
-    need(model)
-    owners = {unit: found for unit, found in owned.items() if found}
-    return Partition(
-        paths, owners, needs, [block for block in blocks if _has_parameters(block)], ends
-    )
+    visit(model)
+    return needs
 
 
 def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _listed(model: nn.Module, units: Any, paths: dict[nn.Module, str]) -> list[nn.Module]:
+def _listed(model: nn.Module, units: object, paths: dict[nn.Module, str]) -> list[nn.Module]:
+    """Return the modules that the user's list of `units` names."""
     if isinstance(units, str) or not isinstance(units, Iterable):
         raise ValueError(
             f"units={_describe(units)} is not supported. Use 'auto', or a list of the model's "
@@ -121,7 +157,7 @@ def _listed(model: nn.Module, units: Any, paths: dict[nn.Module, str]) -> list[n
     return chosen
 
 
-def _describe(unit: Any) -> str:
+def _describe(unit: object) -> str:
     if isinstance(unit, type):
         return f"the class {unit.__name__}"
     return f"a {type(unit).__name__}" if isinstance(unit, nn.Module) else repr(unit)

@@ -1,4 +1,4 @@
-"""What ties the stages of a pipeline together: the norm of gradients, and checkpoints."""
+"""Marks masters with their pipeline stage, for gradient norms and checkpoints that span stages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,9 +14,11 @@ _FOLLOWER = "_tsharded_follower"
 
 @dataclass(frozen=True)
 class Stage:
+    """One stage of a pipeline of `count` stages."""
+
     index: int
     count: int
-    axis: MeshAxis  # One from each of the pipeline's ranks, all at this place in their own meshes.
+    axis: MeshAxis  # The pipeline's ranks that have the same position in their own stages' meshes.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stage":
         return self
@@ -24,7 +26,7 @@ class Stage:
     def mark(self, masters: Iterable[torch.Tensor]) -> None:
         for master in masters:
             vars(master)[_STAGE] = self
-            vars(master).pop(_FOLLOWER, None)  # In an earlier pipeline.
+            vars(master).pop(_FOLLOWER, None)  # An earlier pipeline may have set it.
 
 
 def mark_follower(master: torch.Tensor) -> None:
@@ -32,7 +34,7 @@ def mark_follower(master: torch.Tensor) -> None:
 
 
 def is_follower(param: torch.Tensor) -> bool:
-    """Whether it is a copy of a tied weight, whose gradient an earlier stage has too."""
+    """Whether `param` is a copy of a tied weight, whose gradient an earlier stage has too."""
     return _FOLLOWER in vars(param)
 
 
@@ -41,11 +43,16 @@ def stage_of(param: torch.Tensor) -> Stage | None:
 
 
 def pipeline_of(params: list[torch.Tensor], caller: str) -> MeshAxis | None:
-    """The ranks of the other stages, if `params` are all that this rank has of a pipeline."""
-    if not params or (first := stage_of(params[0])) is None:
+    """Return the pipeline axis of `params`, or None if they are in no pipeline.
+
+    They must cover all the stages that this rank runs. The error for that names `caller`.
+    """
+    first = stage_of(params[0]) if params else None
+    if first is None:
         return None
     given = {stage.index for stage in map(stage_of, params) if stage is not None}
-    if len(given) < (own := first.count // first.axis.size):
+    own = first.count // first.axis.size
+    if len(given) < own:
         raise ValueError(
             f"{caller} got {len(given)} of this rank's {own} pipeline stages, and would miss the "
             "others. Give it all of them together."

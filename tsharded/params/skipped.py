@@ -34,13 +34,16 @@ _NEVER = 1e-9  # A chance that 1,000 ranks are unlikely to meet in 100,000 steps
 
 
 def too_large_for_root(skipped: set[nn.Module]) -> bool:
-    """Then they stay units, and ranks that take different paths get an error."""
+    """Whether the `skipped` modules are too large to keep gathered for a whole step.
+
+    Then they stay units, and ranks that take different paths get an error.
+    """
     params = {param for module in skipped for param in module.parameters(recurse=False)}
     return sum(param.numel() for param in params) > MAX_ELEMENTS
 
 
 def find_skipped(model: nn.Module) -> set[nn.Module]:
-    """The modules that only some ranks may call in a step, with all the modules inside them."""
+    """Find the modules that only some ranks may call in a step, and all modules inside them."""
     skipped: set[nn.Module] = set()
     for parent in model.modules():
         if not _is_leaf(parent):
@@ -50,7 +53,7 @@ def find_skipped(model: nn.Module) -> set[nn.Module]:
 
 
 def _dropped(parent: nn.Module) -> list[nn.Module]:
-    """The layers that `parent` leaves out at random in training."""
+    """List the layers that `parent` leaves out at random in training."""
     if not _chance_of_drop(parent):
         return []
     lists = [parent] if isinstance(parent, nn.ModuleList | nn.Sequential) else _lists_in(parent)
@@ -58,7 +61,7 @@ def _dropped(parent: nn.Module) -> list[nn.Module]:
 
 
 def _cut_off(parent: nn.Module) -> list[nn.Module]:
-    """An encoder, if its decoder may drop all its layers. Backward then never reaches it."""
+    """List the encoder, if its decoder may drop all its layers. Backward then never reaches it."""
     children = dict(parent.named_children())
     if "encoder" not in children or "decoder" not in children:
         return []
@@ -68,7 +71,7 @@ def _cut_off(parent: nn.Module) -> list[nn.Module]:
 
 
 def _chance_of_drop(parent: nn.Module) -> float:
-    """For the layer that `parent` is likeliest to leave out."""
+    """Return the highest probability with which `parent` leaves out one of its layers."""
     own = vars(parent)
     settings = [value for name, value in own.items() if _LAYERDROP.search(name)]
     # All parts of a model share its config, so a setting there counts only where forward reads it.
@@ -79,12 +82,14 @@ def _chance_of_drop(parent: nn.Module) -> float:
         for name in read
         if _LAYERDROP.search(name) or (draws and _STOCHASTIC_DEPTH.search(name))
     ]
-    values = [v for each in settings for v in (each if isinstance(each, list | tuple) else [each])]
+    values: list[object] = []
+    for setting in settings:
+        values += setting if isinstance(setting, list | tuple) else [setting]
     return max((value for value in values if isinstance(value, int | float)), default=0)
 
 
 def _cross_attention(parent: nn.Module) -> list[nn.Module]:
-    """The layers that attend to an image, as in Mllama. A batch of text alone passes them by."""
+    """List the layers that attend to an image, as in Mllama. A batch of plain text skips them."""
     indices = vars(parent).get("cross_attention_layers")
     if not isinstance(indices, list | tuple):
         return []
@@ -97,7 +102,7 @@ def _cross_attention(parent: nn.Module) -> list[nn.Module]:
 
 
 def _for_media(parent: nn.Module) -> Iterator[nn.Module]:
-    """What `parent` calls only for a batch with pictures or sound."""
+    """Yield the modules that `parent` calls only for a batch with pictures or sound."""
     if not _media_is_optional(parent):
         return
     children = {name: child for name, child in parent.named_children() if not _is_leaf(child)}
@@ -131,7 +136,7 @@ def _is_language_model(module: nn.Module) -> bool:
 
 
 def _arguments(module: nn.Module) -> Mapping[str, inspect.Parameter]:
-    """Those of the module's forward, without `self`."""
+    """Return the parameters of the module's `forward`, without `self`."""
     forward = inspect.getattr_static(type(module), "forward")
     if not inspect.isfunction(forward):  # Such as TorchScript's.
         return {}
@@ -139,7 +144,7 @@ def _arguments(module: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 
 def _names_read_by_forward(module: nn.Module) -> tuple[str, ...]:
-    """The attributes and globals in the code of the module's forward."""
+    """Name the attributes and globals that the code of the module's `forward` uses."""
     forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     return forward.__code__.co_names if inspect.isfunction(forward) else ()
 

@@ -18,7 +18,7 @@ from tsharded.shards.master import MasterTensor
 
 
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
-    """The one mesh that the model's parameters are split over, if any is."""
+    """Return the one mesh that the model's parameters are split over, or None."""
     first: tuple[str, DeviceMesh] | None = None
     for path, param in model.named_parameters():
         if not isinstance(param, DTensor) or isinstance(param, MasterTensor):
@@ -39,7 +39,11 @@ def mesh_of(model: nn.Module) -> DeviceMesh | None:
 
 
 def check_ties(model: nn.Module, declared: Mapping[str, str]) -> None:
-    """`parallelize_module` gives each layer that it splits a new parameter, which parts a tie."""
+    """Refuse tied weights that `parallelize_module` has untied.
+
+    It gives a new parameter to each layer that it splits. `declared` maps the path of each weight
+    that the model's config ties to the path of the other.
+    """
     params = dict(model.named_parameters(remove_duplicate=False)) if declared else {}
     for follower, leader in declared.items():
         pair = [params[name] for name in (leader, follower) if name in params]
@@ -55,11 +59,11 @@ def check_ties(model: nn.Module, declared: Mapping[str, str]) -> None:
 
 @dataclass(frozen=True)
 class TPSpec:
-    """How one parameter is split."""
+    """How tensor parallelism has split one parameter."""
 
     mesh: DeviceMesh
     placement: Placement
-    shape: tuple[int, ...]  # Of the whole.
+    shape: tuple[int, ...]  # Of the whole parameter.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TPSpec":
         return self
@@ -71,9 +75,11 @@ class TPSpec:
 
     @property
     def dim(self) -> int | None:
+        """The dimension that is split, or None if the parameter is replicated."""
         return self.placement.dim % len(self.shape) if isinstance(self.placement, Shard) else None
 
     def wrap(self, part: torch.Tensor) -> torch.Tensor:
+        """Wrap this rank's gathered `part` as the DTensor that the module expects."""
         with _tensors.no_torch_function():
             whole = _Wrap.apply(part, self)
         vars(whole).update(vars(part))  # The master's attributes, and what makes it a parameter.
@@ -81,7 +87,10 @@ class TPSpec:
 
 
 class GatheredTPWeight(DTensor):
-    """A split weight inside `gathered`. A compiled graph refuses this class as its input."""
+    """A split weight inside `gathered`, where users may edit it through `.data`.
+
+    A compiled graph refuses this class as its input, so a compiled model gets plain DTensors.
+    """
 
     __slots__ = ()
 
@@ -95,6 +104,8 @@ class GatheredTPWeight(DTensor):
 
 
 class _Wrap(torch.autograd.Function):
+    """`DTensor.from_local`, with a backward that sums partial gradients in at least fp32."""
+
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, split: TPSpec) -> torch.Tensor:
         ctx.split = split
@@ -105,9 +116,10 @@ class _Wrap(torch.autograd.Function):
     def backward(ctx: Any, grad: DTensor | None) -> Any:
         if grad is None:
             return None, None
-        dtype, wanted = grad.dtype, (ctx.split.placement,)
+        dtype = grad.dtype
+        wanted = (ctx.split.placement,)
         if grad.placements != wanted:
-            # Under sequence parallelism, each rank has only its own tokens' share of a norm's.
+            # Under sequence parallelism, a norm's gradient covers only this rank's tokens.
             wide = grad.to(torch.promote_types(dtype, torch.float32))
             grad = wide.redistribute(placements=wanted)  # type: ignore[attr-defined]
         return _dtensor.awaited(grad.to_local()).to(dtype), None

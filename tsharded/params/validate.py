@@ -20,7 +20,8 @@ from tsharded.shards.origin import origin
 
 
 def check_shardable(model: nn.Module) -> None:
-    starts: dict[tuple[int, int], str] = {}
+    """Refuse parameters and layers that sharding would break."""
+    starts: dict[tuple[int, int], str] = {}  # Paths, by storage and offset.
     for path, param in model.named_parameters():
         if isinstance(param, nn.UninitializedParameter):
             raise ValueError(f"'{path}' has no shape yet. Run one forward before tsharded.shard().")
@@ -42,7 +43,8 @@ def check_shardable(model: nn.Module) -> None:
             )
         if part.numel() and not part.is_meta:
             start = (_tensors.storage_id(part), int(part.storage_offset()))
-            if (other := starts.setdefault(start, path)) != path:
+            other = starts.setdefault(start, path)
+            if other != path:
                 raise ValueError(
                     f"'{other}' and '{path}' are two parameters on the same memory, and sharding "
                     "would part them. Tie them by assigning one Parameter object to both."
@@ -55,26 +57,32 @@ def check_shardable(model: nn.Module) -> None:
             )
 
 
-def describe(model: nn.Module, plan: Partition, options: Options, fp8: list[str]) -> list[str]:
-    """All that must be the same on every rank for the collectives to match."""
-    compute, cast_inputs = options.precision.compute, options.precision.cast_inputs
+def describe(model: nn.Module, partition: Partition, options: Options, fp8: list[str]) -> list[str]:
+    """List, in words, all that must be the same on every rank for the collectives to match."""
+    compute = options.precision.compute
+    cast_inputs = options.precision.cast_inputs
     lines = [f"precision {compute=}, {cast_inputs=}", *fp8]
     lines += [f"reshard={options.reshard}", f"transport={options.transport!r}"]
     lines += [f"master={options.precision.master!r}", f"recompute={options.recompute}"]
     lines += [f"offload={options.offload}"]
     lines += ["weights to load" if options.has_weights else "no weights to load"]
-    for unit, claims in plan.units.items():
-        owner = f"unit '{plan.paths[unit]}'" if plan.paths[unit] else "the root unit"
-        for claim in claims:
-            state = "trainable" if claim.tensor.requires_grad else "frozen"
-            tied = f", tied {len(claim.places)} ways" if len(claim.places) > 1 else ""
-            lines.append(f"{state} parameter {_tensor(claim.path, claim.tensor)}{tied} in {owner}")
-    return lines + [f"buffer {_tensor(path, buffer)}" for path, buffer in model.named_buffers()]
+    for unit, uses in partition.units.items():
+        owner = f"unit '{partition.paths[unit]}'" if partition.paths[unit] else "the root unit"
+        for use in uses:
+            state = "trainable" if use.tensor.requires_grad else "frozen"
+            tied = f", tied {len(use.places)} ways" if len(use.places) > 1 else ""
+            lines.append(
+                f"{state} parameter {_describe_tensor(use.path, use.tensor)}{tied} in {owner}"
+            )
+    return lines + [
+        f"buffer {_describe_tensor(path, buffer)}" for path, buffer in model.named_buffers()
+    ]
 
 
-def _tensor(path: str, tensor: torch.Tensor) -> str:
+def _describe_tensor(path: str, tensor: torch.Tensor) -> str:
     meta = " on the meta device" if tensor.is_meta else ""
-    split = f" split as {each.placement}" if (each := TPSpec.of(tensor)) else ""
+    spec = TPSpec.of(tensor)
+    split = f" split as {spec.placement}" if spec else ""
     return f"'{path}' ({tensor.dtype}, shape {list(tensor.shape)}){split}{meta}"
 
 
@@ -104,19 +112,21 @@ def _models_differ(first_lines: list[str], rank: int, other_lines: list[str]) ->
 
 
 def guard_conversions(model: nn.Module) -> None:
+    """Make `module.to(dtype)`, `half()` and the like raise, as they would round the masters."""
     for module in model.modules():
         if next(module.parameters(), None) is not None:
             vars(module)[_modules.CONVERT_METHOD] = MethodType(_apply, module)
 
 
 def _apply(module: nn.Module, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stands before `module.to(dtype)` and its kin, which would round the masters for good.
+    """Run torch's `Module._apply`, unless `fn` would change the dtype of a master.
 
-    It has torch's name for that method, by which a module that is pickled finds it again.
+    This function must have torch's name, because a pickled module finds its bound methods by name.
     """
     tried = set()
     for param in module.parameters():
-        if (source := origin(param)) is not None and param.dtype not in tried:
+        source = origin(param)
+        if source is not None and param.dtype not in tried:
             tried.add(param.dtype)
             dtype = fn(torch.empty(0, dtype=param.dtype, device=param.device)).dtype
             if dtype != param.dtype:

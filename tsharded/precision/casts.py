@@ -19,12 +19,15 @@ from tsharded.pytree import find_tensors, map_tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-# Their models are written to run with 16-bit weights and no autocast.
+# These libraries' models are written to run with 16-bit weights and no autocast.
 _LIBRARIES = ("transformers.", "diffusers.", "peft.")
 
 
 def has_statistics(module: nn.Module) -> bool:
-    """Running statistics move by amounts that 16 bits cannot hold, so such modules use fp32."""
+    """Whether `module` has running statistics, as BatchNorm does.
+
+    Such a module runs in fp32, because the statistics move by amounts that 16 bits cannot hold.
+    """
     return _modules.own_buffers(module).get("running_mean") is not None
 
 
@@ -39,8 +42,10 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 class Casts:
     """Decides, for each call of one module, whether it runs under `MixedDtypeMode`.
 
-    The mode costs the host a few microseconds for each operator, so it is off where it would have
-    nothing to do. That changes no result.
+    The mode costs a few microseconds of host time for each operator, so it is off where it would
+    have nothing to convert. That changes no result. A module of a known library is *probed*: it
+    runs under the mode once in training and once in evaluation, and if nothing was converted, it
+    runs without the mode from then on.
     """
 
     def __init__(
@@ -50,29 +55,36 @@ class Casts:
         device: torch.device,
         gathered_in: set[torch.dtype],
     ) -> None:
-        """`gathered_in`: the dtypes of the weights in the units that `module` needs."""
+        """`gathered_in` has the dtypes of the gathered weights that `module` computes with."""
         self._module = module
         self._mode = mode
         self._device = device
         self._other_dtypes = tuple(dtype for dtype in FLOATS if dtype != mode.dtype)
-        narrow = mode.dtype != torch.float32
+        in_16_bits = mode.dtype != torch.float32
         held = gathered_in | {buffer.dtype for buffer in module.buffers()}
         mixed_inside = not held.isdisjoint(self._other_dtypes)
-        # Other code may make an fp32 tensor in any step, and count on autocast to convert it.
-        self._always = mixed_inside or (narrow and not _is_from_library(module))
-        # A library's module is watched in its first call for training and for evaluation.
-        self._watched = {True, False} if narrow else set()
+        # A user's own module may make an fp32 tensor in any step, and count on autocast to convert
+        # it. A probe of its first step would miss that.
+        self._always_converts = mixed_inside or (in_16_bits and not _runs_without_autocast(module))
+        self._to_probe = {True, False} if in_16_bits else set()  # Values of `module.training`.
 
         weights = list(module.parameters(recurse=False))
         self._is_kept_layer = _is_kept_layer(module)
-        # These compare the dtypes of input and weights themselves, before any operator runs.
+        # RNNs and Transformer Engine's layers compare the dtypes of their input and weights before
+        # any operator runs, where the mode cannot help. So their inputs are converted up front.
         checks_input = isinstance(module, nn.RNNBase) or bool(te_class_names(module) and weights)
         kept = any(hasattr(weight, KEPT) for weight in weights)
-        self._input_dtype = (torch.float32 if kept else mode.dtype) if checks_input else None
+        self._input_dtype: torch.dtype | None = None
+        if checks_input:
+            self._input_dtype = torch.float32 if kept else mode.dtype
+        # Whether a call needs nothing from this class, as long as its input has the compute dtype.
         self.is_plain = not (checks_input or self._is_kept_layer)
 
     def meets_other_dtype(self, args: Any) -> bool:
-        """The quick test for a layer within a block. A hook may have given it an fp32 input."""
+        """Whether the first argument is a float of another dtype than the compute dtype.
+
+        This is the quick test for a layer within a block, to which a hook may have given fp32 data.
+        """
         return len(args) > 0 and getattr(args[0], "dtype", None) in self._other_dtypes
 
     def run(
@@ -85,7 +97,13 @@ class Casts:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Call `method`. `inherited` is whether the caller converts, or None to decide anew."""
+        """Call `method`, under the mode if it may need it.
+
+        Args:
+            inherited: Whether the calling module runs under the mode, or None to decide anew.
+            outermost: Whether no other module of this model is running.
+            compiled: Whether any of the model is under torch.compile.
+        """
         with function_mode.entering_model() if outermost else nullcontext():
             return self._run(inherited, outermost, compiled, method, args, kwargs)
 
@@ -99,11 +117,12 @@ class Casts:
         kwargs: Any,
     ) -> Any:
         mode = self._mode
-        given = self._is_given_other_dtype(args, kwargs, outermost)
+        given_other_dtype = self._is_given_other_dtype(args, kwargs, outermost)
         training = self._module.training
-        # A compiled module would be compiled a second time once it was no longer watched.
-        watched = inherited is None and training in self._watched and not compiled
-        if not (given or watched or (self._always if inherited is None else inherited)):
+        # Dynamo guards on the mode, so a probed module would be compiled again after its probe.
+        probing = inherited is None and training in self._to_probe and not compiled
+        converts = self._always_converts if inherited is None else inherited
+        if not (given_other_dtype or probing or converts):
             return self._call(method, args, kwargs)
 
         conversions = mode.conversions
@@ -111,23 +130,26 @@ class Casts:
         first_node = _autograd.sequence_number()
         with mode:
             output = self._call(method, args, kwargs)
-        if watched and mode.conversions == conversions:
-            self._watched.discard(training)
-        elif watched and not given:
-            self._always = True
+        if probing and mode.conversions == conversions:
+            self._to_probe.discard(training)
+        elif probing and not given_other_dtype:
+            self._always_converts = True
         if mode.conversions_to_repeat != to_repeat and not inherited:
-            mode.conversions_to_repeat = to_repeat  # The callers need not see to them again.
+            # Reset the count, so that the modules above do not hook the same nodes again.
+            mode.conversions_to_repeat = to_repeat
             if torch.is_grad_enabled():
                 mode.repeat_in_backward(find_tensors((output, args, kwargs)), first_node)
             else:
-                mode.conversions_to_repeat += 1  # A reentrant checkpoint's node is yet to come.
+                # Reentrant checkpointing runs its forward without autograd, and makes its node only
+                # afterwards. So the module above has to hook that node.
+                mode.conversions_to_repeat += 1
         return output
 
     def _is_given_other_dtype(self, args: Any, kwargs: Any, outermost: bool) -> bool:
         if outermost and self._mode.dtype == torch.float32:
             tensors = find_tensors((args, kwargs))  # In fp32, nothing else turns the mode on.
         else:
-            # No deeper, since a cache holds the tensors of every block.
+            # Look only one level deep, since a key-value cache holds the tensors of every block.
             tensors = floats_in(args, kwargs)
             for value in (*args, *kwargs.values()):
                 if type(value) is dict:
@@ -135,7 +157,7 @@ class Casts:
         return any(tensor.dtype in self._other_dtypes for tensor in tensors)
 
     def trace(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """What is left of `run` in a graph."""
+        """Do the part of `run` that belongs in a compiled graph."""
         if self.meets_other_dtype(args) and not function_mode.is_on():
             with self._mode:
                 return self._call(method, args, kwargs)
@@ -143,9 +165,8 @@ class Casts:
 
     def _call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         dtype = self._input_dtype
-        if dtype is not None and not (
-            dtype == torch.float32 and function_mode.under_autocast(self._device)
-        ):
+        left_to_autocast = dtype == torch.float32 and function_mode.under_autocast(self._device)
+        if dtype is not None and not left_to_autocast:
             args, kwargs = cast((args, kwargs), dtype)
         if self._is_kept_layer:
             with function_mode.without_autocast(self._device):
@@ -153,17 +174,24 @@ class Casts:
         return method(*args, **kwargs)
 
 
-def _is_from_library(module: nn.Module) -> bool:
+def _runs_without_autocast(module: nn.Module) -> bool:
+    """Whether all of `module` comes from libraries whose models need no autocast in 16 bits."""
+
     def is_known(below: nn.Module) -> bool:
         return type(below).__module__.startswith(_LIBRARIES) or is_torch_layer(below)
 
-    # torch's own transformer takes another path under any mode, so it must have one always.
+    # torch's own containers do not count. `nn.TransformerEncoder` takes another code path under any
+    # function mode, so its results would change once the probe was over.
     is_container = is_torch_layer(module) and bool(_modules.own_children(module))
     return not is_container and all(map(is_known, module.modules()))
 
 
 def _is_kept_layer(module: nn.Module) -> bool:
-    """Whether all that `module` computes with is kept in fp32, and so what it derives from that."""
+    """Whether `module` is a single layer whose weights are all kept in fp32.
+
+    It runs without autocast, so that a weight that it computes, as under `weight_norm`, is not
+    rounded either.
+    """
     weights = list(module.parameters())
     is_layer = _modules.own_children(module).keys() <= {"parametrizations"}
     return is_layer and bool(weights) and all(hasattr(weight, KEPT) for weight in weights)
@@ -174,24 +202,24 @@ def call_in_fp32(
 ) -> Any:
     """Run a module that has running statistics. A 16-bit input gives a result in `dtype`."""
     buffers = _modules.own_buffers(module)
-    narrow = {
+    buffers_in_16_bits = {
         name: buffer
         for name, buffer in buffers.items()
         if buffer is not None and buffer.dtype in (torch.bfloat16, torch.float16)
     }
     inputs = floats_in(args, kwargs)
-    narrows = dtype != torch.float32 and bool(inputs) and inputs[0].itemsize == 2
-    if not _modules.is_torch_batch_norm(module):  # That one computes in fp32 from any input.
+    returns_16_bits = dtype != torch.float32 and bool(inputs) and inputs[0].itemsize == 2
+    if not _modules.is_torch_batch_norm(module):  # torch's computes in fp32 from any input.
         args = tuple([_widened(value) for value in args])
         kwargs = {name: _widened(value) for name, value in kwargs.items()}
-    for name, buffer in narrow.items():
+    for name, buffer in buffers_in_16_bits.items():
         buffers[name] = buffer.float()
     try:
         output = method(*args, **kwargs)
     finally:
-        for name, buffer in narrow.items():
+        for name, buffer in buffers_in_16_bits.items():
             buffers[name] = buffer.copy_(buffers[name].detach())
-    return cast(output, dtype) if narrows else output
+    return cast(output, dtype) if returns_16_bits else output
 
 
 def _widened(value: Any) -> Any:

@@ -25,7 +25,8 @@ from tsharded.precision.operands import RULES, Rule
 KEPT = "_tsharded_kept_in_fp32"  # Set on a master that no matmul may round.
 
 _ABOUT_DTYPES = re.compile(r"dtype|scalar ?type|same type|\btype\b.*\b(BFloat16|Half)", re.I)
-# These run the user's code or change a tensor's state, so a second try would repeat an effect.
+# An operator that raises an error about dtypes is tried again with converted operands. But these
+# run the user's code or change a tensor's state, so a second try would repeat an effect.
 _NEVER_REPEATED = ("backward", "grad", "__set__", "apply_")
 _VIEWS = ("t", "transpose", "permute", "view", "reshape", "unsqueeze", "squeeze", "__getitem__")
 
@@ -38,15 +39,17 @@ _thread = _Thread()
 
 
 class MixedDtypeMode(TorchFunctionMode):
-    """Converts the operands that need it. Each sharded model has one."""
+    """Converts the operands of operators that refuse mixed dtypes. Each sharded model has one."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype = dtype
-        self.conversions = 0
-        # Those in a checkpoint or in a custom autograd function, whose backward runs Python.
+        self.dtype = dtype  # The compute dtype.
+        self.conversions = 0  # Counts the operators whose operands were converted.
+        # Counts those inside activation checkpointing or a custom autograd function. There backward
+        # runs Python code again, which needs the same conversions. See `repeat_in_backward`.
         self.conversions_to_repeat = 0
-        self._exact_matmuls: set[tuple[Any, ...]] = set()
+        # The matmuls that the last forward ran under `autocast(enabled=False)`.
+        self._unrounded_matmuls: set[tuple[Any, ...]] = set()
 
     @_dynamo.skip_all
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,19 +61,19 @@ class MixedDtypeMode(TorchFunctionMode):
                 return self._convert(RULES[name], name, func, args, kwargs, floats)
         if is_dynamo_compiling():
             result = func(*args, **kwargs)
-            return _as_view_of(args[0], result) if name in _VIEWS else result
+            return _pass_on_kept_mark(args[0], result) if name in _VIEWS else result
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            # No list has every operator that wants one dtype, and each checks before it writes.
+            # RULES cannot list every operator that wants one dtype. A second try is safe, because
+            # operators check their dtypes before they write anything.
             floats = operands.floats_in(args, kwargs)
             refused = operands.are_mixed(floats) and _ABOUT_DTYPES.search(str(error))
             if not refused or name in _NEVER_REPEATED:
                 raise
-        writes = name.endswith("_") and not name.endswith("__")
-        return self._convert(
-            Rule.WRITE if writes else Rule.PROMOTE, name, func, args, kwargs, floats
-        )
+        in_place = name.endswith("_") and not name.endswith("__")
+        rule = Rule.WRITE if in_place else Rule.PROMOTE
+        return self._convert(rule, name, func, args, kwargs, floats)
 
     def _convert(
         self,
@@ -95,7 +98,8 @@ class MixedDtypeMode(TorchFunctionMode):
             return operands.call_in(operands.widest(floats), func, args, kwargs)
 
         device = floats[0].device
-        if any(_is_kept(tensor) for tensor in floats) or self._is_exact(name, floats):
+        has_kept_weight = any(_is_kept(tensor) for tensor in floats)
+        if has_kept_weight or self._autocast_is_disabled_for(name, floats):
             with without_autocast(device):
                 return operands.call_in(operands.widest(floats), func, args, kwargs)
         dtype = torch.get_autocast_dtype(device.type) if under_autocast(device) else self.dtype
@@ -103,26 +107,28 @@ class MixedDtypeMode(TorchFunctionMode):
             args, kwargs = operands.with_masks_in(dtype, name, args, kwargs)
         return operands.call_in(dtype, func, args, kwargs)
 
-    def _is_exact(self, name: str, floats: list[torch.Tensor]) -> bool:
+    def _autocast_is_disabled_for(self, name: str, floats: list[torch.Tensor]) -> bool:
         """Whether the model runs this matmul in a block of `autocast(enabled=False)`."""
-        exact = not under_autocast(floats[0].device) and _in_autocast_block()
+        disabled = not under_autocast(floats[0].device) and _in_autocast_block()
         if is_dynamo_compiling():
-            return exact
-        # A checkpoint opens such a block around all that it reruns, so in backward the answer has
-        # to be the one that forward gave for the same weights.
+            return disabled
+        # Activation checkpointing opens such a block around all that it recomputes, so in backward
+        # every matmul would run in fp32 and differ from its forward. Backward therefore gets the
+        # answer that forward gave for the same operator and weights.
         matmul = name, *((t.dtype, t.ndim, id(_master_behind(t))) for t in floats)
         if _autograd.running_backward() is not None:
-            return matmul in self._exact_matmuls
-        if exact:
-            self._exact_matmuls.add(matmul)
+            return matmul in self._unrounded_matmuls
+        if disabled:
+            self._unrounded_matmuls.add(matmul)
         else:
-            self._exact_matmuls.discard(matmul)
-        return exact
+            self._unrounded_matmuls.discard(matmul)
+        return disabled
 
     def repeat_in_backward(self, tensors: Sequence[torch.Tensor], first_node: int) -> None:
-        """Convert as well while backward runs a node that `tensors` come from.
+        """Turn this mode on in backward, for the nodes behind `tensors` from number `first_node`.
 
-        A checkpoint may rerun a plain function there, which no module's entry announces.
+        Activation checkpointing may recompute a plain function there. That calls no sharded module,
+        so nothing else would turn the mode on, and its operators would refuse their mixed operands.
         """
         pending = [tensor.grad_fn for tensor in tensors]
         seen = set()
@@ -140,6 +146,7 @@ class MixedDtypeMode(TorchFunctionMode):
 
 
 def is_on() -> bool:
+    """Whether a `MixedDtypeMode` is this thread's innermost function mode."""
     return isinstance(_autograd.innermost_function_mode(), MixedDtypeMode)
 
 
@@ -148,13 +155,17 @@ def under_autocast(device: torch.device) -> bool:
 
 
 def without_autocast(device: torch.device) -> torch.autocast:
-    """A block in which neither autocast nor `MixedDtypeMode` rounds the operands of a matmul."""
+    """Open a block in which neither autocast nor `MixedDtypeMode` rounds a matmul's operands."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
 
 
 @contextmanager
 def entering_model() -> Iterator[None]:
-    """A caller's `autocast(enabled=use_amp)` around the model is no request for fp32 matmuls."""
+    """Count the `autocast` blocks around the model, to tell them from those inside it.
+
+    Inside the model, `autocast(enabled=False)` asks for fp32 matmuls. The
+    `autocast(enabled=use_amp)` of a training loop does not.
+    """
     before = _thread.outer_autocasts
     _thread.outer_autocasts = _autograd.open_autocasts()
     try:
@@ -165,39 +176,48 @@ def entering_model() -> Iterator[None]:
 
 @torch.compiler.assume_constant_result
 def _in_autocast_block() -> bool:
-    """Dynamo really opens the blocks that it traces, so this is right at compile time too."""
+    """Whether the model's own code has opened an `autocast` block, enabled or not.
+
+    Dynamo really opens the blocks that it traces, so the answer is right at compile time too.
+    """
     return _autograd.open_autocasts() > _thread.outer_autocasts
 
 
 def read_attribute(_: type, getter: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """How Dynamo reads an attribute of a gathered weight under the mode."""
+    """Read an attribute of a gathered weight, such as `.T`. Dynamo traces this under the mode."""
     with _autograd.no_function_modes():
-        return _as_view_of(args[0], getter(*args))
+        return _pass_on_kept_mark(args[0], getter(*args))
 
 
-def _as_view_of(tensor: torch.Tensor, view: Any) -> Any:
-    """Dynamo cannot go back from a view to its base, so a kept weight's views get its mark."""
+def _pass_on_kept_mark(tensor: torch.Tensor, view: Any) -> Any:
+    """Mark `view` as kept in fp32 if `tensor` is, and return it.
+
+    Eager code finds the mark on a view's base, but Dynamo cannot go from a view to its base.
+    """
     if isinstance(view, torch.Tensor) and view.dtype == torch.float32 and hasattr(tensor, KEPT):
         setattr(view, KEPT, True)
     return view
 
 
-def _viewed(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that `tensor` is a view of, as `weight.t()` is of `weight`, or else itself."""
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that `tensor` is a view of, as `weight.t()` is of `weight`, or itself."""
     base = None if is_dynamo_compiling() else _tensors.view_base(tensor)
     return tensor if base is None else base
 
 
 def _is_kept(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, KEPT) or hasattr(_viewed(tensor), KEPT)
+    return hasattr(tensor, KEPT) or hasattr(_base_of(tensor), KEPT)
 
 
 def _edits_a_weight(name: str, target: torch.Tensor) -> bool:
-    """Such an edit is also made to the master, which must get the operands unrounded."""
+    """Whether an operator writes to a gathered weight.
+
+    Such a write is replayed on the fp32 master, which must get the operands unrounded.
+    """
     if RULES[name] is not Rule.WRITE or is_dynamo_compiling():
         return False
     return getattr(target, "_exact", None) is not None
 
 
 def _master_behind(tensor: torch.Tensor) -> torch.Tensor | None:
-    return getattr(_viewed(tensor), "_master", None)
+    return getattr(_base_of(tensor), "_master", None)

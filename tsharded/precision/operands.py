@@ -12,6 +12,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class Rule(Enum):
+    """The dtype to which an operator's operands are converted."""
+
     MATMUL = auto()  # To the compute dtype, as under autocast.
     ATTENTION = auto()  # The same, and a mask's finite values stay finite.
     NORM = auto()  # To fp32, and the result to the dtype of the input.
@@ -20,7 +22,7 @@ class Rule(Enum):
 
 
 _LOSSES = " ".join(name for name in vars(F) if name.endswith("_loss"))
-_NAMES = {
+_OPERATORS = {
     Rule.MATMUL: """
         linear bilinear matmul __matmul__ __rmatmul__ mm bmm addmm addbmm baddbmm einsum tensordot
         linalg_matmul linalg_multi_dot grouped_mm _grouped_mm conv1d conv2d conv3d conv_tbc
@@ -40,14 +42,14 @@ _NAMES = {
 }
 
 # By name, so that one entry serves `torch.mm`, `Tensor.mm` and `torch.ops.aten.mm`.
-RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+RULES = {name: rule for rule, names in _OPERATORS.items() for name in names.split()}
 
 _MASKS = ("attn_mask", "key_padding_mask")
 _MASK_POSITION = 3  # In `scaled_dot_product_attention`.
 
 
 def floats_in(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The floating tensors among the arguments, and in those that are lists or tuples."""
+    """List the floating tensors among the arguments, and in those that are lists or tuples."""
     found = []
     for value in (*args, *kwargs.values()):
         for item in value if type(value) in (list, tuple) else (value,):
@@ -64,7 +66,7 @@ def are_mixed(floats: list[torch.Tensor]) -> bool:
 
 
 def widest(floats: list[torch.Tensor]) -> torch.dtype:
-    """As in torch's own promotion, a scalar does not widen a tensor that has dimensions."""
+    """Promote the dtypes of `floats`. As in torch, a scalar does not widen other tensors."""
     ranked = [tensor for tensor in floats if tensor.ndim] or floats
     dtype = ranked[0].dtype
     for tensor in ranked:
@@ -73,6 +75,7 @@ def widest(floats: list[torch.Tensor]) -> torch.dtype:
 
 
 def converted(value: Any, dtype: torch.dtype) -> Any:
+    """Convert a floating tensor, or those in a list or tuple. Return anything else as it is."""
     if type(value) in (list, tuple):
         return type(value)([converted(item, dtype) for item in value])
     is_float = isinstance(value, torch.Tensor) and value.dtype in FLOATS
@@ -80,7 +83,11 @@ def converted(value: Any, dtype: torch.dtype) -> Any:
 
 
 def call_in(dtype: torch.dtype, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call `func` with all floats in `dtype`, or in that of `out`, which a copy would not fill."""
+    """Call `func` with all its floats in `dtype`.
+
+    With `out=`, that tensor's dtype is used instead: a result written to a converted copy of it
+    would be lost.
+    """
     out = kwargs.get("out")
     if isinstance(out, torch.Tensor) and out.dtype in FLOATS:
         dtype = out.dtype
@@ -89,7 +96,7 @@ def call_in(dtype: torch.dtype, func: Callable[..., Any], args: Any, kwargs: Any
 
 
 def with_masks_in(dtype: torch.dtype, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The arguments of an attention, with its additive masks in `dtype`."""
+    """Return the arguments of an attention operator, with its additive masks in `dtype`."""
     if name == "scaled_dot_product_attention" and len(args) > _MASK_POSITION:
         args = list(args)
         args[_MASK_POSITION] = _mask_in(dtype, args[_MASK_POSITION])
@@ -98,7 +105,10 @@ def with_masks_in(dtype: torch.dtype, name: str, args: Any, kwargs: Any) -> tupl
 
 
 def _mask_in(dtype: torch.dtype, mask: torch.Tensor | None) -> torch.Tensor | None:
-    """fp32's lowest value would round to -inf, and the softmax of a row of those is NaN."""
+    """Convert an additive mask so that its finite values stay finite.
+
+    fp32's lowest value would round to -inf, and the softmax of a fully masked row would be NaN.
+    """
     if mask is None or mask.dtype not in FLOATS or mask.dtype == dtype:
         return mask
     limits = torch.finfo(dtype)

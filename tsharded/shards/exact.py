@@ -1,12 +1,15 @@
 """Replays a write to a gathered weight on the master, in the master's precision.
 
 Note [Exact rows]
-A gathered weight is a rounded copy. If a write were made to that copy alone and then copied back,
-a moving average with momentum 0.999 would never move in bf16, and merging an adapter and taking it
-out again would round the masters. So each write is made twice: to the copy, which the code goes on
-reading, and to this rank's rows of the master. An operand that is a gathered weight stands for its
-master there. So does one that was computed from weights, as in `w.data = w.data * m + ...`: each
-such step is made twice too, and its result carries its own exact rows.
+A gathered weight is a rounded copy of its master. Suppose that a write were made to that copy
+alone, and then copied back. A moving average with momentum 0.999 would never move in bf16, and
+merging an adapter and taking it out again would round the masters.
+
+So each write is made twice: to the copy, which the user's code goes on reading, and to this rank's
+rows of the master. Those unrounded values are the weight's *exact rows*. In the second write, an
+operand that is a gathered weight is replaced by its exact rows. The same goes for an operand that
+was computed from weights, as in `w.data = w.data * m + ...`: each such step is computed twice too,
+and its result carries exact rows of its own.
 """
 
 from collections.abc import Callable
@@ -22,23 +25,25 @@ from tsharded.shards.operation import Operation
 
 EXACT = "_exact"  # The attribute by which a tensor names the `Exact` of its memory.
 
-# The same for tensors that have become plain ones, whose attributes `torch.save` would pickle.
+# The `Exact` of each tensor that has outlived its `gathered` block and become a plain tensor. As an
+# attribute, `torch.save` would pickle it along with the tensor.
 outlived: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 Rows = slice | EllipsisType
 
 
 class Exact:
-    """Says that `rows` of `memory` are a rounding of `values`."""
+    """The exact rows of a tensor: `memory[rows]` is a rounding of `values`."""
 
-    finer = True  # If not, `memory` holds all that there is to know.
-    usable = True
+    finer = True  # Whether `values` has more precision than `memory`.
+    usable = True  # Whether `values` still belongs to what is in `memory`.
 
     def __init__(self, memory: torch.Tensor, rows: Rows, values: torch.Tensor) -> None:
         self.memory = memory
         self.rows = rows
         self._values = values
-        # Those rows as they were when `values` last changed. None stands for `values`, rounded.
+        # `memory[rows]` as it was when `values` last changed. A difference from it shows a write
+        # that was not replayed, such as a custom kernel's. None means that it is `values`, rounded.
         self.seen: torch.Tensor | None = memory[rows].clone()
 
     @property
@@ -46,7 +51,7 @@ class Exact:
         return self._values
 
     def current(self) -> torch.Tensor:
-        """A copy of `values`, with any element that a kernel has since changed in `memory`."""
+        """Copy `values`, but take from `memory` each element that has since changed there."""
         shown = self.memory[self.rows]
         if not self.finer:
             return shown.clone()
@@ -55,82 +60,92 @@ class Exact:
         return torch.where(shown != seen, shown, values)
 
     def store(self, values: torch.Tensor) -> None:
+        """Set `values`, after the same write has been made to `memory`."""
         self.values.copy_(values)
         if self.finer:
             self.seen = self.memory[self.rows].clone()
 
     def whole(self, from_all_ranks: bool = False) -> torch.Tensor:
-        """A copy of `memory` in which this rank's rows are exact."""
+        """Copy all of `memory`, with this rank's rows exact.
+
+        With `from_all_ranks`, a gathered weight all-gathers the other ranks' exact rows too.
+        """
         current = self.current()
         whole = self.memory.to(current.dtype, copy=True)
         whole[self.rows] = current
         return whole
 
     def write(self, operation: Callable[[], Any]) -> Any:
-        """Run what writes to `memory`."""
+        """Run `operation`, which writes to `memory`. A gathered weight also records the write."""
         return operation()
 
     def is_all(self, tensor: torch.Tensor) -> bool:
-        return _place(tensor) == _place(self.memory)
+        """Whether `tensor`, which lies in `memory`, is all of it and not some other view."""
+        return _geometry(tensor) == _geometry(self.memory)
 
 
 def exact_of(tensor: torch.Tensor) -> Exact | None:
-    if isinstance(tensor, DTensor):  # Under tensor parallelism, it has its part's attributes.
+    """Return the exact rows of the memory that `tensor` lies in, if it has any."""
+    # A tensor-parallel weight has a copy of its local part's attributes, which do not describe it.
+    if isinstance(tensor, DTensor):
         return None
     return vars(tensor).get(EXACT) or outlived.get(tensor)
 
 
 def finer_than(tensor: torch.Tensor) -> Exact | None:
-    """What knows the values of `tensor` better than it does itself."""
+    """Return the exact rows of `tensor`, if they are valid and more precise than it is."""
     exact = exact_of(tensor)
     return exact if exact is not None and exact.usable and exact.finer else None
 
 
-def _place(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
+def _geometry(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def widened(tensor: torch.Tensor, from_all_ranks: bool = False) -> torch.Tensor:
-    """`tensor`, exact wherever it shows rows of this rank."""
+    """Return `tensor` in its master's precision, exact wherever it shows this rank's rows."""
     exact = finer_than(tensor)
     if exact is None:
         return tensor
-    return exact.whole(from_all_ranks).as_strided(*_place(tensor))
+    return exact.whole(from_all_ranks).as_strided(*_geometry(tensor))
 
 
 def gather_rows(master: DTensor, shape: torch.Size) -> torch.Tensor:
-    """What a gather of `master` gives, in the master's own dtype. Every rank must call this."""
+    """All-gather `master` in its own dtype, as a tensor of `shape`. Every rank must call this."""
     mesh, placements = _dtensor.split_of(master)
     placements = (*[Replicate()] * (mesh.ndim - 1), placements[-1])
     return whole_of(_dtensor.distribute(_dtensor.local(master), mesh, placements, shape))
 
 
 def whole_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All-gather a DTensor, or return a plain tensor as it is."""
     return _dtensor.awaited(tensor.full_tensor()) if isinstance(tensor, DTensor) else tensor
 
 
 def replay(operation: Operation, target: torch.Tensor, exact: Exact) -> Any:
-    """Make a write to `target`, which lies in `exact.memory`. See Note [Exact rows]."""
+    """Write to `target`, which lies in `exact.memory`, and to its exact rows."""
     with _autograd.no_autograd():
         operation = operation.map(whole_of)
         operands = [tensor for tensor in operation.tensors() if tensor is not target]
-        twice = _needs_replay(operation, exact, operands)
-        if twice:
+        replays = _needs_replay(operation, exact, operands)
+        if replays:
             result = _write_exactly(operation, target, exact)
 
     def narrowed(tensor: torch.Tensor) -> torch.Tensor:
-        # Unsharded, the weight is as wide as this operand, and some operators insist on that.
+        # In `weight.lerp_(other, 0.1)` with an fp32 `other`, the unsharded weight is fp32 too. The
+        # gathered one is not, and such operators refuse mixed dtypes.
         wider = tensor.is_floating_point() and tensor.itemsize > target.itemsize
         return tensor.to(target.dtype) if wider and exact.finer else tensor
 
     with _tensors.no_torch_function():
-        if twice and operation.kind.random:  # It must be drawn once.
-            exact.write(lambda: target.copy_(result.as_strided(*_place(target))))
+        if replays and operation.kind.random:
+            # A second run would draw other numbers, so the gathered weight copies the first's.
+            exact.write(lambda: target.copy_(result.as_strided(*_geometry(target))))
             returned = target
         else:
             returned = exact.write(operation.map(narrowed).run)
     with _autograd.no_autograd():
-        if not twice:
+        if not replays:
             result = exact.current()
         elif not (operation.kind.pointwise and exact.is_all(target)):
             result = result[exact.rows]
@@ -139,81 +154,89 @@ def replay(operation: Operation, target: torch.Tensor, exact: Exact) -> Any:
 
 
 def _needs_replay(operation: Operation, exact: Exact, operands: list[torch.Tensor]) -> bool:
+    """Whether the write could give a more precise result on the exact rows than on `memory`."""
     if not exact.memory.is_floating_point():
         return False
     if any(map(finer_than, operands)):
         return True
-    # A copy of rounded values adds nothing to them. They are often the weight's own, with a few
-    # changed, as by `torch.where`. Then the elements that stay the same must keep all their bits.
+    # A copy of rounded values is not replayed. They are often the weight's own with a few changed,
+    # as in `w.copy_(torch.where(mask, 0, w))`, and a replay would round all the master's others.
     copies = operation.kind.name in ("copy", "setitem")
     rounded = any(operand.dtype == exact.memory.dtype for operand in operands)
     return exact.finer and not (copies and rounded)
 
 
 def _write_exactly(operation: Operation, target: torch.Tensor, exact: Exact) -> torch.Tensor:
-    """The written copy: of this rank's rows if those are all that it takes, or else of all."""
+    """Make the write on a copy in the master's precision, and return that copy.
+
+    It has only this rank's rows if the write is pointwise and covers the weight, and else all rows.
+    """
     if operation.kind.pointwise and exact.is_all(target):
         result = exact.current()
 
         def operand(tensor: torch.Tensor) -> torch.Tensor:
-            return _rows_of(tensor, exact, from_all_ranks=True)
+            return _matching_rows(tensor, exact, from_all_ranks=True)
 
         part = result
     else:
         result = exact.whole()
-        part = result.as_strided(*_place(target))
+        part = result.as_strided(*_geometry(target))
         written = part[operation.args[1]] if operation.kind.name == "setitem" else part
 
         def operand(tensor: torch.Tensor) -> torch.Tensor:
             # In `weight[5] = weight[90]`, another rank has the exact values.
             source = finer_than(tensor)
-            in_line = source and source.rows == exact.rows and _place(tensor) == _place(written)
-            return widened(tensor, from_all_ranks=not in_line)
+            same_rows = source is not None and source.rows == exact.rows
+            is_local = same_rows and _geometry(tensor) == _geometry(written)
+            return widened(tensor, from_all_ranks=not is_local)
 
     operation.map(lambda t: part if t is target else _as_wide(operand(t), result, t)).run()
     return result
 
 
 def _as_wide(tensor: torch.Tensor, like: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-    """`tensor` stands for `given`, in an operation on `like`."""
+    """Convert `tensor`, which replaces the operand `given`, to the dtype of `like` if needed.
+
+    That is if it has been widened already, or is narrower than `like`. Operators such as `lerp_`
+    would refuse the mixture.
+    """
     changed = tensor.dtype != given.dtype
-    fits = tensor.is_floating_point() and (changed or tensor.itemsize < like.itemsize)
-    return tensor.to(like.dtype) if fits else tensor
+    converts = tensor.is_floating_point() and (changed or tensor.itemsize < like.itemsize)
+    return tensor.to(like.dtype) if converts else tensor
 
 
-def _rows_of(tensor: torch.Tensor, like: Exact, from_all_ranks: bool = False) -> torch.Tensor:
-    """The part of an operand that meets the rows of `like` in a pointwise operation."""
-    exact, shape = finer_than(tensor), like.memory.shape
-    if (
-        exact is not None
-        and exact.is_all(tensor)
-        and (tensor.shape, exact.rows) == (shape, like.rows)
-    ):
-        return exact.current()
+def _matching_rows(tensor: torch.Tensor, like: Exact, from_all_ranks: bool = False) -> torch.Tensor:
+    """Return the part of an operand that meets the rows of `like` in a pointwise operation."""
+    exact = finer_than(tensor)
+    shape = like.memory.shape
+    if exact is not None and exact.is_all(tensor):  # noqa: SIM102
+        if tensor.shape == shape and exact.rows == like.rows:
+            return exact.current()
     tensor = widened(tensor, from_all_ranks)
     return tensor.expand(shape)[like.rows] if tensor.ndim else tensor
 
 
 def derive(operation: Operation, result: torch.Tensor, any_shape: bool) -> Exact | None:
-    """The exact rows of `result`, which `operation` has computed from weights.
+    """Compute the exact rows of `result`, which `operation` made from weights, or return None.
 
-    This issues no collective, since one rank alone may be reading the weights.
+    Unless `any_shape`, only a result with the shape of its source gets them. This issues no
+    collective, since one rank alone may be reading the weights.
     """
     with _autograd.no_autograd():
-        sources = [(t, exact) for t in operation.tensors() if (exact := finer_than(t)) is not None]
-        if not sources:
+        source = next((each for each in operation.tensors() if finer_than(each) is not None), None)
+        exact = None if source is None else finer_than(source)
+        if source is None or exact is None:
             return None
-        source, exact = sources[0]
-        converts = not operation.kind.pointwise and operation.kind.name != "__getitem__"
+        indexes = operation.kind.name == "__getitem__"
+        converts = not (operation.kind.pointwise or indexes)
         if converts and source is not operation.args[0]:  # As in `x.type_as(weight)`.
             return None
-        by_rows = exact.is_all(source) and result.shape == source.shape
-        by_rows &= operation.kind.name != "__getitem__"
+        by_rows = exact.is_all(source) and result.shape == source.shape and not indexes
         if not by_rows and not (any_shape and result.numel() <= exact.memory.numel()):
             return None
 
         def operand(tensor: torch.Tensor) -> torch.Tensor:
-            return _rows_of(tensor, exact) if by_rows else widened(tensor)
+            return _matching_rows(tensor, exact) if by_rows else widened(tensor)
 
         if converts:
             values = operand(source).to(result.device)

@@ -22,17 +22,17 @@ INSTEAD = (
     "tsharded.export(folder, model) or tsharded.full_state_dict(model) for whole weights."
 )
 
-# These pickle in order to copy within a rank: to stage a checkpoint, to start a worker, or to make
-# the key of a compiled graph.
+# These packages pickle only to copy within a rank: to take a snapshot for an asynchronous save, to
+# start a worker, or to make the cache key of a compiled graph.
 _COPIERS = ("copy", "multiprocessing", "torch")
 
 _ACCELERATE_SAVES = ("Accelerator.save_state", "Accelerator.save_model")
 
 
-def _place(value: Any) -> list[tuple[int, int]]:
-    """For each dimension of the mesh that splits `value`, which part it is, and of how many.
+def _position(value: Any) -> list[tuple[int, int]]:
+    """Return which part `value` is, and of how many, for each mesh dimension that splits it.
 
-    A DTensor that was unpickled still has the place of the rank that pickled it.
+    An unpickled DTensor still has the position of the rank that pickled it.
     """
     if not isinstance(value, DTensor):
         return []
@@ -46,11 +46,11 @@ def _place(value: Any) -> list[tuple[int, int]]:
 
 def is_split(value: Any) -> bool:
     """Whether other ranks hold parts of `value` that this one lacks."""
-    return bool(_place(value))
+    return bool(_position(value))
 
 
 def refuse_pickling(what: str) -> None:
-    """Raise, unless the pickle is only the means of a copy."""
+    """Raise an error that names `what`, unless the caller pickles only to make a copy."""
     module, _ = next(callers())
     if module == "torch.serialization" or module.partition(".")[0] not in _COPIERS:
         raise RuntimeError(
@@ -60,13 +60,13 @@ def refuse_pickling(what: str) -> None:
 
 
 def guard_tensor(tensor: DTensor, what: str) -> None:
-    """For a plain DTensor, whose class is torch's and cannot object. Errors call it `what`."""
+    """Make a plain DTensor refuse to be pickled, as ours do. The error calls it `what`."""
     if is_split(tensor):
         vars(tensor)["_tsharded_unpicklable"] = _Unpicklable(what)
 
 
 class _Unpicklable:
-    """A tensor's attributes are pickled with it, so as one of them this gets a say."""
+    """An attribute that raises when it is pickled, which happens along with its tensor."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -76,9 +76,10 @@ class _Unpicklable:
         return _Unpicklable, (self._what,)
 
 
-def _check_own(what: str, given: Any, param: torch.Tensor) -> None:
-    theirs = _place(given)
-    if theirs and given.placements == _dtensor.split_of(param)[1] and theirs != _place(param):
+def _check_own_shard(what: str, given: Any, param: torch.Tensor) -> None:
+    """Refuse to load `given` into `param` if it is another rank's shard."""
+    theirs = _position(given)
+    if theirs and given.placements == _dtensor.split_of(param)[1] and theirs != _position(param):
         raise ValueError(
             f"the value given for {what} is another rank's shard, and lacks this rank's rows. Load "
             "a checkpoint with tsharded.load, or whole weights with tsharded.load_full_state_dict."
@@ -89,6 +90,7 @@ def _check_own(what: str, given: Any, param: torch.Tensor) -> None:
 
 
 def guard_module(module: nn.Module, is_root: bool) -> None:
+    """Make `module` refuse to load another rank's shards, and to be saved by Accelerate."""
     if _modules.own_parameters(module):
         module.register_load_state_dict_pre_hook(_before_module_loads)
     if is_root:
@@ -98,11 +100,14 @@ def guard_module(module: nn.Module, is_root: bool) -> None:
 def _before_module_loads(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     for name, param in _modules.own_parameters(module).items():
         if isinstance(param, DTensor):
-            _check_own(f"'{prefix}{name}'", state.get(prefix + name), param)
+            _check_own_shard(f"'{prefix}{name}'", state.get(prefix + name), param)
 
 
 def _before_state_dict(model: nn.Module, *_: Any) -> None:
-    """Accelerate pickles on the main process alone. An error there would not reach the others."""
+    """Refuse Accelerate's saving methods, at the last point that all ranks reach.
+
+    Only the main process goes on to pickle, and an error there would leave the others waiting.
+    """
     for module, frame in callers():
         function = frame.f_code.co_qualname
         saves = module.startswith("accelerate.") and function in _ACCELERATE_SAVES
@@ -118,7 +123,11 @@ _guarded: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def guard_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Call this before each step. Torch has no hook that shows us an optimizer any earlier."""
+    """Make a sharded model's optimizer refuse to pickle its state, or to load another rank's.
+
+    It is called before each step, because torch has no hook that shows an optimizer any earlier. So
+    it also checks the state that has been loaded by then.
+    """
     if optimizer in _guarded:
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -142,7 +151,7 @@ def _shards_in(value: Any) -> Iterator[DTensor]:
 
 def _check_own_state(state: Any, param: torch.Tensor) -> None:
     for shard in _shards_in(state):
-        _check_own(f"the optimizer's state of shape {list(shard.shape)}", shard, param)
+        _check_own_shard(f"the optimizer's state of shape {list(shard.shape)}", shard, param)
 
 
 def _before_optimizer_loads(optimizer: torch.optim.Optimizer, given: dict[str, Any]) -> None:

@@ -13,8 +13,9 @@ from tsharded.shards.operation import Operation
 from tsharded.shards.origin import ORIGIN, Origin
 from tsharded.shards.tensor import Gradient, ShardedTensor
 
-# What code does to a weight on its way into an operator. `Module.to` and `to_empty` go through
-# these too, and take the class and attributes of the result for the parameter's own.
+# The result of these is still a `MasterTensor`. Code applies them to a weight on its way into an
+# operator, as in `x @ weight.T`. `Module.to` and `to_empty` use them too, and then give the
+# parameter the class and attributes of the result, so a plainer result would unmake the master.
 _STILL_THE_WEIGHT = {
     getattr(torch.Tensor, name)
     for name in (
@@ -25,18 +26,22 @@ _STILL_THE_WEIGHT = {
 
 
 class MasterTensor(ShardedTensor):
-    """A sharded parameter, or what stands for it on its way into an operator."""
+    """A sharded parameter, or a view or conversion of one on its way into an operator."""
 
     __slots__ = ()
 
     def class_of(self, result: DTensor, operation: Operation) -> type[ShardedTensor] | None:
         if result.grad_fn is not None or operation.func in _STILL_THE_WEIGHT:
             return MasterTensor
-        return super().class_of(result, operation) and ShardedTensor
+        return None if super().class_of(result, operation) is None else ShardedTensor
 
     def register_hook(self, hook: Callable[[Any], Any]) -> Any:
-        """Autograd adds up several calls' gradients to a plain DTensor, which loses writes."""
-        source = vars(self)[ORIGIN]  # Not `self`, which holds the hook.
+        """Register `hook`, and make sure that it is given a `Gradient`.
+
+        If a weight is used in several calls, autograd sums their gradients into a plain DTensor. A
+        hook that wrote to some rows of that would lose the write. See Note [Writes to shards].
+        """
+        source = vars(self)[ORIGIN]  # A closure over `self` would make a reference cycle.
 
         @wraps(hook)
         def with_gradient(grad: Any) -> Any:
@@ -48,10 +53,10 @@ class MasterTensor(ShardedTensor):
         return super().register_hook(with_gradient)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MasterTensor":
-        twin = _dtensor.distribute_like(_dtensor.local(self).clone(), self)
-        memo[id(self)] = twin.requires_grad_(self.requires_grad)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return as_master(twin, vars(self)[ORIGIN])
+        duplicate = _dtensor.distribute_like(_dtensor.local(self).clone(), self)
+        memo[id(self)] = duplicate.requires_grad_(self.requires_grad)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return as_master(duplicate, vars(self)[ORIGIN])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain = super().__reduce_ex__(protocol)  # It also refuses to save one rank's part.
@@ -62,6 +67,7 @@ class MasterTensor(ShardedTensor):
 
 
 def as_master(tensor: DTensor, source: Origin) -> MasterTensor:
+    """Turn `tensor` into a master, in place."""
     tensor.__class__ = MasterTensor
     vars(tensor)[ORIGIN] = source
     return tensor  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""The marks on a sharded tensor that say which parameter it is of, and the errors that name it."""
+"""Marks a sharded tensor with the parameter that it belongs to, and makes errors that name it."""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +8,15 @@ from tsharded._compat import _tensors
 from tsharded.shards.operation import Operation
 
 ORIGIN = "_tsharded_origin"
-HELD = "_tsharded_held"  # On a gradient: a weak reference to the sum that `no_sync` keeps for it.
+# Set on a `.grad` under `no_sync`: a weak reference to the unreduced sum that is kept for it.
+HELD = "_tsharded_held"
 
 
 class Origin(NamedTuple):
+    """The parameter that a master, a gradient or a tensor made from them belongs to."""
+
     path: str
-    kernels: str
+    kernels: str  # The `kernels` option that the optimizer uses for it.
 
 
 def origin(tensor: torch.Tensor) -> Origin | None:
@@ -25,9 +28,15 @@ def path_of(tensor: torch.Tensor) -> str:
 
 
 def held_for(grad: torch.Tensor) -> Any:
-    """The sum that `no_sync` keeps for `grad`, unless `zero_grad` has discarded it."""
-    kept = vars(grad)[HELD]() if HELD in vars(grad) else None
-    return kept if kept is not None and _tensors.version(kept.stand_in) == kept.version else None
+    """Return the unreduced sum that `no_sync` keeps for `grad`, or None.
+
+    Zeroing `grad` in place discards the sum, and shows as a new version of `grad`.
+    """
+    reference = vars(grad).get(HELD)
+    kept = None if reference is None else reference()
+    if kept is None or _tensors.version(kept.stand_in) != kept.version:
+        return None
+    return kept
 
 
 def held_error(tensor: torch.Tensor) -> RuntimeError:

@@ -1,4 +1,4 @@
-"""Applies a write to the rows that this rank owns. See Note [Writes to shards] in shards/tensor.py."""
+"""Applies a write to the rows that this rank owns. See Note [Writes to shards] in tensor.py."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,8 @@ from tsharded.shards.exact import finer_than, whole_of, widened
 from tsharded.shards.operation import Operation
 from tsharded.shards.origin import path_of
 
-# Writes that depend on where an element is. DTensor refuses some, and gets others wrong.
+# Prefixes of the writes that depend on an element's position in the whole tensor. DTensor refuses
+# some of them, and gets others wrong.
 _BY_POSITION = (
     "setitem",
     "index_",
@@ -24,6 +25,7 @@ _BY_POSITION = (
     "triu",
     "fill_diag",
 )
+# Prefixes of the writes that also read other ranks' rows, such as `cumsum_`.
 _ACROSS_ROWS = ("cum", "renorm")
 
 
@@ -36,13 +38,20 @@ def is_native(operation: Operation) -> bool:
 
 
 def write_natively(operation: Operation, target: DTensor) -> Any:
-    return operation.map(lambda t: t if t is target else _same_split(target, t)).run()
+    """Let DTensor make a write that `is_native`."""
+    return operation.map(lambda t: t if t is target else _redistributed_like(target, t)).run()
 
 
 def write_to_shards(
-    operation: Operation, target: DTensor, root: DTensor, find: Callable[[Any], torch.Tensor]
+    operation: Operation, target: DTensor, root: DTensor, take_view: Callable[[Any], torch.Tensor]
 ) -> Any:
-    """`target` is `root`, or a copy of the view that `find` takes of it."""
+    """Make a write that DTensor would lose or refuse. Every rank must call this.
+
+    Args:
+        target: What the user writes to: `root`, or DTensor's copy of a view of `root`.
+        root: The tensor whose shard must change.
+        take_view: Takes the view that `target` stands for, of the whole of `root`.
+    """
     kind = operation.kind
     by_position = kind.name.startswith(_BY_POSITION)
     if torch.is_grad_enabled() and target.requires_grad:
@@ -51,31 +60,36 @@ def write_to_shards(
             "torch.no_grad(), or compute a new tensor instead."
         )
 
+    shard = _dtensor.local(root)
+
     def plain(tensor: torch.Tensor, from_all_ranks: bool) -> torch.Tensor:
+        """Make an operand whole. A gathered weight gives its master's values."""
         if finer_than(tensor) is not None:
             tensor = widened(tensor, from_all_ranks).to(target.dtype)
         return whole_of(tensor).to(shard.device)  # Offloaded shards are on the host.
 
-    shard = _dtensor.local(root)
     with _autograd.no_autograd():
-        divides = all(type(each) in (Shard, Replicate) for each in root.placements)
-        if root is target and kind.pointwise and divides:
+        simple_placements = all(type(each) in (Shard, Replicate) for each in root.placements)
+        if root is target and kind.pointwise and simple_placements:
 
             def part(tensor: torch.Tensor) -> torch.Tensor:
-                whole = plain(tensor, from_all_ranks=not _in_line(tensor, target))
+                """Cut an operand down to this rank's rows, which are all that this write reads."""
+                whole = plain(tensor, from_all_ranks=not _has_same_rows(tensor, target))
                 return _own_part(whole.expand(target.shape), target) if whole.ndim else whole
 
             operation.map(lambda t: shard if t is target else part(t)).run()
         else:
-            if root is target and by_position and divides:  # No other rank's rows are read.
+            # Write to a whole tensor, and keep this rank's rows of the result.
+            if root is target and by_position and simple_placements:
+                # No other rank's rows are read, so zeros will do in place of an all-gather.
                 whole = shard.new_zeros(root.shape)
                 _own_part(whole, root).copy_(shard)
             else:
                 whole = whole_of(root)
-            view = find(whole)
+            view = take_view(whole)
             operation.map(lambda t: view if t is target else plain(t, from_all_ranks=True)).run()
             if kind.random:
-                _agree_with_replicas(whole, root)
+                _broadcast_to_replicas(whole, root)
             shard.copy_(_dtensor.local(split_like(root, whole)))
             if root is not target:
                 _dtensor.local(target).copy_(_dtensor.local(split_like(target, view)))
@@ -83,22 +97,22 @@ def write_to_shards(
     return None if kind.name == "setitem" else target
 
 
-def _in_line(operand: torch.Tensor, target: DTensor) -> bool:
-    """Whether the exact rows of a gathered weight are those that this rank has of `target`."""
+def _has_same_rows(operand: torch.Tensor, target: DTensor) -> bool:
+    """Whether `operand` is a gathered weight whose master is sharded as `target` is."""
     exact = finer_than(operand)
     by_rows = target.placements[-1] == Shard(0) and operand.shape == target.shape
     return exact is not None and by_rows and exact.is_all(operand)
 
 
-def _agree_with_replicas(whole: torch.Tensor, like: DTensor) -> None:
-    """Ranks may have different seeds, and those that hold the same rows must not drift apart."""
+def _broadcast_to_replicas(whole: torch.Tensor, like: DTensor) -> None:
+    """Give all replicas the first one's random values, since ranks may have different seeds."""
     for dim, placement in enumerate(like.placements):
         if placement.is_replicate() and like.device_mesh.size(dim) > 1:
             dist.broadcast(whole, group=like.device_mesh.get_group(dim), group_src=0)
 
 
 def _own_part(whole: torch.Tensor, like: DTensor) -> torch.Tensor:
-    """The view of `whole` that this rank holds of `like`."""
+    """Return the view of `whole` that matches this rank's shard of `like`."""
     mesh = like.device_mesh
     for dim, placement in enumerate(like.placements):
         if isinstance(placement, Shard):
@@ -108,6 +122,7 @@ def _own_part(whole: torch.Tensor, like: DTensor) -> torch.Tensor:
 
 
 def replicated(tensor: Any, like: DTensor) -> DTensor:
+    """Wrap a plain tensor as a DTensor that is replicated over the mesh of `like`."""
     if isinstance(tensor, DTensor):
         return tensor
     mesh = like.device_mesh
@@ -118,14 +133,15 @@ def replicated(tensor: Any, like: DTensor) -> DTensor:
 
 
 def split_like(like: DTensor, whole: Any) -> DTensor:
-    """A plain tensor that is the same on every rank, as a DTensor. It takes no collective."""
+    """Shard a plain tensor as `like` is, with no collective. It must be equal on all ranks."""
     return replicated(whole, like).redistribute(placements=like.placements)
 
 
-def _same_split(target: DTensor, operand: torch.Tensor) -> torch.Tensor:
-    """An update that was computed on whole matrices, as Muon's is, comes split in any way.
+def _redistributed_like(target: DTensor, operand: torch.Tensor) -> torch.Tensor:
+    """Give `operand` the placements of `target`, if it has the same shape and mesh.
 
-    DTensor would split it again itself, but refuses to if a rank has no rows.
+    An update that was computed on whole matrices, as Muon's is, may arrive with any placements.
+    DTensor would redistribute it itself, but refuses to if a rank has no rows.
     """
     if not isinstance(operand, DTensor) or _dtensor.same_split(operand, target):
         return operand

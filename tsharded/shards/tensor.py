@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from tsharded._compat import _dtensor, _tensors
 from tsharded._compat.callers import callers
 from tsharded.shards import in_use, lone_shards
-from tsharded.shards.exact import finer_than, whole_of
+from tsharded.shards.exact import EXACT, finer_than, whole_of
 from tsharded.shards.operation import Operation, Rerun
 from tsharded.shards.origin import (
     HELD,
@@ -38,12 +38,12 @@ from tsharded.shards.row_writes import (
     write_to_shards,
 )
 
-_COPY = "_tsharded_copy"  # On what passes for a view, but has its own memory.
+_COPIED_VIEW = "_tsharded_copy"  # The attribute of a "view" that DTensor made by copying.
 
-# From DTensor's errors for an operator that it cannot run on these shards.
+# Words from DTensor's errors for an operator that it cannot run on these shards.
 _UNSUPPORTED = ("sharding strategy", "Sharding propagation failed")
 
-# What training loops ask of every parameter in every step.
+# Training loops ask these of every parameter in every step, so they take a short cut.
 _ATTRIBUTES = {
     getattr(getattr(torch.Tensor, name), access)
     for name in ("requires_grad", "dtype", "device", "shape")
@@ -53,11 +53,11 @@ _GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
-class _Copy(NamedTuple):
-    """How to find, in the whole of `source`, the view that was asked for."""
+class _CopiedView(NamedTuple):
+    """Remembers how a "view" was taken of `source`, so that a write to it can reach `source`."""
 
     source: "ShardedTensor"
-    view: Callable[[torch.Tensor], torch.Tensor]
+    view: Callable[[torch.Tensor], torch.Tensor]  # Takes the same view of the whole of `source`.
 
 
 class ShardedTensor(DTensor):
@@ -77,8 +77,9 @@ class ShardedTensor(DTensor):
                 return func(*args, **kwargs or {})
             if func == _GET_GRAD:
                 grad = func(*args)
-                is_ready = grad is None or isinstance(grad, Gradient)
-                return grad if is_ready else _adopt_grad(args[0], grad)
+                if grad is None or isinstance(grad, Gradient):
+                    return grad
+                return _adopt_grad(args[0], grad)
             if func == _SET_GRAD:
                 return _set_grad(*args)
             operation = Operation(func, args, kwargs or {})
@@ -98,8 +99,9 @@ class ShardedTensor(DTensor):
         """Called before each operation in which a tensor of this class takes part."""
 
     def class_of(self, result: DTensor, operation: Operation) -> "type[ShardedTensor] | None":
-        """For what `operation` has computed from this tensor. None leaves it a plain DTensor."""
-        # Optimizers make their state this way, and every step would pay for its class.
+        """Choose the class of a `result` computed from this tensor. None leaves it a DTensor."""
+        # Optimizers make their state with `zeros_like(param, memory_format=...)`. It stays plain,
+        # or else each operator of each step would pay for `__torch_function__`.
         is_state = "memory_format" in operation.kwargs and operation.kind.name.endswith("_like")
         is_number = not result.ndim and result.is_floating_point()  # Such as a norm.
         return None if is_state or is_number or operation.kind.foreach else type(self)
@@ -107,27 +109,28 @@ class ShardedTensor(DTensor):
     @property
     def data(self) -> torch.Tensor:
         with _tensors.no_torch_function():
-            return _inherit(super().data, self, type(self), is_view=True)
+            return _inherit_marks(super().data, self, type(self), is_view=True)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         # On a plain DTensor, this assignment changes nothing and says nothing.
-        stands_in = finer_than(value) is not None  # A gathered weight, for its master.
-        if value.shape != self.shape or (value.dtype != self.dtype and not stands_in):
+        is_gathered = finer_than(value) is not None  # Then its master's values are what is copied.
+        if value.shape != self.shape or (value.dtype != self.dtype and not is_gathered):
             raise reshaping_error(path_of(self))
         with torch.no_grad():
             self.data.copy_(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = _dtensor.distribute_like(_dtensor.local(self).clone(), self)
-        return _inherit(twin, self, type(self), is_view=False)
+        duplicate = _dtensor.distribute_like(_dtensor.local(self).clone(), self)
+        return _inherit_marks(duplicate, self, type(self), is_view=False)
 
     @classmethod
     def __tensor_unflatten__(cls, *args: Any, **kwargs: Any) -> DTensor:  # type: ignore[override]
-        """Makes what stands for a tensor while it is traced. A graph takes only that class.
+        """Make the fake tensor that Dynamo traces with. It compiles only if that has our class.
 
-        torchao's optimizers always compile their update, which works on whole shards. Other graphs
-        might write to some of the rows and lose that, so they go on refusing these classes.
+        torchao's optimizers always compile their update, which works on whole shards, so they get
+        our class. Any other graph might write to some of the rows and lose that write, so it gets a
+        plain DTensor, and Dynamo refuses it.
         """
         tensor = DTensor.__tensor_unflatten__(*args, **kwargs)
         if any(module.startswith("torchao.optim.") for module, _ in callers()):
@@ -136,7 +139,7 @@ class ShardedTensor(DTensor):
         return tensor
 
     def storage(self) -> Any:
-        # safetensors asks for this before it writes, and would fail with a riddle about pointers.
+        # safetensors calls this before it writes, and would fail with an unclear error on pointers.
         raise RuntimeError(
             f"'{path_of(self)}' is sharded, so it has no storage that safetensors could write. "
             f"{lone_shards.INSTEAD}"
@@ -144,8 +147,10 @@ class ShardedTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if lone_shards.is_split(self):
-            is_made = type(self) is ShardedTensor  # Such as a clone of the best weights so far.
-            lone_shards.refuse_pickling("a tensor made from " * is_made + f"'{path_of(self)}'")
+            what = f"'{path_of(self)}'"
+            if type(self) is ShardedTensor:  # Such as a clone of the best weights so far.
+                what = f"a tensor made from {what}"
+            lone_shards.refuse_pickling(what)
         # A saved state dict holds plain DTensors, and so opens without this package.
         return _dtensor.distribute_like(_dtensor.local(self), self).__reduce_ex__(protocol)
 
@@ -161,7 +166,7 @@ _register(ShardedTensor)
 
 
 class Gradient(ShardedTensor):
-    """A master's gradient, or what is computed from it. Plain tensors may meet it anywhere."""
+    """A master's gradient, or a tensor computed from it. It can be combined with plain tensors."""
 
     __slots__ = ()
 
@@ -172,7 +177,11 @@ class Gradient(ShardedTensor):
 
 
 def as_gradient(grad: torch.Tensor, master: torch.Tensor, cls: type[Gradient] = Gradient) -> Any:
-    """Gradients are made as plain DTensors, and get their class when a user can see them."""
+    """Turn a plain DTensor into the `Gradient` of `master`, in place.
+
+    The runtime makes plain DTensors, which are quicker. They get this class when a user can see
+    them.
+    """
     grad.__class__ = cls
     vars(grad)[ORIGIN] = origin(master)
     return grad
@@ -206,11 +215,12 @@ def _run(operation: Operation) -> Any:
 
 
 def _read(operation: Operation) -> Any:
+    """Run an operation that writes to none of its arguments."""
     if operation.kind.name == "__getitem__" and _picks_elements(*operation.args):
         # The first half of `grad[mask] *= 2`, for which DTensor has no rule.
         source = operation.args[0]
         picked = replicated(operation.map(whole_of).run(), source)
-        return _inherit(picked, source, type(source), is_view=False)
+        return _inherit_marks(picked, source, type(source), is_view=False)
     try:
         result = operation.run()
     except RuntimeError as error:
@@ -222,12 +232,13 @@ def _read(operation: Operation) -> Any:
                 raise mixing_error(source) from error
         operation = operation.map(lambda tensor: replicated(tensor, sources[0]))
         result = operation.run()
+    # An optimizer's temporaries stay plain, which saves a visit to each.
     if operation.kind.foreach and not torch.is_grad_enabled():
         return result
     parts = result if type(result) in (tuple, list) else (result,)
     for index, part in enumerate(parts):
         if type(part) is DTensor:
-            _follow(part, operation, index if parts is result else None)
+            _classify_result(part, operation, index if parts is result else None)
     return result
 
 
@@ -239,48 +250,61 @@ def _picks_elements(tensor: torch.Tensor, index: Any) -> bool:
     return any(isinstance(part, list) or getattr(part, "ndim", 0) for part in parts)
 
 
-def _follow(result: DTensor, operation: Operation, index: int | None) -> None:
-    """Give `result`, which is item `index` of what `operation` returned, its class."""
+def _classify_result(result: DTensor, operation: Operation, index: int | None) -> None:
+    """Give `result` its class and marks, and remember a view that DTensor made by copying.
+
+    `index` is its position in the tuple or list that `operation` returned, or None.
+    """
     source = _first_sharded(operation.args)
     if source is None:
         return
-    # DTensor takes a plain scalar here, and only fails in backward.
+    # DTensor accepts a plain scalar that requires grad, as in `master * temperature`, and would
+    # fail only in backward.
     if result.grad_fn is not None and operation.func is not torch.autograd.grad:  # noqa: SIM102
         if any(type(arg) is torch.Tensor and arg.requires_grad for arg in operation.args):
             raise mixing_error(source)
     is_view = _tensors.view_base(result) is not None or operation.kind.name == "detach"
     if not is_view or source is not operation.args[0]:
-        if (cls := source.class_of(result, operation)) is not None:
-            _inherit(result, source, cls, is_view=False)
+        cls = source.class_of(result, operation)
+        if cls is not None:
+            _inherit_marks(result, source, cls, is_view=False)
         elif result.ndim:
             lone_shards.guard_tensor(result, f"a tensor made from '{path_of(source)}'")
         return
-    _inherit(result, source, type(source), is_view=True)
-    copy = vars(source).get(_COPY)
-    if copy is None and _same_memory(result, source):
-        return
-    root, earlier = copy or (source, lambda whole: whole)
+    _inherit_marks(result, source, type(source), is_view=True)
+    copied = vars(source).get(_COPIED_VIEW)
+    if copied is None and _same_memory(result, source):
+        return  # It is a real view, so a write to it needs no help.
+    root, earlier = copied or (source, lambda whole: whole)
     func, (_, *args), kwargs = operation
 
     def view(whole: torch.Tensor) -> torch.Tensor:
         found = func(earlier(whole), *args, **kwargs)
         return found if index is None else found[index]
 
-    vars(result)[_COPY] = _Copy(root, view)
+    vars(result)[_COPIED_VIEW] = _CopiedView(root, view)
 
 
-def _first_sharded(value: Any) -> ShardedTensor | None:
+def _first_sharded(value: object) -> ShardedTensor | None:
     if isinstance(value, list | tuple):
-        return next((found for item in value if (found := _first_sharded(item)) is not None), None)
+        for item in value:
+            found = _first_sharded(item)
+            if found is not None:
+                return found
     return value if isinstance(value, ShardedTensor) else None
 
 
-def _inherit(result: torch.Tensor, source: ShardedTensor, cls: type, is_view: bool) -> torch.Tensor:
+def _inherit_marks(
+    result: torch.Tensor, source: ShardedTensor, cls: type, is_view: bool
+) -> torch.Tensor:
+    """Give `result` the class `cls`, and those attributes of `source` that hold for it too."""
     result.__class__ = cls
     attributes = vars(result)
     attributes.update(vars(source))
-    for name in (_tensors.PARAMETER_MARK,) if is_view else (_tensors.PARAMETER_MARK, _COPY, HELD):
-        attributes.pop(name, None)
+    attributes.pop(_tensors.PARAMETER_MARK, None)
+    if not is_view:
+        attributes.pop(_COPIED_VIEW, None)
+        attributes.pop(HELD, None)
     return result
 
 
@@ -293,12 +317,12 @@ def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
-    """A foreach or fused write. An optimizer's goes straight through."""
-    usual = all(map({_COPY, HELD}.isdisjoint, map(vars, targets)))
-    if not operation.kind.foreach or (usual and not Rerun.active):
+    """Run a foreach or fused write: in one call as an optimizer's is, or else target by target."""
+    unmarked = all(map({_COPIED_VIEW, HELD}.isdisjoint, map(vars, targets)))
+    if not operation.kind.foreach or (unmarked and not Rerun.active):
         masters = in_use.in_use(each for each in targets if isinstance(each, ShardedTensor))
         try:
-            return _with_notice(masters, operation.run)
+            return _write_and_notify(masters, operation.run)
         except RuntimeError as error:
             if not (operation.kind.foreach and _is_mixing(error)):
                 raise
@@ -307,8 +331,12 @@ def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
     return targets
 
 
-def _with_notice(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
-    """A forward may write to the masters of a unit that is prefetched, or even gathered."""
+def _write_and_notify(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
+    """Run `write`, and tell the runtimes of `masters` before and after.
+
+    A forward may write to the masters of a unit that is already prefetched, or even gathered.
+    Without this, the unit would go on computing with the old values.
+    """
     for runtime, unit, _ in masters:
         runtime.master_will_change(unit)
     result = write()
@@ -320,31 +348,34 @@ def _with_notice(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
 def _write(operation: Operation, target: torch.Tensor) -> Any:
     if not isinstance(target, DTensor):
         return _write_to_plain(operation, target)
-    root, find = vars(target).get(_COPY) or (target, lambda whole: whole)
-    if (kept := held_for(target)) is not None:
+    root, take_view = vars(target).get(_COPIED_VIEW) or (target, lambda whole: whole)
+    kept = held_for(target)
+    if kept is not None:
+        # Under `no_sync`, only zeroing the whole gradient is allowed, which discards the kept sum.
         if operation.kind.name != "zero" or target.shape != kept.stand_in.shape:
             raise held_error(target)
         torch.autograd.graph.increment_version(kept.stand_in)  # `.data` has its own counter.
     masters = in_use.in_use([root]) if isinstance(root, ShardedTensor) else []
     if masters and Rerun.active:
-        return target
+        return target  # The block's first run has made this write.
     if root is target and is_native(operation):
-        return _with_notice(masters, lambda: write_natively(operation, target))
+        return _write_and_notify(masters, lambda: write_natively(operation, target))
     in_use.announce_edit(root)
-    return _with_notice(masters, lambda: write_to_shards(operation, target, root, find))
+    return _write_and_notify(masters, lambda: write_to_shards(operation, target, root, take_view))
 
 
 def _write_to_plain(operation: Operation, target: torch.Tensor) -> Any:
-    """As in `total += param.grad`."""
+    """Write to a plain tensor from sharded operands, as in `total += param.grad`."""
     for tensor in operation.tensors():
         if isinstance(tensor, ShardedTensor) and not isinstance(tensor, Gradient):
             raise mixing_error(tensor)
     whole = operation.map(whole_of)
-    if "_exact" not in vars(target):
+    if EXACT not in vars(target):
         return whole.run()
-    with _tensors.torch_function():  # A gathered weight sees to its own writes.
+    with _tensors.torch_function():  # A gathered weight replays the write on its master.
         return whole.map(lambda tensor: tensor.data if tensor is target else tensor).run()
 
 
 def _is_mixing(error: RuntimeError) -> bool:
+    """Whether DTensor has refused a plain tensor as an operand."""
     return "mixed torch.Tensor and DTensor" in str(error)
