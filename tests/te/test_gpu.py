@@ -11,7 +11,7 @@ from tests.parity import Pair, sharded, whole
 from tests.pool import DEVICE
 from tests.te.models import WIDTH, Net, fp8_step, net, recipes, tokens
 from tsharded.config.recipes import as_recipe
-from tsharded.fp8.activations import Quantizer
+from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.interop.transformer_engine import check_modules
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.registry import suite
@@ -28,7 +28,7 @@ def sample(magnitude):
 
 
 def our_quantizer(recipe):
-    return Quantizer(as_recipe(recipe), suite("auto", torch.device(DEVICE)))
+    return ActivationQuantizer(as_recipe(recipe), suite("auto", torch.device(DEVICE)))
 
 
 def assert_same(ours, data, scales):
@@ -44,9 +44,9 @@ def relative_error(actual, expected):
 @pytest.mark.parametrize("gradient", [False, True])
 def test_tensorwise_bytes_and_scales_equal_tes(te, gradient, magnitude):
     x, quantizer = sample(magnitude), our_quantizer(recipes().Float8CurrentScaling())
-    ours = quantizer.input(x, True)
+    ours = quantizer.quantize_input(x, True)
     if gradient:
-        ours = quantizer.gradient(x, ours[0], True)
+        ours = quantizer.quantize_gradient(x, ours[0], True)
     dtype = te.DType.kFloat8E5M2 if gradient else te.DType.kFloat8E4M3
     theirs = te.Float8CurrentScalingQuantizer(dtype, x.device)(x)
     for mine, data in zip(ours, (theirs._data, theirs._data.t()), strict=True):
@@ -59,7 +59,7 @@ def test_blockwise_bytes_and_scales_equal_tes(te, magnitude):
     x, quantizer = sample(magnitude), our_quantizer(recipes().Float8BlockScaling())
     options = {"fp8_dtype": te.DType.kFloat8E4M3, "rowwise": True, "columnwise": True}
     strips = te.Float8BlockQuantizer(block_scaling_dim=1, **options)(x)
-    plain, transposed = quantizer.input(x, True)
+    plain, transposed = quantizer.quantize_input(x, True)
     assert_same(plain, strips._rowwise_data, strips._rowwise_scale_inv.t())
     assert_same(transposed, strips._columnwise_data, strips._columnwise_scale_inv.t())
 

@@ -6,8 +6,9 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any, Literal, get_args
 
+from tsharded._compat.foreign import te_class_names
 from tsharded.config.compatibility import check_master
-from tsharded.config.recipes import RecipeName, TeRecipe, as_recipe, te_class_names
+from tsharded.config.recipes import RecipeName, TeRecipe, as_recipe
 
 ComputeFormat = Literal["bf16", "fp32", "fp16"]
 MasterFormat = Literal["fp32", "bf16"]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, Protocol
 
+from tsharded._compat.foreign import te_class_names
+
 RecipeName = Literal["tensorwise", "rowwise", "blockwise"]
 
 # The rows and columns of a matrix that share one scale, where 0 stands for all of them. These are
@@ -79,12 +81,6 @@ class TeRecipe(Protocol):
 
     @property
     def fp8_format(self) -> Enum: ...
-
-
-def te_class_names(value: object) -> set[str]:
-    """The names of TE's classes that `value` is an instance of. TE is never imported."""
-    classes = type(value).__mro__
-    return {cls.__name__ for cls in classes if cls.__module__.startswith("transformer_engine.")}
 
 
 def as_recipe(value: object) -> Recipe:

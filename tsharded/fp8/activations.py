@@ -1,7 +1,7 @@
 """Quantizes the inputs and output gradients of one model's fp8 layers, by its recipe."""
 
 import weakref
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -11,74 +11,108 @@ from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
 from tsharded_kernels.registry import KernelSet
 
-Both = tuple[Quantized | None, Quantized | None]  # A matrix and its transpose.
+# A [tokens, features] matrix in its plain and its transposed layout. Each has scales of its own,
+# its tokens are padded with zeros to a multiple of 16, and it is None if it was not asked for.
+QuantizedPair = tuple[Quantized | None, Quantized | None]
 
-_GRAINS = {
-    "tensorwise": ScaleGranularity.TENSOR,
-    "rowwise": ScaleGranularity.ROW,
-    "blockwise": ScaleGranularity.BLOCK_1x128,
-}
-
-_named: dict[str, "Quantizer"] = {}
+_by_name: dict[str, "ActivationQuantizer"] = {}
 
 
-class Quantizer:
+class _SharedInput(NamedTuple):
+    """The input that was quantized last, for the next layer that is given the same tensor."""
+
+    tensor: weakref.ref[torch.Tensor]
+    version: int
+    quantized: QuantizedPair
+    layers: set[str]  # The paths of the weights that it has been multiplied with.
+
+
+class ActivationQuantizer:
+    """Holds a model's recipe and kernels, and quantizes all but its weights with them."""
+
     def __init__(self, recipe: Recipe, kernels: KernelSet) -> None:
-        self.recipe, self.kernels = recipe, kernels
+        self.recipe = recipe
+        self.kernels = kernels
+        self.granularity = ScaleGranularity(recipe.activation_granularity)
         self.scaling = Scaling(torch.float8_e4m3fn, recipe.power_of_two, recipe.amax_floor)
-        dtype = torch.float8_e5m2 if recipe.e5m2_gradients else torch.float8_e4m3fn
-        self._grad_scaling = self.scaling._replace(dtype=dtype)
-        self.grain = _GRAINS[recipe.name]
-        # The last input, its version, its result and who has had it. It goes when the input does.
-        self._last: list[Any] = []
+        grad_dtype = torch.float8_e5m2 if recipe.e5m2_gradients else torch.float8_e4m3fn
+        self._grad_scaling = self.scaling._replace(dtype=grad_dtype)
+        self._shared: _SharedInput | None = None
         self.name = f"{recipe} with {kernels.quantize.__name__}"
-        _named.setdefault(self.name, self)
+        _by_name.setdefault(self.name, self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Quantizer, (self.recipe, self.kernels)
+    def __reduce__(self) -> tuple[object, ...]:
+        return ActivationQuantizer, (self.recipe, self.kernels)
 
     @staticmethod
-    def named(name: str) -> "Quantizer":
-        """An equal one. A compiled graph can hold a name, but no object."""
-        return _named[name]
+    def named(name: str) -> "ActivationQuantizer":
+        """Returns a quantizer with this `name`. A compiled graph holds strings, but no objects."""
+        return _by_name[name]
 
     def forward_starts(self, path: str) -> None:
-        """An input may have been refilled by means that move no version counter."""
-        self._last.clear()
+        """Forgets the shared input, which may have been refilled without a change of version."""
+        self._forget_input()
 
-    def input(self, x: torch.Tensor, layer: str, transposed: bool) -> Both:
-        """Layers that are given the same tensor in a row, as q, k and v are, share the result."""
-        last = self._last
-        if last and last[0]() is x and last[1] == _tensors.version(x):
-            both, layers = last[2:]
-            # A layer is given a tensor twice only if that has changed, perhaps through `.data`.
-            if layer not in layers and (both[1] is not None or not transposed):
-                layers.add(layer)
-                return both
-        last.clear()
-        both = self.unshared_input(x, transposed)
-        if not x.is_inference():  # Those have no version counter.
-            last += (weakref.ref(x, lambda _: last.clear()), _tensors.version(x), both, {layer})
-        return both
+    def quantize_input(self, x: torch.Tensor, transposed: bool) -> QuantizedPair:
+        """Returns the plain layout of `x`, and the transposed one if that is asked for."""
+        return self.kernels.quantize(
+            _as_matrix(x), self.granularity, self.scaling, True, transposed
+        )
 
-    def unshared_input(self, x: torch.Tensor, transposed: bool) -> Both:
-        return self.kernels.quantize(_as_matrix(x), self.grain, self.scaling, True, transposed)
+    def quantize_shared_input(self, x: torch.Tensor, layer: str, transposed: bool) -> QuantizedPair:
+        """As `quantize_input`, but layers that get one tensor in a row, like q, k and v, share it.
 
-    def gradient(self, grad: torch.Tensor, weight: Quantized | None, transposed: bool) -> Both:
-        """The plain layout is for a product with `weight`, and is left out without one.
+        The result is kept until another input comes, or until `x` is freed.
+        """
+        if self._shared is not None and _can_reuse(self._shared, x, layer, transposed):
+            self._shared.layers.add(layer)
+            return self._shared.quantized
+        self._forget_input()  # First, so that its memory can serve the new input.
+        quantized = self.quantize_input(x, transposed)
+        if not x.is_inference():  # An inference tensor has no version counter.
+            tensor = weakref.ref(x, self._forget_input)
+            self._shared = _SharedInput(tensor, _tensors.version(x), quantized, {layer})
+        return quantized
+
+    def quantize_gradient(
+        self, grad: torch.Tensor, weight: Quantized | None, transposed: bool
+    ) -> QuantizedPair:
+        """Quantizes an output's gradient: plain if given the `weight` that it will multiply.
 
         Rowwise scales of a weight lie along backward's contraction, where a matmul cannot apply
         them. With W = diag(s) Q, dY W = (dY diag(s)) Q, so they are folded into the gradient.
         """
-        fold = (
-            weight.scales
-            if weight is not None and weight.grain is ScaleGranularity.COLUMN
-            else None
-        )
-        layouts = (weight is not None, transposed)
+        plain = weight is not None
+        fold = None
+        if weight is not None and weight.grain is ScaleGranularity.COLUMN:
+            fold = weight.scales
         return self.kernels.quantize(
-            _as_matrix(grad), self.grain, self._grad_scaling, *layouts, fold
+            _as_matrix(grad), self.granularity, self._grad_scaling, plain, transposed, fold
         )
+
+    def from_tensors(self, data: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        """Puts a quantized input together again from its two tensors, as autograd saved them.
+
+        A saved-tensor hook such as `save_on_cpu` may return other strides than it was given, and
+        cuBLAS reads block scales only in column-major order.
+        """
+        if scales.stride() != (1, len(scales)) and scales.shape[1] > 1:
+            scales = scales.t().contiguous().t()
+        return Quantized(data.contiguous(), scales, self.granularity)
+
+    def _forget_input(self, _dead: object = None) -> None:
+        self._shared = None
+
+
+def _can_reuse(shared: _SharedInput, x: torch.Tensor, layer: str, transposed: bool) -> bool:
+    if shared.tensor() is not x or shared.version != _tensors.version(x):
+        return False
+    # A model gives one layer the same tensor twice only if its values have changed. A write through
+    # `.data` does that and leaves the version as it was.
+    if layer in shared.layers:
+        return False
+    _, transposed_layout = shared.quantized
+    return transposed_layout is not None or not transposed
 
 
 def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,30 +7,25 @@ from functools import cache
 from torch import nn
 
 from tsharded.comm.mesh import ShardMesh
-from tsharded.fp8.activations import Quantizer
+from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.format import Fp8Cargo
 from tsharded.fp8.linear import Fp8Forward
 from tsharded.fp8.select import Fp8Selection, conv1d_class
-from tsharded.fp8.tensor_parallel import ParallelForward
+from tsharded.fp8.tensor_parallel import TensorParallelForward
 from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
 from tsharded.runtime.unit import Unit
-from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.registry import suite
 
-_REASON = "_tsharded_bf16_reason"
-
-# A rowwise scale belongs to an output, which is a column of a weight with its inputs first.
-_GRAINS = {
-    "tensorwise": (ScaleGranularity.TENSOR, ScaleGranularity.TENSOR),
-    "rowwise": (ScaleGranularity.ROW, ScaleGranularity.COLUMN),
-    "blockwise": (ScaleGranularity.BLOCK, ScaleGranularity.BLOCK),
-}
+_REASON = "_tsharded_bf16_reason"  # The attribute in which a layer keeps why it is not in fp8.
 
 
 def apply(
     choice: Fp8Selection, units: Sequence[Unit], kernels: str, mesh: ShardMesh
 ) -> list[Callable[[str], None]]:
-    """Returns what the runtime must call as each outermost forward starts."""
+    """Gives the selected layers an fp8 forward, and has their weights all-gathered in fp8.
+
+    Returns what the runtime must call as each outermost forward starts.
+    """
     if choice.recipe is None:
         return []
     for layer, reason in choice.reasons.items():
@@ -44,17 +39,17 @@ def apply(
     elif mesh.shard.rank == 0 and mesh.device.type == "cpu":
         _say_that_a_cpu_is_slow()
 
-    quantizer = Quantizer(choice.recipe, suite(kernels, mesh.device))
+    quantizer = ActivationQuantizer(choice.recipe, suite(kernels, mesh.device))
     params = {place: param for unit in units for param in unit.params for place in param.places}
     weights = {}
     for layer in choice.layers:
-        param, inputs_first = params[layer, "weight"], conv1d_class(layer) is not None
-        grain = _GRAINS[choice.recipe.name][inputs_first]
-        weights[param] = WeightScaleSpec(param, grain, inputs_first, mesh)
+        param = params[layer, "weight"]
+        inputs_first = conv1d_class(layer) is not None
+        weights[param] = WeightScaleSpec(param, choice.recipe, inputs_first, mesh)
         if param.split is None:
             vars(layer)["forward"] = Fp8Forward(layer, quantizer)
         else:
-            vars(layer)["forward"] = ParallelForward(layer, quantizer, param.split)
+            vars(layer)["forward"] = TensorParallelForward(layer, quantizer, param.split)
     scales = Scales(list(weights.values()), quantizer.scaling, mesh)
     for unit in units:
         if any(param in weights for param in unit.params):
@@ -63,9 +58,10 @@ def apply(
 
 
 def reasons_in(model: nn.Module) -> dict[str, str]:
+    """Returns the paths of the layers that were left in bf16, each with the reason."""
     return {path: vars(m)[_REASON] for path, m in model.named_modules() if _REASON in vars(m)}
 
 
-@cache
+@cache  # Once in a process.
 def _say_that_a_cpu_is_slow() -> None:
     warnings.warn("fp8 on a CPU is for checking the numerics, not for speed.", stacklevel=5)

@@ -1,78 +1,80 @@
 """The product of two quantized matrices, with their scales laid out as cuBLAS reads them."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
 from tsharded._compat import _tensors
+from tsharded.config.recipes import Gemm
 from tsharded.fp8 import gemm_cpu
-from tsharded.fp8.activations import Quantizer
-from tsharded.fp8.rowwise import ones, rowwise_mm
-from tsharded.fp8.weight import Fp8WeightData
+from tsharded.fp8.rowwise import rowwise_mm, unit_scales
 from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
 
 
 def matmul(
-    a: Quantized, b: Quantized, bias: torch.Tensor | None = None, fast: bool = False
+    gemm: Gemm, a: Quantized, b: Quantized, bias: torch.Tensor | None = None, fast: bool = False
 ) -> torch.Tensor:
-    """a @ b.T + bias, in bf16.
+    """Returns a @ b.T + bias, in bf16. With `fast`, tensor cores add up at their own precision."""
+    return _GEMMS[gemm](a, b, bias, fast)
 
-    Scales cannot vary along a row here. If those of `b` do, `a` must have had them folded in.
-    """
-    device, operands = a.data.device, (a.data, b.data.t())
-    if a.grain is ScaleGranularity.BLOCK_1x128:
-        multiply = gemm_cpu.block_scaled_mm if device.type == "cpu" else F.scaled_mm
-        strips, blocks = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
-        of_b = (
-            (b.scales, strips)
-            if b.grain is ScaleGranularity.BLOCK_1x128
-            else (_block_scales(b.scales), blocks)
-        )
-        return multiply(*operands, a.scales, strips, *of_b, bias=bias, output_dtype=torch.bfloat16)
-    scales = (
-        ones(len(b.data), device) if b.grain is ScaleGranularity.COLUMN else b.scales.view(1, -1)
+
+def _with_tensor_scales(
+    a: Quantized, b: Quantized, bias: torch.Tensor | None, fast: bool
+) -> torch.Tensor:
+    scaled_mm = _scaled_mm_on(a.data.device)
+    return scaled_mm(a.data, b.data.t(), a.scales, b.scales.view(1, 1), bias=bias, fast=fast)
+
+
+def _with_row_scales(
+    a: Quantized, b: Quantized, bias: torch.Tensor | None, fast: bool
+) -> torch.Tensor:
+    device = a.data.device
+    if b.grain is ScaleGranularity.COLUMN:
+        # These scales lie along the contraction, so `quantize_gradient` has folded them into `a`.
+        b_scales = unit_scales(len(b.data), device)
+    else:
+        b_scales = b.scales.view(1, -1)
+    scaled_mm = _scaled_mm_on(device)
+    return rowwise_mm(scaled_mm, a.data, b.data.t(), a.scales, b_scales, bias=bias, fast=fast)
+
+
+def _with_block_scales(
+    a: Quantized, b: Quantized, bias: torch.Tensor | None, fast: bool
+) -> torch.Tensor:
+    """`b` is a weight or an activation. This GEMM has no fast accumulation."""
+    if b.grain is ScaleGranularity.BLOCK:
+        b_kind = F.ScalingType.BlockWise128x128
+        b_scales = _cublas_block_scales(b.scales)
+    else:
+        b_kind = F.ScalingType.BlockWise1x128
+        b_scales = b.scales
+    scaled_mm = gemm_cpu.block_scaled_mm if a.data.device.type == "cpu" else F.scaled_mm
+    return scaled_mm(
+        a.data,
+        b.data.t(),
+        a.scales,
+        F.ScalingType.BlockWise1x128,
+        b_scales,
+        b_kind,
+        bias=bias,
+        output_dtype=torch.bfloat16,
     )
-    scaled_mm = gemm_cpu.scaled_mm if device.type == "cpu" else _tensors.scaled_mm
-    if a.grain is ScaleGranularity.ROW:
-        return rowwise_mm(scaled_mm, *operands, a.scales, scales, bias=bias, fast=fast)
-    return scaled_mm(*operands, a.scales, scales, bias=bias, fast=fast)
 
 
-def gradients(
-    grad: torch.Tensor,
-    x: Quantized | None,
-    layouts: Fp8WeightData,
-    quantizer: Quantizer,
-    shape: Sequence[int] | None,
-) -> tuple[Any, Any]:
-    """A layer's gradients: the input's if given its `shape`, and the weight's if given `x`."""
-    inputs_first = layouts.weight.inputs_first
-    right = None if shape is None else layouts.get(not inputs_first, quantizer.kernels)
-    plain, transposed = cast(Any, quantizer.gradient(grad, right, x is not None))
-    layouts.weight.samples.take("gradient", grad, plain, transposed)
-    grad_x = None if right is None else unpadded(matmul(plain, right), shape)
-    if x is None:
-        return grad_x, None
-    return grad_x, matmul(x, transposed) if inputs_first else matmul(transposed, x)
+_GEMMS = {
+    Gemm.TENSOR_SCALES: _with_tensor_scales,
+    Gemm.ROW_SCALES: _with_row_scales,
+    Gemm.BLOCK_SCALES: _with_block_scales,
+}
 
 
-def unpadded(product: torch.Tensor, shape: Any) -> torch.Tensor:
-    # Autograd forbids changing a view from a custom function in place, and `detach` hides it.
-    return product[: math.prod(shape[:-1])].view(shape).detach()
+def _scaled_mm_on(device: torch.device) -> Callable[..., torch.Tensor]:
+    return gemm_cpu.scaled_mm if device.type == "cpu" else _tensors.scaled_mm
 
 
-def restored(data: torch.Tensor, scales: torch.Tensor, grain: ScaleGranularity) -> Quantized:
-    """A saved input. A hook that moved its scales may not have kept their strides."""
-    if scales.stride() != (1, len(scales)) and scales.shape[1] > 1:
-        scales = scales.t().contiguous().t()
-    return Quantized(data.contiguous(), scales, grain)
-
-
-def _block_scales(scales: torch.Tensor) -> torch.Tensor:
-    """From [outputs, contraction] to its transpose, column-major, with columns of 16 bytes."""
+def _cublas_block_scales(scales: torch.Tensor) -> torch.Tensor:
+    """Turns [outputs, contraction] into its transpose, column-major, with columns of 16 bytes."""
     rows, columns = scales.shape
     if columns % 4 or scales.stride() != (columns, 1):
         padded = scales.new_zeros((rows, columns + -columns % 4))

@@ -1,5 +1,6 @@
 """fp8 matmuls on a CPU. They refuse what CUDA refuses, which torch's CPU versions do not."""
 
+import math
 from functools import cache
 
 import torch
@@ -47,24 +48,22 @@ def block_scaled_mm(
 ) -> torch.Tensor:
     """`F.scaled_mm` with 1x128 scales for A, and 1x128 or 128x128 scales for B."""
     _check_operands(a, b, bias, scale_a, scale_b)
-    (m, k), n = a.shape, b.shape[1]
-    steps = -(-k // SIDE)
+    m, k = a.shape
+    n = b.shape[1]
+    k_blocks = math.ceil(k / SIDE)
     _require(kind_a == F.ScalingType.BlockWise1x128, "1x128 scales for A")
     _require(a.dtype == b.dtype == torch.float8_e4m3fn, "e4m3 operands under block scales")
     _require(output_dtype == torch.bfloat16, "a bf16 output")
     _require(m % 4 == 0, "M to be a multiple of 4 under block scales")
-    _require_column_major(scale_a, (m, steps))
+    _require_column_major(scale_a, (m, k_blocks))
     if kind_b == F.ScalingType.BlockWise1x128:
-        _require_column_major(scale_b, (n, steps))
+        _require_column_major(scale_b, (n, k_blocks))
         right = Quantized(b.t(), scale_b, ScaleGranularity.BLOCK_1x128)
     else:
-        _require_column_major(scale_b, (steps + -steps % 4, -(-n // SIDE)))
-        right = Quantized(b.t(), scale_b[:steps].t(), ScaleGranularity.BLOCK)
-    return _product(
-        Quantized(a, scale_a, ScaleGranularity.BLOCK_1x128).dequantize(),
-        right.dequantize().t(),
-        bias,
-    )
+        _require_column_major(scale_b, (k_blocks + -k_blocks % 4, math.ceil(n / SIDE)))
+        right = Quantized(b.t(), scale_b[:k_blocks].t(), ScaleGranularity.BLOCK)
+    left = Quantized(a, scale_a, ScaleGranularity.BLOCK_1x128)
+    return _product(left.dequantize(), right.dequantize().t(), bias)
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -75,8 +74,10 @@ def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> tor
 def _check_operands(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *scales: torch.Tensor
 ) -> None:
-    (_, k), (depth, n) = a.shape, b.shape
-    _require(k == depth and k % MULTIPLE == n % MULTIPLE == 0, "K and N to be multiples of 16")
+    """Checks what CUDA asks of every fp8 matmul of A, [M, K], and B, [K, N]."""
+    k, n = b.shape
+    _require(a.shape[1] == k, "A's columns to match B's rows")
+    _require(k % MULTIPLE == 0 and n % MULTIPLE == 0, "K and N to be multiples of 16")
     _require(a.stride() == (k, 1), "A to be row-major")
     _require(b.stride() == (1, k), "B to be column-major")
     _require(a.dtype in _FP8 and b.dtype in _FP8, "fp8 operands")
@@ -90,7 +91,8 @@ def _check_operands(
 
 
 def _require_column_major(scales: torch.Tensor, shape: tuple[int, int]) -> None:
-    strides = [(1, shape[0]), (1, 1)] if shape[1] == 1 else [(1, shape[0])]
+    rows, columns = shape
+    strides = [(1, rows), (1, 1)] if columns == 1 else [(1, rows)]
     fits = scales.shape == shape and scales.stride() in strides
     _require(fits, f"column-major block scales of shape {list(shape)}")
 
@@ -102,7 +104,7 @@ def _require(holds: bool, rule: str) -> None:
 
 @cache
 def _has_rowwise() -> bool:
-    """torch 2.11 has only tensorwise scales on a CPU."""
+    """Returns whether torch takes rowwise scales on a CPU, which 2.11 does not."""
     data = torch.zeros((16, 16), dtype=torch.float8_e4m3fn, device="cpu")
     scales = torch.ones((16, 1), dtype=torch.float32, device="cpu")
     try:

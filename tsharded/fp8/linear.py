@@ -1,64 +1,68 @@
-"""A linear layer whose three matmuls are in fp8."""
+"""The forward that an fp8 layer is given, and its autograd function in eager mode."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tsharded._compat import _autograd, _dynamo, _tensors
-from tsharded.fp8 import ops
-from tsharded.fp8.activations import Quantizer
-from tsharded.fp8.gemm import gradients, matmul, restored, unpadded
+from tsharded.fp8 import linear_math, ops
+from tsharded.fp8.activations import ActivationQuantizer
+from tsharded.fp8.linear_math import MatmulGradients
 from tsharded.fp8.weight import Fp8Weight, layouts_of
 from tsharded.precision.casts import cast
 from tsharded.precision.function_mode import under_autocast
-from tsharded_kernels.fp8.scaled_tensor import Quantized
 
 
 class Fp8Forward:
     """Takes the place of one layer's `forward`. The layer keeps its class."""
 
-    def __init__(self, layer: nn.Module, quantizer: Quantizer) -> None:
-        self._layer, self._quantizer = layer, quantizer
+    def __init__(self, layer: nn.Module, quantizer: ActivationQuantizer) -> None:
+        self._layer = layer
+        self._quantizer = quantizer
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Callable[..., Tensor]:
+        """The layer's own forward, whose signature `inspect` then reports."""
         return type(self._layer).forward.__get__(self._layer)
 
     @_dynamo.skip_all
-    def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __call__(self, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         layer: Any = self._layer
         weight = layer.weight
-        (x,) = (*args, *kwargs.values())
-        if not isinstance(weight, Fp8Weight):  # Inside `gathered`.
+        (x,) = (*args, *kwargs.values())  # nn.Linear calls it `input`, and GPT-2's Conv1D `x`.
+        if not isinstance(weight, Fp8Weight):  # Inside `tsharded.gathered`, it is in bf16.
             return type(layer).forward(layer, cast(x, torch.bfloat16))
         return linear(x, weight, layer.bias, self._quantizer)
 
 
 @_dynamo.skip_all
 def linear(
-    x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, quantizer: Quantizer
-) -> torch.Tensor:
-    width = weight.shape[0 if weight.inputs_first else 1]
+    x: Tensor, weight: Fp8Weight, bias: Tensor | None, quantizer: ActivationQuantizer
+) -> Tensor:
+    """`F.linear` in fp8, in eager mode or under torch.compile."""
+    in_features = weight.shape[0 if weight.inputs_first else 1]
     if (
         x.is_nested
-        or x.shape[-1:] != (width,)
+        or x.shape[-1:] != (in_features,)
         or not x.is_floating_point()
         or x.device != weight.device
     ):
         raise RuntimeError(
-            f"the layer of '{_path_of(weight)}' takes dense floats of shape [..., {width}] "
+            f"the layer of '{_path_of(weight)}' takes dense floats of shape [..., {in_features}] "
             f"on {weight.device}, but got {x.dtype} of shape {list(x.shape)} on {x.device}."
         )
-    saves = torch.is_grad_enabled() and weight.requires_grad
+    saves_input = torch.is_grad_enabled() and weight.requires_grad
     if torch.compiler.is_dynamo_compiling():
-        output = ops.linear(x, weight, bias, quantizer.name, saves)
+        output = ops.linear(x, weight, bias, quantizer.name, saves_input)
     else:
-        if _autograd.running_backward() is not None:
-            layouts_of(weight).weight.recomputed = True
-        # A second-order gradient must get from the saved bytes back to `x`, without keeping `x`.
-        ghost = _StandIn.apply(x, None) if saves and x.requires_grad else None
-        output = _Linear.apply(x, weight, bias, quantizer, saves, [ghost])
+        # A second-order gradient must get from the saved fp8 bytes back to `x`. Keeping `x` for
+        # that would cost its memory, so the graph keeps a proxy that has none.
+        input_proxy = _Proxy.apply(x, None) if saves_input and x.requires_grad else None
+        # Inside a list, the proxy is no input to autograd, and a plain backward never visits it.
+        output = _Linear.apply(x, weight, bias, quantizer, saves_input, [input_proxy])
     if under_autocast(x.device):
         return output.to(torch.get_autocast_dtype(x.device.type))
     return output
@@ -73,89 +77,87 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: torch.Tensor,
+        x: Tensor,
         weight: Fp8Weight,
-        bias: torch.Tensor | None,
-        quantizer: Quantizer,
-        saves: bool,
-        ghost: list[torch.Tensor | None],
-    ) -> torch.Tensor:
-        layouts = layouts_of(weight)
-        # Not `save_for_backward`, whose hooks would copy a whole weight that backward refills.
-        ctx.weight, ctx.version = weight, _tensors.version(weight)
-        ctx.quantizer, ctx.shape, (ctx.ghost,) = quantizer, x.shape, ghost
-        inputs_first = layouts.weight.inputs_first
-        shape = (*x.shape[:-1], weight.shape[1 if inputs_first else 0])
-        if not x.numel():
-            return x.new_empty(shape, dtype=torch.bfloat16)
-        with _autograd.unseen_by_checkpoints():
-            right = layouts.get(inputs_first, quantizer.kernels)
-            left, transposed = quantizer.input(x, layouts.path, saves)
-            layouts.weight.samples.take("input", x, left, None)
-        if saves and transposed is not None:
-            ctx.grain = transposed.grain
-            ctx.save_for_backward(transposed.data, transposed.scales)
-        assert left is not None
-        bias = None if bias is None else bias.to(torch.bfloat16)
-        return unpadded(matmul(left, right, bias, quantizer.recipe.fast_accumulation), shape)
+        bias: Tensor | None,
+        quantizer: ActivationQuantizer,
+        saves_input: bool,
+        input_proxy: list[Tensor | None],
+    ) -> Tensor:
+        # The weight does not go through `save_for_backward`: a hook such as `save_on_cpu` would
+        # copy all of it, though backward all-gathers it anyway. So its version is checked by hand.
+        ctx.weight = weight
+        ctx.weight_version = _tensors.version(weight)
+        ctx.quantizer = quantizer
+        ctx.input_shape = x.shape
+        (ctx.input_proxy,) = input_proxy
+
+        data = layouts_of(weight)
+        plain = None
+        if x.numel():
+            # A recomputation may not find the shared input that the original forward found.
+            with _autograd.unseen_by_checkpoints():
+                plain, transposed = quantizer.quantize_shared_input(x, data.path, saves_input)
+            if saves_input and transposed is not None:
+                ctx.save_for_backward(transposed.data, transposed.scales)
+        return linear_math.forward(x, plain, data, bias, quantizer)
 
     @staticmethod
     @_dynamo.skip_all
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        weight, quantizer = ctx.weight, ctx.quantizer
-        layouts = layouts_of(weight)
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        if for_x and _tensors.version(weight) != ctx.version:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight = ctx.weight
+        if ctx.needs_input_grad[0] and _tensors.version(weight) != ctx.weight_version:
             raise RuntimeError(
-                f"'{layouts.path}' is needed for a gradient, but has been modified by an inplace "
-                "operation since the forward. Run backward before the optimizer's step."
+                f"'{layouts_of(weight).path}' is needed for a gradient, but has been modified by "
+                "an inplace operation since the forward. Run backward before the optimizer's step."
             )
-        grad = grad.contiguous().view(-1, grad.shape[-1])
-        grad_x = grad_weight = None
-        if not len(grad):
-            grad_x = grad.new_zeros(ctx.shape) if for_x else None
-            grad_weight = grad.new_zeros(weight.shape) if for_weight else None
-        elif torch.is_grad_enabled():
-            grad_x, grad_weight = _differentiable_backward(ctx, grad)
-        elif for_x or for_weight:
-            # Unpacking may rerun a checkpoint, so it comes before the gradient's copies exist.
-            x = _saved_input(ctx) if for_weight else None
-            grad_x, grad_weight = gradients(
-                grad, x, layouts, quantizer, ctx.shape if for_x else None
-            )
-        return grad_x, grad_weight, grad.sum(0) if for_bias else None, None, None, None
+        matmuls = _differentiable_matmuls if torch.is_grad_enabled() else _fp8_matmuls
+        gradients = linear_math.backward(
+            grad, ctx.needs_input_grad[:3], ctx.input_shape, weight.shape, partial(matmuls, ctx)
+        )
+        return *gradients, None, None, None
 
 
-def _saved_input(ctx: Any) -> Quantized:
-    data, scales = ctx.saved_tensors
-    return restored(data, scales, ctx.grain)
+def _fp8_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
+    needs_x, needs_weight = ctx.needs_input_grad[:2]
+    # Reading `saved_tensors` may recompute a checkpointed block. Doing that before the gradient is
+    # quantized keeps the gradient's two fp8 copies out of that peak of memory.
+    x_transposed = ctx.quantizer.from_tensors(*ctx.saved_tensors) if needs_weight else None
+    input_shape = ctx.input_shape if needs_x else None
+    data = layouts_of(ctx.weight)
+    return linear_math.matmul_gradients(grad, x_transposed, data, ctx.quantizer, input_shape)
 
 
-def _differentiable_backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, Any]:
-    """For `create_graph`: the two products in bf16, from the operands that forward used."""
-    layouts = layouts_of(ctx.weight)
-    inputs_first = layouts.weight.inputs_first
+def _differentiable_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
+    """Runs backward's matmuls in bf16, for `create_graph`, on the operands that forward used."""
+    needs_x, needs_weight = ctx.needs_input_grad[:2]
+    inputs_first = ctx.weight.inputs_first
     grad_x = grad_weight = None
-    if ctx.needs_input_grad[0]:
-        weight = _StandIn.apply(ctx.weight, [layouts.dequantize()])
-        grad_x = (grad @ (weight.t() if inputs_first else weight)).view(ctx.shape)
-    if ctx.needs_input_grad[1]:
-        x = _saved_input(ctx).dequantize().t()[: len(grad)].bfloat16()
-        if ctx.ghost is not None:
-            x = _StandIn.apply(ctx.ghost, [x.reshape(ctx.shape)]).view(x.shape)
+    if needs_x:
+        weight = _Proxy.apply(ctx.weight, [layouts_of(ctx.weight).dequantize()])
+        grad_x = (grad @ (weight.t() if inputs_first else weight)).view(ctx.input_shape)
+    if needs_weight:
+        x_transposed = ctx.quantizer.from_tensors(*ctx.saved_tensors)
+        x = x_transposed.dequantize().t()[: len(grad)].bfloat16()
+        if ctx.input_proxy is not None:
+            x = _Proxy.apply(ctx.input_proxy, [x.reshape(ctx.input_shape)]).view(x.shape)
         grad_weight = x.t() @ grad if inputs_first else grad.t() @ x
     return grad_x, grad_weight
 
 
-class _StandIn(torch.autograd.Function):
-    """A tensor whose gradient goes to `source`. Without `values`, it takes no memory."""
+class _Proxy(torch.autograd.Function):
+    """Makes a tensor that has other values than `source`, but passes its gradient on to `source`.
+
+    `values` is one tensor, in a list to hide it from autograd. With None, the result has the shape
+    of `source`, no meaningful values, and one element of memory.
+    """
 
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, values: list[torch.Tensor] | None) -> torch.Tensor:
+    def forward(ctx: Any, source: Tensor, values: list[Tensor] | None) -> Tensor:
         if values is None:
             return source.new_empty_strided(source.shape, [0] * source.ndim)
         return values[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None

@@ -30,28 +30,29 @@ def rowwise_mm(
     bias: torch.Tensor | None,
     fast: bool,
 ) -> torch.Tensor:
-    """`scaled_mm` of the other arguments, for scales of [M, 1] and [1, N]."""
+    """Returns what `scaled_mm` would for the other arguments, with scales of [M, 1] and [1, N]."""
 
     def fused() -> torch.Tensor:
         return scaled_mm(a, b, scale_a, scale_b, bias=bias, fast=fast)
 
     rows, contraction = a.shape
-    as_reported = rows <= _FEW_ROWS and contraction > _SHORT_CONTRACTION
+    known_to_fail = rows <= _FEW_ROWS and contraction > _SHORT_CONTRACTION
     problem = (a.device, a.shape, b.shape, bias is None, fast)
-    if not as_reported and (not a.is_cuda or _is_supported(problem, fused)):
+    if not known_to_fail and (not a.is_cuda or _is_supported(problem, fused)):
         return fused()
 
     # The scales are powers of two, so rounding to bf16 before them loses nothing more.
-    one = ones(1, a.device)
+    one = unit_scales(1, a.device)
     unscaled = scaled_mm(a, b, one, one, bias=None, fast=fast)
     product = unscaled * scale_a * scale_b  # Not in place: a selective checkpoint may keep these.
     return (product if bias is None else product + bias).to(torch.bfloat16)
 
 
 def _is_supported(problem: tuple[object, ...], multiply: Callable[[], torch.Tensor]) -> bool:
+    """Returns whether cuBLAS has a kernel for `problem`, by calling `multiply` the first time."""
     if problem not in _supported:
         try:
-            # The result is dropped, since a recomputation will not repeat this trial.
+            # A recomputation will not repeat this trial, so a selective checkpoint must not see it.
             with _autograd.unseen_by_checkpoints():
                 multiply()
         except RuntimeError as error:
@@ -64,6 +65,6 @@ def _is_supported(problem: tuple[object, ...], multiply: Callable[[], torch.Tens
 
 
 @cache
-def ones(count: int, device: torch.device) -> torch.Tensor:
-    """A row of scales that change nothing."""
+def unit_scales(count: int, device: torch.device) -> torch.Tensor:
+    """Returns a row of scales that change nothing."""
     return torch.ones((1, count), dtype=torch.float32, device=device)

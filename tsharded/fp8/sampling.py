@@ -1,42 +1,56 @@
-"""What quantizing did to one matrix, as five numbers that stay on the device."""
+"""Measures what quantizing did to a matrix, for `tsharded.stats`, with no wait for the device."""
+
+import math
 
 import torch
 
 from tsharded_kernels.fp8.scaled_tensor import Quantized
 
-_ELEMENTS = 2**20  # About as many of an input or a gradient are looked at.
+_SAMPLED_ELEMENTS = 2**20  # About as many of an input or a gradient are looked at.
+
+_ALL_BUT_THE_SIGN = 0x7F
+_LARGEST_FINITE_BITS = {torch.float8_e4m3fn: 0x7E, torch.float8_e5m2: 0x7B}
 
 
 def tally(values: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Counts of the values that are not zero, that became zero, and that became the largest code.
+    """Returns five figures about `values`, which `scales` turned into the fp8 `codes`.
 
-    Then the largest scale and the negated smallest, so that both combine as a maximum.
+    Three count the values that are not zero, that underflowed to zero, and that saturated. The last
+    two are the largest scale and the negated smallest, so that one MAX all-reduce combines both.
     """
-    live, sizes = values != 0, codes.view(torch.uint8) & 0x7F
-    largest = 0x7B if codes.dtype is torch.float8_e5m2 else 0x7E
-    counts = [mask.count_nonzero() for mask in (live, live & (sizes == 0), sizes == largest)]
+    magnitudes = codes.view(torch.uint8) & _ALL_BUT_THE_SIGN
+    nonzero = values != 0
+    underflowed = nonzero & (magnitudes == 0)
+    saturated = magnitudes == _LARGEST_FINITE_BITS[codes.dtype]
+    counts = [mask.count_nonzero() for mask in (nonzero, underflowed, saturated)]
     return torch.stack([figure.double() for figure in (*counts, scales.max(), -scales.min())])
 
 
 class Samples:
-    """Of one layer. Each kind that is `wanted` is taken once, from evenly spaced tokens."""
+    """The tallies of one layer's "input" and "gradient".
+
+    `stats` adds those kinds to `wanted`, the layer takes each once, and the next `stats` finds them
+    in `taken`. So a run that never calls `stats` pays nothing.
+    """
 
     def __init__(self) -> None:
         self.wanted: set[str] = set()
         self.taken: dict[str, torch.Tensor] = {}
 
     def take(
-        self, kind: str, tensor: torch.Tensor, plain: Quantized | None, flipped: Quantized | None
+        self, kind: str, tensor: torch.Tensor, plain: Quantized | None, transposed: Quantized | None
     ) -> None:
-        """`plain` and `flipped` are its two layouts, of which one may be missing."""
+        """Tallies evenly spaced tokens of `tensor` if `kind` is wanted. One layout may be None."""
         if kind not in self.wanted:
             return
         self.wanted.remove(kind)
         values = tensor.detach().reshape(-1, tensor.shape[-1])
-        if plain is not None:  # Its rows are padded.
-            codes, inverses = plain.data, plain.scales[: len(values)]
+        if plain is not None:
+            codes = plain.data
+            inverse_scales = plain.scales[: len(values)]  # Without those of the padding.
         else:
-            assert flipped is not None
-            codes, inverses = flipped.data.t(), flipped.scales
-        rows = slice(0, len(values), -(-values.numel() // _ELEMENTS))
-        self.taken[kind] = tally(values[rows], codes[rows], inverses.reciprocal())
+            assert transposed is not None
+            codes = transposed.data.t()
+            inverse_scales = transposed.scales
+        tokens = slice(0, len(values), math.ceil(values.numel() / _SAMPLED_ELEMENTS))
+        self.taken[kind] = tally(values[tokens], codes[tokens], inverse_scales.reciprocal())

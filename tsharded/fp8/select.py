@@ -20,52 +20,76 @@ from tsharded.params.partition import Partition
 from tsharded.params.tensor_parallel import TPSpec
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE
 
-_HEAD = re.compile(r"(.*_)?head|classifier|score|output")
-_WIDE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_HEAD_NAME = re.compile(r"(.*_)?head|classifier|score|output")
+_QUANTIZABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+Paths = dict[nn.Module, str]  # Each module of a model, with its path.
 
 
 @dataclass(frozen=True)
 class Fp8Selection:
+    """What `choose` decided. Without fp8, it has no recipe and is empty."""
+
     recipe: Recipe | None = None
-    layers: dict[nn.Module, str] = field(default_factory=dict)  # In fp8, with their paths.
+    layers: Paths = field(default_factory=dict)  # Those in fp8.
     reasons: dict[nn.Module, str] = field(default_factory=dict)  # Why the others are not.
 
     def describe(self) -> list[str]:
+        """Returns lines that must be the same on every rank."""
         return [f"fp8={self.recipe}", *(f"'{path}' in fp8" for path in self.layers.values())]
 
 
 def choose(
-    model: nn.Module, plan: Partition, precision: Precision, kept: Fp32Params, device: torch.device
+    model: nn.Module,
+    partition: Partition,
+    precision: Precision,
+    kept: Fp32Params,
+    device: torch.device,
 ) -> Fp8Selection:
+    """Puts every linear layer in fp8, unless something rules that out or a default spares it.
+
+    `fp8_include` overrides only the defaults, such as that for the output head.
+    """
     if precision.fp8 is None:
         return Fp8Selection()
-    choice = Fp8Selection(recipe := as_recipe(precision.fp8))
+    recipe = as_recipe(precision.fp8)
     check_device(recipe, device)
-    layers = [module for module in plan.paths if _is_linear(module)]
-    claims = [claim for claims in plan.units.values() for claim in claims]
-    in_fp32 = {place for claim in claims if claim.path in kept.declared for place in claim.places}
-    tied = {id(claim.tensor) for claim in claims if len(claim.places) > 1}
-    excluded = _select("fp8_exclude", precision.fp8_exclude, plan.paths)
-    included = _select("fp8_include", precision.fp8_include, plan.paths)
-    defaults = _kept_by_default(model, layers, plan.paths)
+
+    paths = partition.paths
+    layers = [module for module in paths if _is_linear(module)]
+    uses = [use for unit_uses in partition.units.values() for use in unit_uses]
+    in_fp32 = {place for use in uses if use.path in kept.declared for place in use.places}
+    tied = {id(use.tensor) for use in uses if len(use.places) > 1}
+    excluded = _layers_named("fp8_exclude", precision.fp8_exclude, paths)
+    included = _layers_named("fp8_include", precision.fp8_include, paths) - excluded
+    defaults = _in_bf16_by_default(layers, paths)
+
+    selection = Fp8Selection(recipe)
     for layer in layers:
-        reason = "it is in fp8_exclude" if layer in excluded else _obstacle(layer, tied)
+        reason: str | None
         if (layer, "weight") in in_fp32:
             reason = "its weight is kept in fp32"
-        if reason and layer in included and layer not in excluded:
+        elif layer in excluded:
+            reason = "it is in fp8_exclude"
+        else:
+            reason = _why_unsupported(layer, tied)
+        if layer not in included:
+            reason = reason or defaults.get(layer)
+        elif reason:
             raise ValueError(
-                f"fp8_include holds '{plan.paths[layer]}', which cannot be in fp8: {reason}. Leave "
+                f"fp8_include holds '{paths[layer]}', which cannot be in fp8: {reason}. Leave "
                 "it out, or put it in fp8_exclude."
             )
-        if reason := reason or (None if layer in included else defaults.get(layer)):
-            choice.reasons[layer] = reason
+        if reason:
+            selection.reasons[layer] = reason
         else:
-            choice.layers[layer] = plan.paths[layer]
-    for module, path in plan.paths.items():
+            selection.layers[layer] = paths[layer]
+    for module, path in paths.items():
         stacked = any(param.ndim == 3 for param in module.parameters(recurse=False))
-        if stacked and "expert" in path.rpartition(".")[2]:
-            choice.reasons[module] = "its experts are stacked in one parameter, and are no layers"
-    return choice
+        if stacked and "expert" in _last_name(path):
+            reason = "its experts are stacked in one parameter, and are no layers"
+            selection.reasons[module] = reason
+    return selection
 
 
 def check_device(recipe: Recipe, device: torch.device) -> None:
@@ -77,7 +101,7 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
 
 
 def conv1d_class(module: nn.Module) -> type | None:
-    """GPT-2's linear layer, whose weight is stored transposed, if `module` is one."""
+    """Returns GPT-2's class of linear layer, which stores [inputs, outputs], if `module` is one."""
     return foreign_classes(module, "transformers.pytorch_utils").get("Conv1D")
 
 
@@ -86,7 +110,12 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or conv1d_class(module) is not None or from_te
 
 
-def _obstacle(layer: nn.Module, tied: set[int]) -> str | None:
+def _last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _why_unsupported(layer: nn.Module, tied: set[int]) -> str | None:
+    """Returns why `layer` cannot be in fp8, or None. `tied` holds the ids of tied parameters."""
     if te_class_names(layer):
         return "it is a Transformer Engine module, which follows TE's own autocast"
     base: Any = conv1d_class(layer) or nn.Linear
@@ -97,11 +126,12 @@ def _obstacle(layer: nn.Module, tied: set[int]) -> str | None:
         return "its weight is computed from other tensors"
     if id(weight) in tied:
         return "its weight is tied"
-    if weight.dtype not in _WIDE:
+    if weight.dtype not in _QUANTIZABLE:
         return f"its weight is {weight.dtype}"
     if weight.ndim != 2 or any(size == 0 or size % MULTIPLE for size in weight.shape):
         return f"its weight's sizes, {list(weight.shape)}, are not multiples of {MULTIPLE}"
-    if split := TPSpec.of(weight):
+    split = TPSpec.of(weight)
+    if split is not None:
         if base is not nn.Linear or split.dim is None:
             return "its weight is a DTensor that is split by neither inputs nor outputs"
         if weight.shape[split.dim] % (MULTIPLE * split.mesh.size()):
@@ -109,10 +139,9 @@ def _obstacle(layer: nn.Module, tied: set[int]) -> str | None:
     return None
 
 
-def _kept_by_default(
-    model: nn.Module, layers: list[nn.Module], paths: dict[nn.Module, str]
-) -> dict[nn.Module, str]:
-    reasons = dict.fromkeys(_heads(model, layers, paths), "it is the output head")
+def _in_bf16_by_default(layers: list[nn.Module], paths: Paths) -> dict[nn.Module, str]:
+    """Returns the layers where fp8 would work but cost accuracy or speed, each with the reason."""
+    reasons = dict.fromkeys(_output_heads(layers, paths), "it is the output head")
     for module in paths:
         children = dict(module.named_children())
         if isinstance(module, nn.MultiheadAttention):
@@ -125,30 +154,39 @@ def _kept_by_default(
     return reasons
 
 
-def _heads(model: nn.Module, layers: list[nn.Module], paths: dict[nn.Module, str]) -> list[Any]:
-    """Those that the model declares or names as heads, or else its last layer outside a block."""
-    in_blocks: set[nn.Module] = set()
-    heads = []
-    for module in paths:
-        if callable(declare := getattr(type(module), "get_output_embeddings", None)):
-            try:  # noqa: SIM105
-                heads.append(declare(module))
-            except (AttributeError, NotImplementedError):  # A model with no head.
-                pass
-        if is_list(module):
-            classes = [type(child) for child in module.children()]
-            for child in module.children():
-                if not isinstance(module, nn.Sequential) or classes.count(type(child)) > 1:
-                    in_blocks.update(below for below in child.modules() if below is not child)
+def _output_heads(layers: list[nn.Module], paths: Paths) -> list[nn.Module]:
+    """Returns the layers that are declared or named as heads, or else a last one outside blocks."""
+    in_blocks = _modules_in_blocks(paths)
     outside = [layer for layer in layers if layer not in in_blocks]
-    heads += [layer for layer in outside if _HEAD.fullmatch(paths[layer].rpartition(".")[2])]
-    if heads := [head for head in heads if head in paths]:
-        return heads
-    return [layers[-1]] if len(layers) > 1 and layers[-1] in outside else []
+    heads = [head for head in map(_declared_head, paths) if head is not None and head in paths]
+    heads += [layer for layer in outside if _HEAD_NAME.fullmatch(_last_name(paths[layer]))]
+    if not heads and len(layers) > 1 and layers[-1] in outside:
+        return [layers[-1]]
+    return heads
 
 
-def _select(option: str, selectors: Iterable[Any], paths: dict[nn.Module, str]) -> set[nn.Module]:
-    """The linear layers in all that `selectors` match."""
+def _declared_head(module: nn.Module) -> nn.Module | None:
+    """Asks a model of transformers for its head."""
+    get_head = getattr(type(module), "get_output_embeddings", None)
+    try:
+        return get_head(module) if callable(get_head) else None
+    except (AttributeError, NotImplementedError):  # A model with no head.
+        return None
+
+
+def _modules_in_blocks(paths: Paths) -> set[nn.Module]:
+    """Returns all that lies below a member of a list. In an `nn.Sequential` it must be repeated."""
+    in_blocks: set[nn.Module] = set()
+    for container in filter(is_list, paths):
+        classes = [type(child) for child in container.children()]
+        for child in container.children():
+            if not isinstance(container, nn.Sequential) or classes.count(type(child)) > 1:
+                in_blocks.update(below for below in child.modules() if below is not child)
+    return in_blocks
+
+
+def _layers_named(option: str, selectors: Iterable[object], paths: Paths) -> set[nn.Module]:
+    """Returns the linear layers in all the modules that `selectors` match."""
     selected: set[nn.Module] = set()
     for selector in selectors:
         matches = modules_named(option, selector, paths)

@@ -10,37 +10,49 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from tsharded._compat import _dtensor, _dynamo
-from tsharded.fp8.activations import Quantizer
+from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.linear import Fp8Forward, linear
 from tsharded.fp8.weight import Fp8Weight
 from tsharded.params.tensor_parallel import TPSpec
 
 
-class ParallelForward(Fp8Forward):
-    def __init__(self, layer: nn.Module, quantizer: Quantizer, split: TPSpec) -> None:
+class TensorParallelForward(Fp8Forward):
+    """Takes and returns the DTensors that `ColwiseParallel` and `RowwiseParallel` expect."""
+
+    def __init__(self, layer: nn.Module, quantizer: ActivationQuantizer, split: TPSpec) -> None:
         super().__init__(layer, quantizer)
         self._split = split
 
     @_dynamo.skip_all
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         layer: Any = self._layer
-        weight, bias, mesh = layer.weight, layer.bias, self._split.mesh
+        weight = layer.weight
         (x,) = (*args, *kwargs.values())
-        if not isinstance(weight, Fp8Weight):  # Inside `gathered`.
+        if not isinstance(weight, Fp8Weight):  # Inside `tsharded.gathered`, it is in bf16.
             return super().__call__(x)
-        features = Shard(x.ndim - 1)
-        if self._split.dim == 0:  # Each rank has some outputs, and a share of the input's gradient.
-            part = self._part(x, Replicate(), Partial())
-            output = linear(
-                part, weight, None if bias is None else bias.to_local(), self._quantizer
-            )
-            return DTensor.from_local(output, mesh, [features], run_check=False)
-        output = linear(self._part(x, features, features), weight, None, self._quantizer)
-        if bias is not None:  # Once, in the sum over the ranks.
+        if self._split.dim == 0:
+            return self._split_by_outputs(x, weight, layer.bias)
+        return self._split_by_inputs(x, weight, layer.bias)
+
+    def _split_by_outputs(self, x: DTensor, weight: Fp8Weight, bias: DTensor | None) -> DTensor:
+        """Each rank computes some of the outputs, and one term of the input's gradient."""
+        local_x = _local_part(x, Replicate(), grad_placement=Partial())
+        local_bias = None if bias is None else bias.to_local()
+        output = linear(local_x, weight, local_bias, self._quantizer)
+        return DTensor.from_local(output, self._split.mesh, [Shard(x.ndim - 1)], run_check=False)
+
+    def _split_by_inputs(self, x: DTensor, weight: Fp8Weight, bias: DTensor | None) -> DTensor:
+        """Each rank reads some of the inputs, and computes one term of the output."""
+        mesh = self._split.mesh
+        by_features = Shard(x.ndim - 1)
+        local_x = _local_part(x, by_features, grad_placement=by_features)
+        output = linear(local_x, weight, None, self._quantizer)
+        if bias is not None:  # The sum of all ranks' terms must hold the bias once.
             output = output + bias.to_local(grad_placements=[Partial()]) / mesh.size()
         return DTensor.from_local(output, mesh, [Partial()], run_check=False)
 
-    def _part(self, x: DTensor, placement: Placement, of_gradient: Placement) -> torch.Tensor:
-        if x.placements != (placement,):
-            x = x.redistribute(placements=[placement])
-        return _dtensor.awaited(x.to_local(grad_placements=[of_gradient]))
+
+def _local_part(x: DTensor, placement: Placement, grad_placement: Placement) -> torch.Tensor:
+    if x.placements != (placement,):
+        x = x.redistribute(placements=[placement])
+    return _dtensor.awaited(x.to_local(grad_placements=[grad_placement]))

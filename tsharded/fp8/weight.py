@@ -12,85 +12,104 @@ from tsharded.fp8.weight_scales import WeightScaleSpec
 from tsharded.pytree import map_tensors
 from tsharded.runtime.formats import GatheredStorage, freed_message
 from tsharded.weights.tensor import GatheredTensor
-from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
+from tsharded_kernels.fp8.scaled_tensor import Quantized
 from tsharded_kernels.fsdp.spans import Span
 from tsharded_kernels.registry import KernelSet
 
-_FLIPPED = {
-    ScaleGranularity.ROW: ScaleGranularity.COLUMN,
-    ScaleGranularity.COLUMN: ScaleGranularity.ROW,
-}
-
-_by_number: weakref.WeakValueDictionary[int, "Fp8WeightData"] = weakref.WeakValueDictionary()
+_by_id: weakref.WeakValueDictionary[int, "Fp8WeightData"] = weakref.WeakValueDictionary()
 
 
 class Fp8WeightData:
-    """A matmul wants both operands contiguous along its contraction.
+    """The bytes and scales of one all-gathered weight.
 
-    So forward and backward need one weight in opposite layouts. A gather fills the one that is
-    needed next, and the other is made from it on demand.
+    A matmul needs both operands contiguous along its contraction, so forward and backward need the
+    weight in opposite layouts. An all-gather fills the one that is needed next, and the other is
+    made from it on demand.
     """
 
     def __init__(self, weight: WeightScaleSpec) -> None:
-        self.weight, self.path, self.grain = weight, weight.param.path, weight.grain
+        self.weight = weight
+        self.path = weight.param.path
         self.data: dict[bool, torch.Tensor] = {}  # By whether it is the master's transpose.
-        self.scales = torch.empty(0)  # Always in the master's orientation.
+        self.scales = torch.empty(0)  # Those that dequantize, always in the master's orientation.
 
     def new_handle(self) -> torch.Tensor:
-        """What stands for the weight in a compiled graph, whose operators look the bytes up."""
-        _by_number[id(self)] = self
+        """Returns a tiny CPU tensor that stands for the weight in a compiled graph."""
+        _by_id[id(self)] = self
         handle = torch.tensor([id(self)], device="cpu")
-        vars(handle)["layouts"] = self  # A graph that saves the handle keeps them.
+        vars(handle)["fp8_data"] = self  # A graph that saves the handle keeps this object alive.
         return handle
 
     @staticmethod
     def behind(handle: torch.Tensor) -> "Fp8WeightData":
-        return vars(handle).get("layouts") or _by_number[int(handle)]
+        """Looks a handle up. The compiler may pass a copy, which has only the number."""
+        return vars(handle).get("fp8_data") or _by_id[int(handle)]
 
-    def get(self, transposed: bool, kernels: KernelSet) -> Quantized:
+    def for_forward(self, kernels: KernelSet) -> Quantized:
+        """Returns the weight as [outputs, inputs]."""
+        return self._in_layout(self.weight.inputs_first, kernels)
+
+    def for_backward(self, kernels: KernelSet) -> Quantized:
+        """Returns the weight as [inputs, outputs]."""
+        return self._in_layout(not self.weight.inputs_first, kernels)
+
+    def dequantize(self) -> torch.Tensor:
+        """Returns the weight in bf16, in the master's orientation."""
+        transposed = self._present_layout()
+        values = self._quantized(transposed).dequantize().bfloat16()
+        return values.t().contiguous() if transposed else values
+
+    def _in_layout(self, transposed: bool, kernels: KernelSet) -> Quantized:
         if transposed not in self.data:
-            source = self.data[self._any()]
-            size, target = source.numel(), source.new_empty(source.shape[::-1])
+            source = self.data[self._present_layout()]
+            target = source.new_empty(source.shape[::-1])
+            # To the kernel, the other layout is the all-gather buffer of a single rank.
+            size = source.numel()
             buffer = source.view(torch.uint8).view(1, size)
             kernels.unflatten_transposed([buffer], [Span(0, size, size, size)], [target])
             self.data[transposed] = target
         return self._quantized(transposed)
 
-    def dequantize(self) -> torch.Tensor:
-        transposed = self._any()
-        values = self._quantized(transposed).dequantize().bfloat16()
-        return values.t().contiguous() if transposed else values
-
-    def _any(self) -> bool:
+    def _present_layout(self) -> bool:
+        """Returns a key of `data`: that of the master's own layout if it is there."""
         if not self.data:
             raise RuntimeError(freed_message(self.path))
-        return min(self.data)
+        return False not in self.data
 
     def _quantized(self, transposed: bool) -> Quantized:
-        if not transposed:
-            return Quantized(self.data[False], self.scales, self.grain)
-        return Quantized(self.data[True], self.scales.t(), _FLIPPED.get(self.grain, self.grain))
+        if transposed:
+            return Quantized(self.data[True], self.scales.t(), self.weight.transposed_granularity)
+        return Quantized(self.data[False], self.scales, self.weight.granularity)
 
 
 class Fp8Weight(GatheredTensor):
     """Looks like the bf16 weight. Its layer uses the bytes; any other operator dequantizes it."""
 
-    handle: torch.Tensor
+    handle: torch.Tensor  # From `Fp8WeightData.new_handle`.
     inputs_first: bool
 
     @staticmethod
-    def around(handle: torch.Tensor, inputs_first: bool, shape: Any, device: Any) -> "Fp8Weight":
-        with torch.inference_mode(False):  # It needs a version counter.
+    def around(
+        handle: torch.Tensor, inputs_first: bool, shape: torch.Size, device: torch.device
+    ) -> "Fp8Weight":
+        with torch.inference_mode(False):  # An inference tensor would have no version counter.
             weight = _tensors.make_wrapper(Fp8Weight, shape, torch.bfloat16, device)
-        weight.handle, weight.inputs_first = handle, inputs_first
+        weight.handle = handle
+        weight.inputs_first = inputs_first
         return weight
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, torch.device]]:
         return ["handle"], (self.inputs_first, self.device)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, settings: Any, shape: Any, strides: Any) -> "Fp8Weight":
-        return Fp8Weight.around(inner["handle"], settings[0], shape, settings[1])
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor],
+        settings: tuple[bool, torch.device],
+        shape: torch.Size,
+        strides: Sequence[int],
+    ) -> "Fp8Weight":
+        inputs_first, device = settings
+        return Fp8Weight.around(inner["handle"], inputs_first, shape, device)
 
     def _stable_hash_for_caching(self) -> str:
         """The key of the compiler's cache on disk."""
@@ -102,9 +121,9 @@ class Fp8Weight(GatheredTensor):
         if func is torch.ops.aten.detach.default:
             (weight,) = args
             return cls.around(weight.handle, weight.inputs_first, weight.shape, weight.device)
-        if func.namespace == "tsharded":
+        if func.namespace == "tsharded":  # The operators in ops.py, which take the handle.
             return func(*(arg.handle if isinstance(arg, cls) else arg for arg in args))
-        args, kwargs = map_tensors(_read, (args, kwargs or {}))
+        args, kwargs = map_tensors(_as_plain_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -129,7 +148,7 @@ def layouts_of(weight: Fp8Weight) -> Fp8WeightData:
     return Fp8WeightData.behind(weight.handle)
 
 
-def _read(tensor: torch.Tensor) -> torch.Tensor:
+def _as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, Fp8Weight):
         return tensor
     return _dequantize(tensor.handle, tensor.shape, tensor.device)
@@ -137,13 +156,14 @@ def _read(tensor: torch.Tensor) -> torch.Tensor:
 
 @_dynamo.operator_named("fp8_dequantize")
 def _dequantize(handle: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-    layouts = Fp8WeightData.behind(handle)
+    """Serves code that reads an fp8 weight itself, as `F.linear(x, layer.weight)` does."""
+    data = Fp8WeightData.behind(handle)
     warnings.warn(
-        f"'{layouts.path}' is gathered in fp8 but was read without calling its layer. That "
+        f"'{data.path}' is gathered in fp8 but was read without calling its layer. That "
         "costs fp8's rounding and gains no speed: name the layer in Precision(fp8_exclude=...).",
         stacklevel=1,
     )
-    return layouts.dequantize()
+    return data.dequantize()
 
 
 @_dequantize.register_fake

@@ -1,13 +1,20 @@
-"""The weights' scales, taken once for each outermost forward and reused by its backward."""
+"""The weights' scales, computed once for each outermost forward and reused by its backward.
+
+A weight gets the scales that it would have unsharded, so its fp8 bytes do not depend on the number
+of ranks. Where one scale covers rows of several shards, the ranks all-reduce its amax. A *scale*
+multiplies values before they are rounded to fp8, and its *inverse* is all-gathered with the bytes.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tsharded._compat import _autograd, _dtensor
 from tsharded.comm.mesh import ShardMesh, own_rows, rows_per_rank
+from tsharded.config.recipes import Recipe
 from tsharded.fp8.sampling import Samples
 from tsharded.params.param import ShardedParam
 from tsharded_kernels.fp8.rounding import Scaling
@@ -16,128 +23,177 @@ from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.registry import KernelSet
 
 
+class _ShardScales(NamedTuple):
+    """One rank's views of one weight's scales."""
+
+    scales: torch.Tensor  # Those that its shard is quantized with.
+    inverses: torch.Tensor  # Its part of the all-gather.
+
+
 class WeightScaleSpec:
-    """A weight, and where its scales are. They are those of the whole weight on any ranks."""
+    """One fp8 weight: which of its scales this rank computes, uses and sends."""
 
     def __init__(
-        self, param: ShardedParam, grain: ScaleGranularity, inputs_first: bool, mesh: ShardMesh
+        self, param: ShardedParam, recipe: Recipe, inputs_first: bool, mesh: ShardMesh
     ) -> None:
-        self.param, self.grain = param, grain
-        self.inputs_first = inputs_first  # Whether its rows are the layer's inputs, as in GPT-2.
-        self.recomputed = False  # Whether a checkpoint ran its layer again in the last backward.
-        self.samples = Samples()
         rows, columns = param.shape
-        own = own_rows(rows, mesh.shard.rank, mesh.shard.size)
-        self.grid = grain.grid(rows, columns)
-        # A rank needs no other's amax if no scale spans two shards.
-        aligned = rows_per_rank(rows, mesh.shard.size) % SIDE == 0
-        self.local = grain is ScaleGranularity.ROW or (grain is ScaleGranularity.BLOCK and aligned)
-        self._skip = own.start % SIDE if grain is ScaleGranularity.BLOCK else 0
-        self._touched = slice(None)  # The rows of the held scales that this rank's shard needs.
-        if self.local:
-            self.held = grain.grid(own.stop - own.start, columns)
-            self.sent_shape: tuple[int, ...] = self.grid
-            self._sent = slice(None)
-        else:
-            # Every rank has all of these, so each sends an even share.
-            self.held, self.sent_shape = self.grid, (math.prod(self.grid),)
-            self._sent = own_rows(self.sent_shape[0], mesh.shard.rank, mesh.shard.size)
-            if grain is ScaleGranularity.BLOCK:
-                self._touched = slice(own.start // SIDE, -(-own.stop // SIDE))
+        self.param = param
+        self.inputs_first = inputs_first  # Whether its rows are the layer's inputs, as in GPT-2.
+        self.out_features = columns if inputs_first else rows
+        # A recipe speaks of [outputs, inputs], so GPT-2's rowwise scales belong to columns.
+        by_outputs = ScaleGranularity(recipe.weight_granularity)
+        by_inputs = ScaleGranularity(recipe.weight_granularity[::-1])
+        self.granularity = by_inputs if inputs_first else by_outputs
+        self.transposed_granularity = by_outputs if inputs_first else by_inputs
+        self.grid = self.granularity.grid(rows, columns)  # The shape of the whole weight's scales.
+        self.recomputed = False  # Whether activation checkpointing has run its layer in backward.
+        self.samples = Samples()
 
-    def view(self, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """In the held scales and their inverses: those to quantize with, and those to send."""
-        scales, inverses = memory
-        return scales.view(self.held)[self._touched], inverses[self._sent]
+        rank, size = mesh.shard.rank, mesh.shard.size
+        own = own_rows(rows, rank, size)
+        in_blocks = self.granularity is ScaleGranularity.BLOCK
+        if in_blocks:
+            self.spans_shards = rows_per_rank(rows, size) % SIDE != 0
+        else:
+            self.spans_shards = self.granularity is not ScaleGranularity.ROW
+        # Rows of the shard's first block that belong to earlier ranks.
+        self._skipped_rows = own.start % SIDE if in_blocks else 0
+        self._used_rows = slice(None)  # Of the scales that this rank computes.
+        self.sent_shape: tuple[int, ...]  # The shape in which the inverses are all-gathered.
+        if self.spans_shards:
+            # After the all-reduce every rank has all scales, so each sends an even share.
+            self.computed_shape = self.grid
+            self.sent_shape = (math.prod(self.grid),)
+            self._sent = own_rows(self.sent_shape[0], rank, size)
+            if in_blocks:
+                self._used_rows = slice(own.start // SIDE, math.ceil(own.stop / SIDE))
+        else:
+            self.computed_shape = self.granularity.grid(own.stop - own.start, columns)
+            self.sent_shape = self.grid
+            self._sent = slice(None)
+
+    def shard_scales(self, scales: torch.Tensor, inverses: torch.Tensor) -> _ShardScales:
+        """Picks this rank's views out of the flat scales and inverses that it computes."""
+        return _ShardScales(scales.view(self.computed_shape)[self._used_rows], inverses[self._sent])
+
+    def weight_shard(self, shard: torch.Tensor, scales: torch.Tensor) -> WeightShard:
+        """Describes this rank's shard to the kernels."""
+        return WeightShard(shard, self.granularity, self._skipped_rows, scales)
 
     def take_layouts(self, in_backward: bool) -> list[bool]:
-        """For each layout that the coming pass will need, whether it is the master's transpose."""
+        """Returns the layouts that an all-gather should fill, as True for the master's transpose.
+
+        If the last backward recomputed the layer, this one probably will, and then needs forward's
+        layout as well. That guess is used up here. A wrong one costs only a separate transpose.
+        """
         if not in_backward:
             return [self.inputs_first]
-        both, self.recomputed = self.recomputed, False
-        return [False, True] if both else [not self.inputs_first]
+        if self.recomputed:
+            self.recomputed = False
+            return [False, True]
+        return [not self.inputs_first]
 
-    def piece(self, shard: torch.Tensor, scales: torch.Tensor) -> WeightShard:
-        return WeightShard(shard, self.grain, self._skip, scales)
 
-
-class _Batch:
-    """Weights whose scales are taken together, and the memory for them."""
+class _ScaleBuffer:
+    """The memory for the scales of several weights, so that one launch computes them all."""
 
     def __init__(self, weights: Sequence[WeightScaleSpec], device: torch.device) -> None:
-        weights = sorted(weights, key=lambda weight: weight.local)
-        sizes = [math.prod(weight.held) for weight in weights]
+        spanning = [weight for weight in weights if weight.spans_shards]
+        ordered = spanning + [weight for weight in weights if not weight.spans_shards]
+        sizes = [math.prod(weight.computed_shape) for weight in ordered]
         memory = torch.empty((2, sum(sizes)), dtype=torch.float32, device=device)
-        self.scales, self.inverses = memory
-        shared = sum(size for size, w in zip(sizes, weights, strict=True) if not w.local)
-        # Magnitudes keep their order as integers, and then a NaN wins on every backend.
-        self.shared = self.scales[:shared].view(torch.int32)
-        parts = zip(weights, memory.split(sizes, dim=1), strict=True)
-        self.views = {weight: weight.view(part) for weight, part in parts}
+        self.scales, self.inverses = memory  # `scales` holds the amaxes until they are converted.
+        # The amaxes to all-reduce. Magnitudes keep their order as integers, and that way a NaN wins
+        # the maximum on every backend.
+        self.spanning_amaxes = self.scales[: sum(sizes[: len(spanning)])].view(torch.int32)
+        parts = zip(ordered, memory.split(sizes, dim=1), strict=True)
+        self.views = {weight: weight.shard_scales(*part) for weight, part in parts}
 
 
 class Scales:
+    """The scales of all fp8 weights of one model."""
+
     def __init__(
         self, weights: Sequence[WeightScaleSpec], scaling: Scaling, mesh: ShardMesh
     ) -> None:
-        self._weights, self._scaling, self._mesh = tuple(weights), scaling, mesh
-        self._batches: dict[tuple[WeightScaleSpec, ...], _Batch] = {}
-        self._current: dict[WeightScaleSpec, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._fresh: set[WeightScaleSpec] = set()
-        self._prefix = ""
+        self._weights = tuple(weights)
+        self._scaling = scaling
+        self._mesh = mesh
+        # Kept from step to step, since the kernels' tables hold their addresses.
+        self._buffers: dict[tuple[WeightScaleSpec, ...], _ScaleBuffer] = {}
+        self._latest: dict[WeightScaleSpec, _ShardScales] = {}
+        self._up_to_date: set[WeightScaleSpec] = set()  # Those computed in this forward.
+        self._forward_prefix = ""  # What the paths below this forward's module start with.
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_batches": {}, "_current": {}, "_fresh": set()}
+        return vars(self) | {"_buffers": {}, "_latest": {}, "_up_to_date": set()}
 
     def forward_starts(self, path: str) -> None:
-        """The masters may have changed in any way since the last forward."""
-        self._fresh, self._prefix = set(), f"{path}." if path else ""
+        """Outdates all scales: the masters may have changed in any way since the last forward."""
+        self._up_to_date = set()
+        self._forward_prefix = f"{path}." if path else ""
 
     def expire(self, weights: Iterable[WeightScaleSpec]) -> None:
-        self._fresh.difference_update(weights)
+        """Outdates the scales of weights whose masters were edited within a forward."""
+        self._up_to_date.difference_update(weights)
 
     def of(
         self, shards: dict[WeightScaleSpec, torch.Tensor], kernels: KernelSet
     ) -> tuple[list[WeightShard], list[torch.Tensor]]:
-        """What to quantize, and this rank's share of the dequantizing scales.
+        """Returns each shard with the scales to quantize it, and the inverses to all-gather.
 
-        The first call in a forward takes the scales of all weights below that forward's module.
-        Offloaded ones wait for their own call, which brings their `shards` to the device.
+        The first call in a forward computes the scales of all weights below that forward's module,
+        with one all-reduce. An offloaded weight waits for its own call, which has its shard on the
+        device.
         """
-        # Backward takes none: only some ranks may have started a forward in the meantime.
-        usable = self._fresh if _autograd.running_backward() is None else self._current
+        # Backward uses the scales that there are. One rank alone may have run a forward since,
+        # inside `tsharded.gathered`, and would hang in an all-reduce that the others do not start.
+        usable = self._up_to_date if _autograd.running_backward() is None else self._latest
         if any(weight not in usable for weight in shards):
-            below = (w for w in self._weights if w.param.path.startswith(self._prefix))
-            wanted = dict.fromkeys([*(w for w in below if not w.param.offloaded), *shards])
-            self._take(tuple(weight for weight in wanted if weight not in usable), shards, kernels)
-        pieces = [w.piece(shard, self._current[w][0]) for w, shard in shards.items()]
-        return pieces, [self._current[weight][1] for weight in shards]
+            wanted = dict.fromkeys([*self._on_device_in_this_forward(), *shards])
+            missing = tuple(weight for weight in wanted if weight not in usable)
+            self._compute(missing, shards, kernels)
+        scaled = [
+            weight.weight_shard(shard, self._latest[weight].scales)
+            for weight, shard in shards.items()
+        ]
+        return scaled, [self._latest[weight].inverses for weight in shards]
 
-    def _take(
+    def _on_device_in_this_forward(self) -> list[WeightScaleSpec]:
+        return [
+            weight
+            for weight in self._weights
+            if weight.param.path.startswith(self._forward_prefix) and not weight.param.offloaded
+        ]
+
+    def _compute(
         self,
         weights: tuple[WeightScaleSpec, ...],
         shards: dict[WeightScaleSpec, torch.Tensor],
         kernels: KernelSet,
     ) -> None:
+        """Computes the scales of `weights` from their `shards`, or else from their masters."""
         device = self._mesh.device
-        if weights not in self._batches:
-            self._batches[weights] = _Batch(weights, device)
-        batch = self._batches[weights]
-        pieces = [
-            weight.piece(shards.get(weight, _dtensor.local(weight.param.master)), scales)
-            for weight, (scales, _) in batch.views.items()
-        ]
-        for weight, piece in zip(batch.views, pieces, strict=True):
-            if piece.shard.device != device:
-                weight.param.check_ready()
-        batch.scales.zero_()
-        kernels.shard_amax(pieces, device)
-        if batch.shared.numel() and self._mesh.shard.size > 1:
-            dist.all_reduce(batch.shared, dist.ReduceOp.MAX, self._mesh.shard.group)
-        tensor = self._mesh.tensor
-        if tensor is not None and tensor.size > 1 and weights[0].grain is ScaleGranularity.TENSOR:
-            # Finer scales stay those of this rank's part, which a product of parts can use.
-            dist.all_reduce(batch.shared, dist.ReduceOp.MAX, tensor.group)
-        kernels.scales(batch.scales, batch.inverses, self._scaling)
-        self._current.update(batch.views)
-        self._fresh.update(weights)
+        if weights not in self._buffers:
+            self._buffers[weights] = _ScaleBuffer(weights, device)
+        buffer = self._buffers[weights]
+        weight_shards = []
+        for weight, view in buffer.views.items():
+            shard = shards.get(weight, _dtensor.local(weight.param.master))
+            if shard.device != device:
+                weight.param.check_ready()  # It raises for a master that has no values yet.
+            weight_shards.append(weight.weight_shard(shard, view.scales))
+
+        buffer.scales.zero_()
+        kernels.shard_amax(weight_shards, device)
+        if buffer.spanning_amaxes.numel() and self._mesh.shard.size > 1:
+            dist.all_reduce(buffer.spanning_amaxes, dist.ReduceOp.MAX, self._mesh.shard.group)
+        # Under tensor parallelism, one scale for a tensor is that of the whole weight. Finer scales
+        # stay those of this rank's part, since each rank multiplies only its own part.
+        tensor_axis = self._mesh.tensor
+        per_tensor = weights[0].granularity is ScaleGranularity.TENSOR
+        if per_tensor and tensor_axis is not None and tensor_axis.size > 1:
+            dist.all_reduce(buffer.spanning_amaxes, dist.ReduceOp.MAX, tensor_axis.group)
+        kernels.scales(buffer.scales, buffer.inverses, self._scaling)
+        self._latest.update(buffer.views)
+        self._up_to_date.update(weights)
