@@ -12,6 +12,9 @@ from torch import nn
 import tsharded
 from tests.models import Block, Stack, loss_of, rows
 from tests.pool import DEVICE, PATIENCE, _context, backend_for, prepare_process
+from tsharded.desync import registry, store_client
+
+QUICK_TICK = 0.05
 
 # Ranks on one GPU talk through sockets, so NCCL notices one that is gone. torch would then ask the
 # store for dumps, sleep for a minute and end the process.
@@ -42,6 +45,10 @@ class Job:
         self.optimizer.zero_grad()
 
 
+def tracker_of(model):
+    return registry.tracker_of(next(model.parameters()).device_mesh)
+
+
 def shorten_timeout(seconds):
     """From here on, so that a busy machine cannot make the first steps run out of it."""
     tsharded.shard(nn.Linear(2, 2), timeout=seconds)
@@ -55,17 +62,19 @@ def stop_self():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def outcomes(folder, program, *arguments, world=2, lost=(), tcp=False):
+def outcomes(folder, program, *arguments, world=2, lost=(), tcp=False, quick=False):
     """Each rank's error, or None. All but the `lost` must also exit by themselves, and cleanly.
 
-    With `tcp`, rank 0 hosts the store.
+    With `tcp`, rank 0 hosts the store. With `quick`, ranks on CPUs poll five times as often, and so
+    have a fifth of the time to answer the coordinator. Use it only where a rank that a busy machine
+    holds up cannot change the outcome: two ranks that disagree, or one whose peer is lost for good.
     """
     pipes, processes, results = {}, [], {}
     port = _context.SimpleQueue() if tcp else None
     try:
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            place = (rank, world, backend_for(world), folder, port)
+            place = (rank, world, backend_for(world), folder, port, quick)
             processes.append(
                 _context.Process(target=_run, args=(theirs, place, program, arguments))
             )
@@ -95,9 +104,11 @@ def outcomes(folder, program, *arguments, world=2, lost=(), tcp=False):
 
 
 def _run(pipe, place, program, arguments):
-    rank, world, backend, folder, port = place
+    rank, world, backend, folder, port, quick = place
     prepare_process(rank, world)
     os.environ.update(LEFT_TO_US)
+    if quick and DEVICE == "cpu":
+        store_client.MIN_TICK_SECONDS = QUICK_TICK
     torch.manual_seed(0)
     if port is None:
         store = dist.FileStore(str(folder / "store"), world)

@@ -13,13 +13,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import tsharded
-from tests.desync.groups import Job, kill_self, outcomes, shorten_timeout, stop_self
+from tests.desync.groups import Job, kill_self, outcomes, shorten_timeout, stop_self, tracker_of
 from tests.models import rows
 from tests.pool import DEVICE, SIMULATED
 from tsharded._compat import _c10d
-from tsharded.hooks.module import state_of
 
-# On a GPU the host runs ahead of a stuck collective, as far as the next meeting.
+# On a GPU the host runs ahead of a stuck collective, as far as the next barrier.
 WAITING = r"'blocks.\d'" if DEVICE == "cpu" else r"('blocks.\d'|stepping an optimizer)"
 
 
@@ -46,6 +45,7 @@ def test_a_skipped_unit(tmp_path):
     assert_all(errors, "ranks 0, 2 were calling 'blocks.1'; rank 1 was calling 'blocks.2'")
 
 
+@pytest.mark.slow
 def test_a_unit_that_one_replica_skips(tmp_path):
     errors = outcomes(tmp_path, take_another_path, 3, (0, 2), 2, (2, 2), world=4)
     assert_all(errors, "ranks 0-2 were calling 'blocks.1'; rank 3 was calling 'blocks.2'")
@@ -62,7 +62,7 @@ def edit_on_the_first_rank(rank, inside):
 
 @pytest.mark.parametrize("inside", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_an_edit_on_one_rank_only(tmp_path, inside):
-    errors = outcomes(tmp_path, edit_on_the_first_rank, inside)
+    errors = outcomes(tmp_path, edit_on_the_first_rank, inside, quick=True)
     assert_all(errors, r"rank 0 was editing 'blocks\.1\..*make these calls on all")
 
 
@@ -74,13 +74,13 @@ def defer_the_average_on_one_rank(rank):
 
 
 def test_replicas_that_average_at_different_times(tmp_path):
-    errors = outcomes(tmp_path, defer_the_average_on_one_rank)
+    errors = outcomes(tmp_path, defer_the_average_on_one_rank, quick=True)
     assert_all(errors, r"rank 0 was averaging the gradients of 'blocks.\d' over the replicas")
 
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_swapped_order(tmp_path, steps):
-    errors = outcomes(tmp_path, take_another_path, 0, (1, 0, 2), steps, tcp=True)
+    errors = outcomes(tmp_path, take_another_path, 0, (1, 0, 2), steps, tcp=True, quick=True)
     assert_all(errors, "rank 0 was calling 'blocks.1'; rank 1 was calling 'blocks.0'")
 
 
@@ -91,7 +91,7 @@ def freeze_another_parameter(rank):
 
 
 def test_ranks_that_train_different_parameters(tmp_path):
-    errors = outcomes(tmp_path, freeze_another_parameter)
+    errors = outcomes(tmp_path, freeze_another_parameter, quick=True)
     assert_all(errors, r"0 was reducing the gradients of 'blocks.2' \(\d+ param.*same parameters")
 
 
@@ -105,7 +105,7 @@ def call_another_model(rank):
 
 
 def test_ranks_that_call_different_models(tmp_path):
-    errors = outcomes(tmp_path, call_another_model)
+    errors = outcomes(tmp_path, call_another_model, quick=True)
     assert_all(errors, r"0 was calling the root \(sharded model 1\); .*\(copied model 1\)")
 
 
@@ -141,7 +141,7 @@ def run_out_of_batches(rank, ending, folder):
     ("ending", "words"),
     [
         ("exit", "gone, having exited"),
-        ("destroy", "gone, having exited"),
+        pytest.param("destroy", "gone, having exited", marks=pytest.mark.slow),
         ("save", "in tsharded.save"),
         ("step", "stepping an optimizer"),
         ("barrier", r"in a collective .* at .*test_faults.py:\d+"),
@@ -150,7 +150,9 @@ def run_out_of_batches(rank, ending, folder):
 def test_uneven_batches(tmp_path, ending, words):
     if ending == "barrier" and SIMULATED:
         pytest.skip("The simulator itself fails a barrier that is paired with an all-gather.")
-    errors = outcomes(tmp_path, run_out_of_batches, ending, tmp_path)
+    # In the other endings rank 0's collective can fail first, and rank 1 must answer in time.
+    quick = ending in ("exit", "save", "step")
+    errors = outcomes(tmp_path, run_out_of_batches, ending, tmp_path, quick=quick)
     assert_all(errors[:1], f"rank 0 was calling the root; rank 1 was {words}.*number of batches")
     if ending in ("save", "step"):
         assert errors[1] == errors[0]
@@ -176,6 +178,7 @@ def test_a_killed_rank(tmp_path):
     assert_all(errors, rf"{WAITING}, and waited for rank 1\. Rank 1 was not answering")
 
 
+@pytest.mark.slow
 def test_a_stopped_rank(tmp_path):
     errors = outcomes(tmp_path, fail_in_a_block, 2, stop_self, 2, world=3, lost=[2], tcp=True)
     # Its last gather may have reached only one of the others, which then gets further.
@@ -190,7 +193,7 @@ def test_a_stuck_rank_says_where_it_is(tmp_path):
 
 @pytest.mark.parametrize(("fault", "words"), [(kill_self, "is gone"), (stop_self, "not answer")])
 def test_the_loss_of_the_rank_that_hosts_the_store(tmp_path, fault, words):
-    errors = outcomes(tmp_path, fail_in_a_block, 0, fault, 2, lost=[0], tcp=True)
+    errors = outcomes(tmp_path, fail_in_a_block, 0, fault, 2, lost=[0], tcp=True, quick=True)
     assert_all(errors, f"rank 1 was .*{WAITING}")
     assert_all(errors, f"[Tt]he store.*{words}.* rank 0, which hosts")
 
@@ -200,13 +203,13 @@ def go_on_alone(rank):
     job.step()
     shorten_timeout(1)
     if rank == 1:
-        time.sleep(4)
+        time.sleep(2 if DEVICE == "cpu" else 4)  # Past the timeout, and the ticks after it.
         assert job.model.stem.weight.to_local().isfinite().all()
-        state_of(job.model).runtime.tagger.ledger.check()
+        tracker_of(job.model).check()
 
 
 def test_a_rank_may_outlive_the_others_and_their_store(tmp_path):
-    assert outcomes(tmp_path, go_on_alone, tcp=True) == [None, None]
+    assert outcomes(tmp_path, go_on_alone, tcp=True, quick=True) == [None, None]
 
 
 def test_the_groups_on_a_gpu_are_aborted_at_the_same_time():
@@ -237,4 +240,4 @@ def disagree_with_a_slow_abort(rank):
 
 
 def test_the_error_comes_after_the_abort(tmp_path):
-    assert_all(outcomes(tmp_path, disagree_with_a_slow_abort), "the ranks disagree")
+    assert_all(outcomes(tmp_path, disagree_with_a_slow_abort, quick=True), "the ranks disagree")

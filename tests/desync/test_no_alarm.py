@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,17 +14,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import tsharded
-from tests.desync.groups import Job
+from tests.desync.groups import Job, outcomes, tracker_of
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair
 from tests.pool import DEVICE
-from tsharded.hooks.module import state_of
+from tsharded.desync.store_client import tick_for
 
 on_two_ranks = pytest.mark.ranks(2)
-
-
-def tracker_of(model):
-    return state_of(model).runtime.tagger.ledger
 
 
 @pytest.mark.ranks(3)
@@ -36,15 +33,17 @@ def test_ranks_change_their_path_together():
     Pair(Stack(), units=[Block]).train(step, steps=8)
 
 
-@on_two_ranks
-def test_a_slow_rank_is_waited_for():
+def lag_behind(rank):
     job = Job()
-    for path in (0, 1, 2), (2, 0):  # In a collective, and at a meeting.
+    for path in (0, 1, 2), (2, 0):  # In a collective, and at a barrier.
         dist.barrier()
-        if dist.get_rank() == 1:
-            time.sleep(3)  # Long enough to be judged.
+        if rank == 1:
+            time.sleep(12 * tick_for(2))  # Long enough for rank 0 to become the coordinator.
         job.step(path)
-    assert not tracker_of(job.model).fault
+
+
+def test_a_slow_rank_is_waited_for(tmp_path):
+    assert outcomes(tmp_path, lag_behind, quick=True) == [None, None]
 
 
 @on_two_ranks
@@ -62,23 +61,23 @@ def test_one_rank_makes_a_copy_and_forks_workers():
 
 @on_two_ranks
 @pytest.mark.parametrize("shape", [(2,), (2, 1)])
-def test_a_steady_step_meets_once_at_most_and_nothing_grows(shape):
+def test_a_steady_step_has_one_barrier_at_most_and_nothing_grows(shape):
     job = Job(steps=3, mesh=init_device_mesh(DEVICE, shape))
-    ledger, store = tracker_of(job.model), dist.group.WORLD.get_group_store()
+    tracker = tracker_of(job.model)
 
-    def sizes():
-        time.sleep(0.1)  # The last meeting's keys are deleted behind it.
-        came_last = state_of(job.model).runtime.mesh.all_gather_object(ledger.came_last)
-        return sum(came_last), store.num_keys(), len(ledger._follows), threading.active_count()
+    def count_keys():
+        time.sleep(0.1)  # The last barrier's keys are deleted behind it.
+        dist.barrier()
+        return dist.group.WORLD.get_group_store().num_keys()
 
-    meetings, keys, history, threads = sizes()
-    for _ in range(20):
-        job.step()
-    after = sizes()
-    assert after[0] == meetings + (0 if (DEVICE, shape) == ("cpu", (2,)) else 20)
-    assert after[1] <= keys + 2
-    assert after[2] == history
-    assert tracker_of(Job(steps=1).model) is ledger
+    keys, history, threads = count_keys(), len(tracker._next_tag), threading.active_count()
+    with mock.patch.object(tracker, "_wait_at", wraps=tracker._wait_at) as barriers:
+        for _ in range(20):
+            job.step()
+    assert barriers.call_count == (0 if (DEVICE, shape) == ("cpu", (2,)) else 20)
+    assert count_keys() <= keys + 2
+    assert len(tracker._next_tag) == history
+    assert tracker_of(Job(steps=1).model) is tracker
     assert threading.active_count() <= threads
 
 
@@ -86,7 +85,7 @@ def test_nothing_runs_in_a_fake_group(one_rank_of_eight):
     model = tsharded.shard(Stack().to(DEVICE), timeout=timedelta(minutes=1))
     model(rows()).sum().backward()
     assert tracker_of(model) is None
-    assert not any(thread.name == "tsharded-courier" for thread in threading.enumerate())
+    assert not any(thread.name == "tsharded-store" for thread in threading.enumerate())
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), "60", True, timedelta(0)])

@@ -12,18 +12,17 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import tsharded
-from tests.desync.groups import Job, kill_self, outcomes, shorten_timeout, stop_self
+from tests.desync.groups import Job, kill_self, outcomes, shorten_timeout, stop_self, tracker_of
 from tests.desync.test_faults import assert_all, load_for_ever
 from tests.pool import DEVICE
 from tsharded._compat import _c10d
 from tsharded.checkpoint.transaction import Output
 from tsharded.desync import progress
-from tsharded.hooks.module import state_of
 from tsharded.hosts import group
 
 TIMEOUT = 1.5
 GROUP_TIMEOUT = 2.5
-SLOW = 3.5  # Past both timeouts, and the time that a verdict takes.
+SLOW = 3.5  # Past both timeouts, and the time that a diagnosis takes.
 
 
 def impatient_job():
@@ -82,7 +81,7 @@ def wait_for_a_slow_background_save(rank, folder):
     save.result()
     job.step()
     job.step()
-    assert state_of(job.model).runtime.tagger.ledger.background_save is None  # No more meetings.
+    assert tracker_of(job.model).background_save is None  # No more barriers.
     assert tsharded.load(folder, job.model) == "whole"
 
 
@@ -105,11 +104,13 @@ def fail_in_a_save(rank, folder, fault, silent_timeouts, timeout=TIMEOUT):
     ids=["stuck", "stopped"],
 )
 def test_a_writer_that_makes_no_progress_is_named(tmp_path, fault, silent_timeouts, words):
-    errors = outcomes(tmp_path, fail_in_a_save, tmp_path / "save", fault, silent_timeouts, lost=[1])
+    arguments = (tmp_path / "save", fault, silent_timeouts)
+    errors = outcomes(tmp_path, fail_in_a_save, *arguments, lost=[1], quick=fault is stop_self)
     assert_all(errors, f"timed out .* rank 0 was in tsharded.save.* Rank 1 was {words}")
 
 
 def test_a_killed_writer_is_named(tmp_path):
     timeout = 600 if DEVICE == "cpu" else 5  # gloo notices by itself.
-    errors = outcomes(tmp_path, fail_in_a_save, tmp_path / "save", kill_self, 10, timeout, lost=[1])
+    arguments = (tmp_path / "save", kill_self, 10, timeout)
+    errors = outcomes(tmp_path, fail_in_a_save, *arguments, lost=[1], quick=True)
     assert_all(errors, "rank 0 was in tsharded.save.* Rank 1 was not answering")

@@ -1,8 +1,15 @@
 """Turns ranks that disagree, die or get stuck into one error on every rank.
 
-`voice` says what a model is about to do, and `ledger` holds the rank back if that is not what all
-expect. `courier` talks to the other ranks, `verdict` decides what went wrong, and `watchdog` frees
-a rank that is blocked. `progress` tells slow ranks from stuck ones, and `departure` ends a process.
+The training thread announces a *tag* before each collective, such as "calling 'layers.3'".
+
+    announce      what the rest of tsharded calls around collectives of its own
+    tracker       numbers the tags, and holds the rank at a barrier if one is not the expected one
+    store_client  a thread that carries out those barriers, and collects the ranks' statuses
+    diagnosis     pure rules that turn the statuses into an error message
+    watchdog      a thread that times this rank's waits, and aborts its collectives after a fault
+    progress      tells a slow rank from a stuck one
+    registry      this process's trackers
+    shutdown      what a process does as it exits
 """
 
 from tsharded.desync.announce import (

@@ -1,12 +1,12 @@
-"""What this process says of its own slow work, such as writing files, while other ranks wait.
+"""What this process reports of its own slow work, such as writing files, while other ranks wait.
 
-Note [Slow is not stuck]: the timeout counts from the last sign of life that any rank has given.
-Each `report_progress` is one. So is being inside `slow_work`, for a limited time after the last
-report, since a single call such as `fsync` can take long and cannot report.
+Note [Slow is not stuck]: the timeout counts from the last heartbeat of any rank. A rank sends one
+after it has called `report_progress`. It also sends them while it is inside `slow_work`, for a
+limited time after its last report, since one call such as `fsync` can take long and cannot report.
 
-That keeps only tsharded's own watchdog quiet. NCCL's ends the process when a collective has waited
-for the group's timeout, whatever the reason. So ranks must wait for slow work on the host, as
-`all_gather_after_slow_work` does, and issue their next NCCL collective after it.
+Heartbeats keep only tsharded's own watchdog quiet. NCCL's ends the process once a collective has
+waited for the group's timeout, whatever the reason. So ranks must wait for slow work on the host,
+as `all_gather_after_slow_work` does, and issue their next NCCL collective only after it.
 """
 
 import time
@@ -38,12 +38,12 @@ def report_progress() -> None:
 
 
 def last_report() -> float:
-    """Its time, by `time.monotonic`."""
+    """Return the time of the latest `report_progress`, by `time.monotonic`."""
     return _reported_at
 
 
 def may_be_working(timeout: float) -> bool:
     """Whether slow work is running, and cannot be called stuck yet."""
-    # The others wait for one more timeout after this has turned false.
-    patience = (SILENT_TIMEOUTS - 1) * timeout
-    return bool(_running) and time.monotonic() - _reported_at < patience
+    # One timeout less, since the other ranks wait for one more after the last heartbeat.
+    allowed_silence = (SILENT_TIMEOUTS - 1) * timeout
+    return bool(_running) and time.monotonic() - _reported_at < allowed_silence

@@ -1,4 +1,4 @@
-"""This process's ledgers: one for each set of ranks that does something together."""
+"""This process's trackers: one for each set of ranks that runs collectives together."""
 
 import os
 import secrets
@@ -12,31 +12,39 @@ from tsharded.comm.mesh import ShardMesh
 from tsharded.desync.tracker import SequenceTracker
 from tsharded.desync.watchdog import Watchdog
 
-MARGIN = 30  # Seconds by which we give up before a process group does: NCCL's ends the process.
+# Seconds by which our timeout comes before a process group's. NCCL's ends the process, which would
+# leave no time for an error that names the cause.
+MARGIN = 30
 
-# By process, as a fork has no threads, and by the ledger's members.
+# By process id, since a fork inherits no threads, and by the tracker's members.
 _watchdogs: dict[tuple[int, tuple[int, ...]], Watchdog] = {}
 _members: WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = WeakKeyDictionary()
 
 
 def join(mesh: ShardMesh) -> SequenceTracker:
-    """The ledger of `mesh`, which is started if there is none. All its ranks must call this."""
-    # A crowd is larger than its mesh if it spans the stages of a pipeline.
+    """Return the tracker of `mesh`, or start one if there is none. Every rank must call this."""
+    # A device mesh has no dimension for the stages of a pipeline.
     spans_stages = mesh.size > mesh.device_mesh.size()
     members = tuple(sorted(mesh.members())) if spans_stages else _members_of(mesh.device_mesh)
-    ledger = _find(members)
-    if ledger is None:
-        patience = min(_c10d.timeout_of(axis.group, mesh.device) for axis in mesh.axes)
-        name = new_store_prefix(mesh)
-        ledger = SequenceTracker(members, name, default_timeout(patience))
-        store = _c10d.connect_again(ledger.world().get_group_store())
-        watchdog = Watchdog(ledger, dist.PrefixStore(name, store))
-        mesh.all_gather_object(None)  # Every rank's status is in the store from here on.
-        _watchdogs[os.getpid(), members] = watchdog
-    if spans_stages and (of_stage := tracker_of(mesh.device_mesh)):
-        ledger.timeout = of_stage.timeout
-    ledger.use_device(mesh.device)
-    return ledger
+    tracker = _find(members) or _start(mesh, members)
+    if spans_stages:
+        stage_tracker = tracker_of(mesh.device_mesh)
+        if stage_tracker is not None:
+            tracker.timeout = stage_tracker.timeout
+    tracker.use_device(mesh.device)
+    return tracker
+
+
+def _start(mesh: ShardMesh, members: tuple[int, ...]) -> SequenceTracker:
+    group_timeout = min(_c10d.timeout_of(axis.group, mesh.device) for axis in mesh.axes)
+    tracker = SequenceTracker(members, new_store_prefix(mesh), default_timeout(group_timeout))
+    assert dist.group.WORLD is not None
+    store = _c10d.connect_again(dist.group.WORLD.get_group_store())
+    watchdog = Watchdog(tracker, dist.PrefixStore(tracker.store_prefix, store))
+    # From here on every rank's status is in the store. Reading one that is missing would block.
+    mesh.all_gather_object(None)
+    _watchdogs[os.getpid(), members] = watchdog
+    return tracker
 
 
 def new_store_prefix(mesh: ShardMesh) -> str:
@@ -47,8 +55,8 @@ def new_store_prefix(mesh: ShardMesh) -> str:
     return mesh.all_gather_object(f"tsharded-{secrets.token_hex(8)}")[0]
 
 
-def default_timeout(of_group: float) -> float:
-    return max(of_group - MARGIN, of_group / 2)
+def default_timeout(group_timeout: float) -> float:
+    return max(group_timeout - MARGIN, group_timeout / 2)
 
 
 def is_empty() -> bool:
@@ -65,11 +73,13 @@ def watchdogs() -> list[Watchdog]:
 
 def _find(members: tuple[int, ...]) -> SequenceTracker | None:
     watchdog = _watchdogs.get((os.getpid(), members))
-    return watchdog.ledger if watchdog and watchdog.ledger.alive else None
+    return watchdog.tracker if watchdog and watchdog.tracker.alive else None
 
 
 def _members_of(device_mesh: DeviceMesh) -> tuple[int, ...]:
     if device_mesh not in _members:
-        real = isinstance(device_mesh.get_group(0), dist.ProcessGroup)  # Those of `plan` are not.
-        _members[device_mesh] = tuple(sorted(device_mesh.mesh.flatten().tolist())) if real else ()
+        # The planner's meshes have stand-ins for groups, and must never find a real tracker.
+        is_real = isinstance(device_mesh.get_group(0), dist.ProcessGroup)
+        ranks = device_mesh.mesh.flatten().tolist() if is_real else []
+        _members[device_mesh] = tuple(sorted(ranks))
     return _members[device_mesh]

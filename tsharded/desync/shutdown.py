@@ -3,7 +3,7 @@
 The host runs ahead of its GPU, so a program can end while its last collectives are still queued.
 torch would then abort the communicators, and with them what the other ranks have yet to receive.
 
-1. Wait for the device, as for any collective: until a verdict or the timeout.
+1. Wait for the device, as for any collective: until a diagnosis or the timeout.
 2. Tell the other ranks that this one has gone.
 3. Shut NCCL down if all ranks are exiting, since that waits for them. If some work on or are dead,
    abort it, which an idle device makes harmless.
@@ -30,76 +30,79 @@ from tsharded.desync.tracker import SequenceTracker
 GRACE_SECONDS = 10.0  # For the other ranks to reach their own exit.
 
 _POLL_SECONDS = 0.02
-_TOGETHER = "together"
-_APART = "apart"
+_ALL_EXIT = "all"
+_SOME_EXIT = "some"
 
 
-class _Departure:
+class _Shutdown:
+    """This process's exit handler, and what it has to clean up."""
+
     def __init__(self) -> None:
         self.gpus: set[torch.device] = set()
         self.owns_group = False
         # Unlike `atexit`, this also runs in multiprocessing's children. Elsewhere it runs after
         # every exit handler that was registered since torch's import, which may need the group.
-        Finalize(None, self._leave, exitpriority=0)
+        Finalize(None, self._run, exitpriority=0)
 
-    def _leave(self) -> None:
+    def _run(self) -> None:
         watchdogs = registry.watchdogs()
-        ledgers = [watchdog.ledger for watchdog in watchdogs if watchdog.ledger.alive]
+        trackers = [watchdog.tracker for watchdog in watchdogs if watchdog.tracker.alive]
         backend = dist.get_backend() if dist.is_initialized() else None
         uses_nccl = bool(self.gpus and backend != "fake" and _c10d.gpu_backends())
-        failing = _is_failing() or _has_fault(ledgers)
-        idle = uses_nccl and not failing and self._wait_for_gpus(ledgers)
+        failing = _is_failing() or _has_fault(trackers)
+        idle = uses_nccl and not failing and self._wait_for_gpus(trackers)
         for watchdog in watchdogs:
             watchdog.close()
-        if idle and _all_ranks_exit(ledgers):
+        if idle and _all_ranks_exit(trackers):
             _c10d.shut_down_gpu_backends()
         elif idle:
             _c10d.abort_gpu_backends()
-        # gloo's threads can abort a process that exits under them. Neither case waits for a rank.
+        # A process can abort if it exits under gloo's threads. Destroying the group waits for no
+        # other rank if it is gloo's or has one rank, and is left out otherwise.
         if self.owns_group and backend and (backend == "gloo" or dist.get_world_size() == 1):
             dist.destroy_process_group()
 
-    def _wait_for_gpus(self, ledgers: Sequence[SequenceTracker]) -> bool:
-        """Whether they finish all that they were given. If not, the communicators are aborted."""
+    def _wait_for_gpus(self, trackers: Sequence[SequenceTracker]) -> bool:
+        """Return whether the GPUs finish their queued work. If not, abort the communicators."""
 
         def synchronize() -> bool:
             for gpu in self.gpus:
                 torch.cuda.synchronize(gpu)
             return True
 
-        of_group = _c10d.timeout_of(dist.group.WORLD, next(iter(self.gpus)))
-        timeouts = [ledger.timeout + registry.MARGIN for ledger in ledgers]
-        seconds = max(timeouts, default=registry.default_timeout(of_group))
+        group_timeout = _c10d.timeout_of(dist.group.WORLD, next(iter(self.gpus)))
+        timeouts = [tracker.timeout + registry.MARGIN for tracker in trackers]
+        seconds = max(timeouts, default=registry.default_timeout(group_timeout))
         call = standby.start(synchronize)
         with ExitStack() as stack:
-            for ledger in ledgers:  # Their watchdogs find out whom the device is waiting for.
-                stack.enter_context(ledger)
-            _poll(lambda: call.done() or _has_fault(ledgers), seconds)
-        if _returned_true(call) and not _has_fault(ledgers):
+            for tracker in trackers:  # Their watchdogs find out whom the device is waiting for.
+                stack.enter_context(tracker)
+            _poll(lambda: call.done() or _has_fault(trackers), seconds)
+        if _returned_true(call) and not _has_fault(trackers):
             return True
-        if not _has_fault(ledgers):  # After a fault, a watchdog logs it and aborts.
+        if not _has_fault(trackers):  # After a fault, a watchdog logs it and aborts.
             logging.getLogger("tsharded").error(
                 "tsharded, rank %d: exiting although the GPU has not finished its work. Most "
                 "likely another rank has died: read its output.",
                 dist.get_rank(),
             )
             _c10d.abort_gpu_backends()
-        # The abort ends the call. A thread that came out of torch any later could crash the exit.
+        # The abort ends `synchronize`. A thread that left torch any later could crash the exit.
         wait([call], GRACE_SECONDS)
         return False
 
 
-_departures: dict[int, _Departure] = {}  # By process, as a fork inherits no finalizer.
+_shutdowns: dict[int, _Shutdown] = {}  # By process id: a fork inherits no finalizer.
 
 
 def prepare_exit(device: torch.device, owns_group: bool = False) -> None:
-    """Have this process leave in order. `owns_group` says that tsharded started the group."""
-    if os.getpid() not in _departures:
-        _departures[os.getpid()] = _Departure()
-    departure = _departures[os.getpid()]
-    departure.owns_group |= owns_group
+    """Register the exit handler. `owns_group` says that tsharded started the group."""
+    if os.getpid() not in _shutdowns:
+        _shutdowns[os.getpid()] = _Shutdown()
+    shutdown = _shutdowns[os.getpid()]
+    shutdown.owns_group |= owns_group
     if device.type == "cuda":
-        departure.gpus.add(device)
+        shutdown.gpus.add(device)
         standby.prepare()
 
 
@@ -111,25 +114,30 @@ def _is_failing() -> bool:
     return error is not None or hasattr(sys, "last_value")
 
 
-def _all_ranks_exit(ledgers: Sequence[SequenceTracker]) -> bool:
+def _all_ranks_exit(trackers: Sequence[SequenceTracker]) -> bool:
     """Wait a little for the other ranks to come here. All that do get the same answer."""
     size = dist.get_world_size()
     if size == 1:
         return True
     # A store outlives a restart by torchrun, and an earlier attempt's count must not be used.
-    names = [ledger.name for ledger in ledgers if len(ledger.members) == size]
+    names = [tracker.store_prefix for tracker in trackers if len(tracker.members) == size]
     name = names[0] if names else f"tsharded-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     assert dist.group.WORLD is not None
     store = dist.PrefixStore(f"{name}/exit", dist.group.WORLD.get_group_store())
 
+    def all_arrived_or_decided() -> bool:
+        return store.add("arrived", 0) == size or store.check(["decision"])
+
     def vote() -> bool:
-        store.add("come", 1)
-        in_time = _poll(lambda: store.add("come", 0) == size or store.check(["way"]), GRACE_SECONDS)
-        way = store.compare_set("way", "", _TOGETHER if in_time else _APART).decode()
+        store.add("arrived", 1)
+        in_time = _poll(all_arrived_or_decided, GRACE_SECONDS)
+        # The first rank to decide does so for all. If one shut NCCL down while another aborted it,
+        # the first would wait for ever.
+        decision = store.compare_set("decision", "", _ALL_EXIT if in_time else _SOME_EXIT)
         store.add("heard", 1)
         if dist.get_rank() == 0:  # It may host the store, which the others have yet to read.
-            _poll(lambda: store.add("heard", 0) == store.add("come", 0), GRACE_SECONDS)
-        return way == _TOGETHER
+            _poll(lambda: store.add("heard", 0) == store.add("arrived", 0), GRACE_SECONDS)
+        return decision.decode() == _ALL_EXIT
 
     call = standby.start(vote)  # A call to a store whose host is stopped never returns.
     wait([call], 3 * GRACE_SECONDS)
@@ -137,12 +145,12 @@ def _all_ranks_exit(ledgers: Sequence[SequenceTracker]) -> bool:
 
 
 def _returned_true(call: Future[bool]) -> bool:
-    """Not if it is still running, or has met a device that has failed or a store that is lost."""
+    """False also if `call` still runs, or has raised on a failed device or a lost store."""
     return call.done() and call.exception() is None and call.result()
 
 
-def _has_fault(ledgers: Sequence[SequenceTracker]) -> bool:
-    return any(ledger.fault for ledger in ledgers)
+def _has_fault(trackers: Sequence[SequenceTracker]) -> bool:
+    return any(tracker.fault for tracker in trackers)
 
 
 def _poll(condition: Callable[[], bool], seconds: float) -> bool:

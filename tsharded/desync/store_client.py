@@ -1,19 +1,21 @@
 """The thread that talks to the other ranks, through the default group's store.
 
-No other thread of ours touches the store, since a call to one whose host is stopped never returns.
+Neither the training thread nor the watchdog touches the store, since a call to a store whose host
+is stopped never returns.
 
 | Key | Holds |
 |---|---|
-| `<position>/<digest>` | How many have come to a meeting with one tag |
+| `<position>/<digest>` | How many ranks have reached a barrier with one tag |
 | `<position>/<digest>/all` | That all have |
 | `<position>/<digest>/saving` | That some rank's background save was still running there |
-| `life` | How many signs of life the ranks' slow work has given |
-| `notice` | The number of the latest round of questions, or the verdict |
-| `status/<rank>` | A rank's answer |
-| `heard` | How many have the verdict |
+| `heartbeats` | How many the ranks' slow work has sent |
+| `notice` | The number of the latest round and the rank that started it, or "!" and the diagnosis |
+| `status/<rank>` | A rank's answer in the latest round that it has seen |
+| `heard` | How many ranks have read the diagnosis |
 
-A rank that has waited for a while becomes the *judge*, unless there is one. Only the judge reads
-the statuses, so the store's work grows in proportion to the number of ranks.
+A rank that has waited for a while becomes the *coordinator*, unless there is one. In each tick it
+starts a round, in which every rank writes its status. Only the coordinator reads the statuses, so
+the store's work grows in proportion to the number of ranks.
 """
 
 import hashlib
@@ -35,163 +37,201 @@ from tsharded.desync import diagnosis, progress
 from tsharded.desync.diagnosis import Status, Tag
 from tsharded.desync.tracker import SequenceTracker, StoreBarrier
 
-ROUNDS = 6  # How many a rank has to answer in.
+MIN_TICK_SECONDS = 0.25
+ROUNDS_TO_ANSWER = 6  # A rank that has answered none of this many counts as silent.
 
-_VERDICT = "!"
+_MAX_POLLS_PER_SECOND = 2000  # Of all ranks together.
+_TICKS_BEFORE_TAKEOVER = 2  # With no new round for longer, there is no coordinator.
+_DIAGNOSIS_PREFIX = "!"
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
 
 
 def tick_for(ranks: int) -> float:
-    """The length of a round in seconds. All ranks together ask 2,000 times a second at most."""
-    return max(0.25, ranks / 2000)
+    """Return the seconds between two polls of the store by one rank."""
+    return max(MIN_TICK_SECONDS, ranks / _MAX_POLLS_PER_SECOND)
 
 
 class StoreClient:
-    def __init__(self, ledger: SequenceTracker, store: dist.Store) -> None:
-        self._ledger, self._store = ledger, store
-        self._size, self._tick = len(ledger.members), tick_for(len(ledger.members))
+    def __init__(self, tracker: SequenceTracker, store: dist.Store) -> None:
+        self._tracker = tracker
+        self._store = store
+        self._size = len(tracker.members)
+        self._tick = tick_for(self._size)
+        self._next_tick = time.monotonic() + self._tick
         self._on_nccl = dist.get_backend() == "nccl"
         self.lost_store = False
-        self.met = 0
-        self._last_key = ""
-        self._notice, self._quiet = "0", 0  # And for how many ticks it has not changed.
-        self._asked = 0  # How many rounds in a row this rank has been the judge of.
+        self._last_barrier = 0  # Its position.
+        self._last_barrier_key = ""
+        self._notice = "0"  # As last read or written.
+        self._ticks_without_notice = 0
+        self._rounds_started = 0  # In a row. Above zero while this rank is the coordinator.
         self._last_report = progress.last_report()
-        store.add("life", 0)
+        store.add("heartbeats", 0)
         store.compare_set("notice", "", self._notice)
-        self._answer(Status())
+        self._write_status(Status())
 
     def run(self) -> None:
-        ledger = self._ledger
-        self._next_tick = time.monotonic() + self._tick
+        tracker = self._tracker
         try:
-            while self._goes_on():
-                ledger.news.clear()
-                if (meeting := ledger.state[1]) and not meeting.over.is_set():
-                    self._attend(meeting)
-                elif self._goes_on():
-                    ledger.news.wait(self._tick)
-            if ledger.fault:  # If it is this rank's own, the others have not heard of it.
-                self._pronounce(ledger.fault)
+            while self._poll():
+                tracker.changed.clear()
+                barrier = tracker.state.barrier
+                if barrier is not None and not barrier.released.is_set():
+                    self._pass_barrier(barrier)
+                elif self._poll():  # The `clear` may have hidden a fault, or the exit.
+                    tracker.changed.wait(self._tick)
+            if tracker.fault:  # If it is this rank's own, the others have not heard of it.
+                self._publish(tracker.fault)
             else:
-                self._answer(replace(self._status(), left=True))
+                self._write_status(replace(self._status(), exited=True))
         except (RuntimeError, OSError):
-            self.lost_store = True  # No fault, unless this rank still needs the others.
+            self.lost_store = True  # This is a fault only if the rank still needs the others.
         finally:
             del self._store
 
-    def _goes_on(self) -> bool:
-        if self._ledger.fault or not self._ledger.alive:
+    def _poll(self) -> bool:
+        """Do a tick's work if it is due. Return False once the thread should end."""
+        if self._tracker.fault or not self._tracker.alive:
             return False
         if time.monotonic() >= self._next_tick:
-            self._give_sign_of_life()
-            self._listen()
+            self._send_heartbeat()
+            self._read_notice()
             self._next_tick = time.monotonic() + self._tick
         return True
 
-    def _give_sign_of_life(self) -> None:
-        ledger = self._ledger
+    def _send_heartbeat(self) -> None:
+        """See Note [Slow is not stuck]."""
+        tracker = self._tracker
         reported = progress.last_report()
-        waits = ledger.busy or ledger.waited  # Slow work can itself be held up by a dead rank.
-        if reported != self._last_report or (progress.may_be_working(ledger.timeout) and not waits):
-            self._store.add("life", 1)
+        # Slow work can itself wait for a dead rank. Heartbeats would then put off the timeout.
+        waits = tracker.blocking_depth or tracker.seconds_waited
+        works = progress.may_be_working(tracker.timeout) and not waits
+        if reported != self._last_report or works:
+            self._store.add("heartbeats", 1)
         self._last_report = reported
 
-    def _attend(self, meeting: StoreBarrier) -> None:
-        store, (position, tag, _) = self._store, meeting.mark
+    # Barriers
+
+    def _pass_barrier(self, barrier: StoreBarrier) -> None:
+        """Count this rank in, and release the training thread once all ranks have come."""
+        store = self._store
+        position, tag, _ = barrier.record
         key = f"{position}/{hashlib.sha256(repr(tag).encode()).hexdigest()[:16]}"
-        save = self._ledger.background_save
+        save = self._tracker.background_save
         if save is not None and not save.done():
             store.set(f"{key}/saving", "1")
-        began, last = time.monotonic(), store.add(key, 1) == self._size
-        if last:
+        began = time.monotonic()
+        came_last = store.add(key, 1) == self._size
+        if came_last:
             store.set(f"{key}/all", "1")
-            self._ledger.came_last += 1
-        while not (last or store.check([f"{key}/all"])):
-            # The store's own wait would leave questions unanswered.
-            time.sleep(min(self._tick, max(25e-6 * self._size, (time.monotonic() - began) / 16)))
-            if not self._goes_on():
+        # Poll, less often as time passes. In `store.wait` this thread could answer no round.
+        while not (came_last or store.check([f"{key}/all"])):
+            waited = time.monotonic() - began
+            time.sleep(min(self._tick, max(25e-6 * self._size, waited / 16)))
+            if not self._poll():
                 return
         if save is not None and not store.check([f"{key}/saving"]):
-            self._ledger.background_save = None
-        self.met, old, self._last_key = position, self._last_key, key
-        meeting.over.set()
-        if last and old:  # All have come here, so all have left that one.
-            store.delete_key(old)
-            store.delete_key(f"{old}/all")
+            self._tracker.background_save = None
+        previous_key = self._last_barrier_key
+        self._last_barrier_key = key
+        self._last_barrier = position
+        barrier.released.set()
+        if came_last and previous_key:  # All ranks are here, so all have left the one before.
+            store.delete_key(previous_key)
+            store.delete_key(f"{previous_key}/all")
             if save is not None:
-                store.delete_key(f"{old}/saving")
+                store.delete_key(f"{previous_key}/saving")
 
-    def _listen(self) -> None:
-        ledger = self._ledger
-        notice, life = (value.decode() for value in self._store.multi_get(["notice", "life"]))
-        ledger.signs_of_life = int(life)
-        if notice.startswith(_VERDICT):
-            return self._accept(notice)
-        if notice != self._notice:
-            self._notice, self._quiet, self._asked = notice, 0, 0
-            return self._answer(self._status())
-        self._quiet += 1
-        if not (ledger.waited or ledger.broken):
-            self._asked = 0
-        elif self._asked and (message := self._judge()):
-            self._accept(self._pronounce(message))
-        elif self._asked or self._quiet > 2:
-            question = f"{_round_of(notice) + 1} {ledger.rank}"
-            if self._store.compare_set("notice", notice, question).decode() == question:
-                self._notice, self._asked = question, self._asked + 1
+    # Rounds and the diagnosis
 
-    def _judge(self) -> str | None:
-        ledger, now = self._ledger, _round_of(self._notice)
-        answers = self._store.multi_get([f"status/{rank}" for rank in ledger.members])
-        statuses = dict(zip(ledger.members, map(_decode, answers), strict=True))
-        statuses[ledger.rank] = self._status()
-        oldest = now - min(self._asked, ROUNDS)
-        silent = {rank for rank, s in statuses.items() if s.round <= oldest and not s.left}
-        if silent and self._asked < ROUNDS:
-            return None
+    def _read_notice(self) -> None:
+        notice, heartbeats = map(bytes.decode, self._store.multi_get(["notice", "heartbeats"]))
+        self._tracker.heartbeats = int(heartbeats)
+        if notice.startswith(_DIAGNOSIS_PREFIX):
+            self._accept_diagnosis(notice)
+        elif notice != self._notice:  # Another rank has started a round.
+            self._notice = notice
+            self._ticks_without_notice = 0
+            self._rounds_started = 0
+            self._write_status(self._status())
+        else:
+            self._ticks_without_notice += 1
+            self._coordinate()
+
+    def _coordinate(self) -> None:
+        """If this rank waits, diagnose the last round or start the next, unless another does."""
+        tracker = self._tracker
+        if not (tracker.seconds_waited or tracker.backend_error):
+            self._rounds_started = 0
+            return
+        is_coordinator = self._rounds_started > 0
+        message = self._diagnose() if is_coordinator else None
+        if message:
+            self._accept_diagnosis(self._publish(message))
+        elif is_coordinator or self._ticks_without_notice > _TICKS_BEFORE_TAKEOVER:
+            notice = f"{_round_of(self._notice) + 1} {tracker.rank}"
+            if self._store.compare_set("notice", self._notice, notice).decode() == notice:
+                self._notice = notice
+                self._rounds_started += 1
+
+    def _diagnose(self) -> str | None:
+        tracker = self._tracker
+        answers = self._store.multi_get([f"status/{rank}" for rank in tracker.members])
+        statuses = dict(zip(tracker.members, map(_decode, answers), strict=True))
+        statuses[tracker.rank] = self._status()
+        too_old = _round_of(self._notice) - min(self._rounds_started, ROUNDS_TO_ANSWER)
+        silent = {rank for rank, s in statuses.items() if s.round <= too_old and not s.exited}
+        if silent and self._rounds_started < ROUNDS_TO_ANSWER:
+            return None  # They may yet answer.
         return (
-            diagnosis.disagreement(statuses)
-            or diagnosis.desertion(statuses, list(ledger.log))
-            or diagnosis.absence(statuses, silent, ledger.timeout)
+            diagnosis.find_mismatch(statuses)
+            or diagnosis.find_exited(statuses, list(tracker.log))
+            or diagnosis.find_timeout(statuses, silent, tracker.timeout)
         )
 
-    def _pronounce(self, message: str) -> str:
-        """Returns the verdict that stands, which is the first."""
+    def _publish(self, message: str) -> str:
+        """Offer `message` as the diagnosis, and return the notice that stands: the first one."""
         notice = self._notice
-        while not notice.startswith(_VERDICT):
-            notice = self._store.compare_set("notice", notice, _VERDICT + message).decode()
+        while not notice.startswith(_DIAGNOSIS_PREFIX):
+            notice = self._store.compare_set("notice", notice, _DIAGNOSIS_PREFIX + message).decode()
         return notice
 
-    def _accept(self, notice: str) -> None:
-        # The error may end this process, and with it the store that the others have yet to read.
+    def _accept_diagnosis(self, notice: str) -> None:
         self._notice = notice
+        # The error may end this process, and with it the store. So let the others read it first.
         with suppress(RuntimeError, OSError):
-            heard, deadline = self._store.add("heard", 1), time.monotonic() + 4 * self._tick
+            heard = self._store.add("heard", 1)
+            deadline = time.monotonic() + 4 * self._tick
             while heard < self._size and time.monotonic() < deadline:
                 time.sleep(self._tick / 4)
                 heard = int(self._store.get("heard"))
-        self._ledger.fail(notice.removeprefix(_VERDICT))
+        self._tracker.fail(notice.removeprefix(_DIAGNOSIS_PREFIX))
 
-    def _answer(self, status: Status) -> None:
-        self._store.set(f"status/{self._ledger.rank}", json.dumps(asdict(status)))
+    # This rank's status
+
+    def _write_status(self, status: Status) -> None:
+        self._store.set(f"status/{self._tracker.rank}", json.dumps(asdict(status)))
 
     def _status(self) -> Status:
-        ledger = self._ledger
-        # Read before the state, so that no collective of a later tag is counted.
-        issued = _c10d.collectives_issued(world) if (world := ledger.world()) else 0
-        frame = sys._current_frames().get(ledger.thread)
-        call, (mark, meeting) = _c10d.blocking_call(frame), ledger.state
+        tracker = self._tracker
+        # Count before reading the state. The other way round, the training thread could go on in
+        # between, and the collectives of its later tags would look untracked.
+        world = tracker.world_group()
+        issued = _c10d.collectives_issued(world) if world else 0
+        frame = sys._current_frames().get(tracker.training_thread)
+        # With NCCL the device can be blocked in a collective that the host has long left.
+        may_be_blocked = _c10d.blocking_call(frame) or self._on_nccl
+        record, barrier = tracker.state
         return Status(
-            mark.position,
-            mark.tag,
-            self.met,
-            held=meeting is not None and mark.position > self.met,
-            expected=meeting and meeting.expected,
-            waited=ledger.waited,
-            broken=ledger.broken,
-            left=_c10d.is_destroying_world(frame),  # NCCL waits there for the other ranks.
-            strays=issued - mark.issued if call or self._on_nccl else 0,
+            position=record.position,
+            tag=record.tag,
+            last_barrier=self._last_barrier,
+            at_barrier=barrier is not None and record.position > self._last_barrier,
+            expected=None if barrier is None else barrier.expected,
+            seconds_waited=tracker.seconds_waited,
+            backend_error=tracker.backend_error,
+            exited=_c10d.is_destroying_world(frame),  # NCCL waits there for the other ranks.
+            untracked_collectives=issued - record.issued if may_be_blocked else 0,
             place=_place(frame),
             round=_round_of(self._notice),
         )
@@ -203,12 +243,14 @@ def _round_of(notice: str) -> int:
 
 def _decode(answer: bytes) -> Status:
     fields = json.loads(answer)
-    tags = {name: fields[name] and Tag(*fields[name]) for name in ("tag", "expected")}
-    return Status(**fields | tags)
+    for name in ("tag", "expected"):
+        if fields[name] is not None:
+            fields[name] = Tag(*fields[name])
+    return Status(**fields)
 
 
 def _place(frame: FrameType | None) -> str:
-    """The innermost line of the user's own code, and the function that it has got to."""
+    """Name the function that `frame` is in, and the innermost line of the user's own code."""
     if frame is None:
         return "in a thread that has ended"
     paths = sysconfig.get_paths()
