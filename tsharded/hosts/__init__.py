@@ -1,1 +1,1 @@
-"""What the ranks' processes do together outside a step: starting, waiting, and sharing errors."""
+"""What the ranks' processes do outside a training step: starting, waiting, and sharing errors."""

@@ -75,6 +75,10 @@ class HostGroup:
             return self._mesh.all_gather_object(value)
         return desync.all_gather_after_slow_work(self._mesh, self._doing, value)
 
+    def broadcast_object(self, value: T) -> T:
+        """Return rank 0's `value`."""
+        return self.all_gather_object(value)[0]
+
     def report_progress(self) -> None:
         """Call this during long work, so that the waiting ranks do not take it for stuck."""
         desync.report_progress()
@@ -85,14 +89,7 @@ class HostGroup:
         If it fails anywhere, every rank raises the error of the lowest rank that failed. So all
         take the same `except` branch.
         """
-        result = None
-        error = None
-        try:
-            with desync.slow_work():
-                result = work()
-        except self.shared_errors as caught:
-            error = caught
-        outcomes: list[tuple[Any, Exception | None]]
+        result, error = self._attempt(work)
         outcomes = self.all_gather_object((result, self._for_other_ranks(error)))
         if error is not None and self._reword is not None:
             raise error
@@ -111,8 +108,13 @@ class HostGroup:
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone. Every rank gets its result, or its error."""
-        results: list[Any] = self.run_and_gather(work if self.rank == 0 else lambda: None)
-        return results[0]
+        result, error = self._attempt(work) if self.rank == 0 else (None, None)
+        result, remote_error = self.broadcast_object((result, self._for_other_ranks(error)))
+        if error is not None:
+            raise error
+        if remote_error is not None:
+            raise remote_error
+        return result
 
     def assert_same(self, compute: Callable[[], T], explain: Callable[[T, int, T], Exception]) -> T:
         """Run `compute` on every rank, and return its result if that has the same `repr` on all.
@@ -162,6 +164,14 @@ class HostGroup:
             ) from error
         # A slow rank may still be reading this barrier's keys, but all have left the one before.
         store.delete_key(f"tsharded/barrier/{number - 1}/{self.rank}")
+
+    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+        """Return the result of `work` and no error, or no result and its error."""
+        try:
+            with desync.slow_work():
+                return work(), None
+        except self.shared_errors as error:
+            return None, error
 
     def _for_other_ranks(self, error: Exception | None) -> Exception | None:
         if error is None:

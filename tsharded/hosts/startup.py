@@ -1,4 +1,4 @@
-"""From the `mesh` that `shard` is given, or from none, to the ranks that share the model."""
+"""Turns the `mesh` argument of `shard` into a `ShardMesh`, and starts a process group if needed."""
 
 import os
 from dataclasses import replace
@@ -17,20 +17,23 @@ from tsharded.desync import prepare_exit
 
 
 def find_mesh(
-    model: nn.Module, device_mesh: DeviceMesh | None, split_over: DeviceMesh | None = None
+    model: nn.Module, device_mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None = None
 ) -> ShardMesh:
-    """`split_over` is the mesh of the model's tensor parallelism, if it has any."""
+    """Return the ranks that share `model`, by default all of the job.
+
+    `tp_mesh` is the mesh of the model's tensor parallelism, if it has any.
+    """
     if isinstance(device_mesh, ShardMesh):  # `plan` brings its own.
         return device_mesh
-    if device_mesh is None and split_over is not None:
-        device_mesh = _beside(split_over)
+    if device_mesh is None and tp_mesh is not None:
+        device_mesh = _mesh_beside(tp_mesh)
     elif device_mesh is None:
-        device_mesh = _whole_world(next((p.device for p in model.parameters() if p.is_cuda), None))
+        device_mesh = _world_mesh(next((p.device for p in model.parameters() if p.is_cuda), None))
     _check(device_mesh)
     on_gpu = device_mesh.device_type == "cuda"
     device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
     prepare_exit(device)
-    if device_mesh.ndim == 1 and split_over is None:
+    if device_mesh.ndim == 1 and tp_mesh is None:
         return ShardMesh(MeshAxis.of(device_mesh, device))
 
     axes = [
@@ -40,9 +43,9 @@ def find_mesh(
     mesh = ShardMesh(
         axes[-1],
         replicate=axes[0] if len(axes) == 2 else None,
-        tensor=None if split_over is None else MeshAxis.of(split_over, device),
+        tensor=None if tp_mesh is None else MeshAxis.of(tp_mesh, device),
     )
-    if split_over is not None:
+    if tp_mesh is not None:
         device_mesh = _with_tensor_dimension(mesh)
     return replace(mesh, shard=replace(mesh.shard, device_mesh=device_mesh))
 
@@ -60,10 +63,10 @@ def _check(device_mesh: DeviceMesh) -> None:
         raise ValueError(f"rank {dist.get_rank()} is not in the mesh. Pass a mesh that holds it.")
 
 
-def _beside(split_over: DeviceMesh) -> DeviceMesh:
-    """The other dimension of the mesh that tensor parallelism's was taken from."""
-    root = _dtensor.root_mesh(split_over)
-    names = [n for n in root.mesh_dim_names or () if n not in (split_over.mesh_dim_names or ())]
+def _mesh_beside(tp_mesh: DeviceMesh) -> DeviceMesh:
+    """Return the other dimension of the 2-D mesh that `tp_mesh` was taken from."""
+    root = _dtensor.root_mesh(tp_mesh)
+    names = [n for n in root.mesh_dim_names or () if n not in (tp_mesh.mesh_dim_names or ())]
     if len(names) != 1:
         raise ValueError(
             "this model is already sharded, or split for tensor parallelism. In the second case, "
@@ -73,14 +76,16 @@ def _beside(split_over: DeviceMesh) -> DeviceMesh:
 
 
 def _with_tensor_dimension(mesh: ShardMesh) -> DeviceMesh:
-    """DTensor splits by a mesh's dimensions in order, and tensor parallelism has split first.
+    """Return the masters' device mesh, with tensor parallelism's dimension before the sharding one.
 
-    With its dimension before the one that shards, plain `Shard(0)` describes rows that both split.
+    DTensor splits by a mesh's dimensions in order, and tensor parallelism has split first. In this
+    order, plain `Shard(0)` placements describe rows that both have split.
     """
     members = mesh.members()
     peers = [set(dist.get_process_group_ranks(axis.group)) for axis in mesh.axes]
-    crossing = len(set().union(*peers)) == sum(map(len, peers)) - len(peers) + 1
-    if not crossing or len(set(mesh.all_gather_object(hash(tuple(members))))) > 1:
+    # The axes of a true grid have no rank in common but this one.
+    axes_cross = len(set().union(*peers)) == 1 + sum(len(ranks) - 1 for ranks in peers)
+    if not axes_cross or len(set(mesh.all_gather_object(hash(tuple(members))))) > 1:
         raise ValueError(
             "the model is already sharded over ranks of `mesh`. For tensor parallelism, take both "
             'from one init_device_mesh: parallelize_module(model, mesh["tp"], ...), and then '
@@ -94,8 +99,8 @@ def _with_tensor_dimension(mesh: ShardMesh) -> DeviceMesh:
     )
 
 
-def _whole_world(gpu: torch.device | None) -> DeviceMesh:
-    """A mesh of all ranks. `gpu` is the one that the model is on, if any."""
+def _world_mesh(gpu: torch.device | None) -> DeviceMesh:
+    """Return a mesh of all ranks, and select this rank's GPU. `gpu` is the model's, if any."""
     started = dist.is_initialized()
     if started:
         on_gpu = gpu is not None or "nccl" in dist.get_backend_config()
@@ -123,9 +128,10 @@ def _local_gpu() -> int:
 def _start_group(backend: str) -> None:
     if backend == "nccl":
         nccl.limit_peer_channels()
-    # Unless it is told, torch 2.16 binds NCCL to the GPU of the local rank, or else of the rank.
-    told = backend == "nccl" and "LOCAL_RANK" not in os.environ
-    gpu = torch.device("cuda", torch.cuda.current_device()) if told else None
+    # Without `device_id`, torch 2.16 binds NCCL to the GPU whose index is the local rank. If there
+    # is no local rank it takes the rank, which need not be the GPU that this process uses.
+    name_gpu = backend == "nccl" and "LOCAL_RANK" not in os.environ
+    gpu = torch.device("cuda", torch.cuda.current_device()) if name_gpu else None
     options = None
     if backend == "nccl" and os.environ.get("WORLD_SIZE", "1") == "1":
         # One rank never uses a communicator. torch creates one at once if it is told the GPU, and
