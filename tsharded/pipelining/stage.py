@@ -16,11 +16,11 @@ from tsharded.hooks.module import runtimes_in
 from tsharded.params.pipeline_stage import Stage
 from tsharded.pipelining.ties import Ties, as_name_groups
 
-# By the name of the pipeline's process group.
-_latest: "WeakValueDictionary[str, _OwnStages]" = WeakValueDictionary()
+# The pipeline whose stages are being made, by the name of its process group.
+_latest: "WeakValueDictionary[str, _LocalStages]" = WeakValueDictionary()
 
 
-class _OwnStages:
+class _LocalStages:
     """This rank's stages of one pipeline. An interleaved schedule has several, made one by one."""
 
     def __init__(self, axis: MeshAxis, count: int) -> None:
@@ -28,17 +28,24 @@ class _OwnStages:
         self.count = count
         self.modules: dict[int, nn.Module] = {}
         self.tied: list[tuple[str, ...]] | None = None
-        self.ties: Ties | None = None  # From the first step on, when weights have been loaded.
+        # Found in the first step, since weights may still be loaded after the stages are made.
+        self.ties: Ties | None = None
         self.reduced: set[int] = set()  # The stages whose gradients are complete in this step.
 
     @classmethod
-    def join(cls, stage: Stage, module: nn.Module) -> "_OwnStages":
+    def join(cls, stage: Stage, module: nn.Module) -> "_LocalStages":
+        """Add `stage` to the pipeline that is being made on its group, or start a new one."""
         name = stage.axis.group.group_name
-        own = _latest.get(name)
-        if own is None or own.ties or own.count != stage.count or stage.index in own.modules:
-            own = _latest[name] = cls(stage.axis, stage.count)
-        own.modules[stage.index] = module
-        return own
+        local = _latest.get(name)
+        if local is None or not local._has_room_for(stage):
+            local = cls(stage.axis, stage.count)
+            _latest[name] = local
+        local.modules[stage.index] = module
+        return local
+
+    def _has_room_for(self, stage: Stage) -> bool:
+        has_run = self.ties is not None
+        return not has_run and self.count == stage.count and stage.index not in self.modules
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -63,7 +70,8 @@ class PipelineStage(pipelining.PipelineStage):
         name_groups = as_name_groups(tied)
         self._runtimes = runtimes_in(submodule, "pipelining.PipelineStage")
         super().__init__(submodule, *args, **kwargs)
-        group: Any = self.group or dist.group.WORLD
+        group = self.group or dist.group.WORLD
+        assert group is not None
         for runtime in self._runtimes:
             shared = set(runtime.mesh.members()) & set(dist.get_process_group_ranks(group))
             if len(shared) > 1:
@@ -76,9 +84,11 @@ class PipelineStage(pipelining.PipelineStage):
         axis = MeshAxis.of(DeviceMesh.from_group(group, device.type), device)
         stage = Stage(self.stage_index, self.num_stages, axis)
         stage.mark(submodule.parameters())
-        self._own_stages = _OwnStages.join(stage, submodule)
+        self._local_stages = _LocalStages.join(stage, submodule)
         if name_groups is not None:
-            self._own_stages.tied = name_groups
+            self._local_stages.tied = name_groups
+
+    # The schedules call these methods, which torch does not document.
 
     def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
         with self._keeping_weights():
@@ -98,11 +108,12 @@ class PipelineStage(pipelining.PipelineStage):
                 "this schedule splits backward into a part for inputs and one for weights, which "
                 "sharded stages cannot do. Use the GPipe, 1F1B or interleaved 1F1B schedule."
             )
-        if self._own_stages.ties is not None:
-            self._own_stages.ties.before_backward()
+        if self._local_stages.ties is not None:
+            self._local_stages.ties.before_backward()
         with ExitStack() as stack:
             stack.enter_context(self._keeping_weights())
-            if not last_backward:  # The last one's reductions overlap its compute.
+            # Only the last microbatch reduce-scatters, which then overlaps its backward.
+            if not last_backward:
                 stack.enter_context(no_sync(self.submod))
             result = super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
         if last_backward:
@@ -111,31 +122,40 @@ class PipelineStage(pipelining.PipelineStage):
 
     def perform_reduce_grad(self, grad_scale_factor: int) -> None:
         self._free_weights()
-        for runtime in self._runtimes if self.has_backward else ():
+        if self.has_backward:
+            self._finish_gradients(grad_scale_factor)
+        super().perform_reduce_grad(grad_scale_factor)
+        if self.has_backward:
+            self._sum_tied_gradients()
+
+    def _finish_gradients(self, grad_scale_factor: int) -> None:
+        for runtime in self._runtimes:
             if not runtime.syncing and grad_scale_factor != 1:
                 raise RuntimeError(
                     "the schedule would scale gradients that tsharded.no_sync still holds. Run "
                     "it outside that block, or build it with scale_grads=False."
                 )
             runtime.finish_gradients(succeeded=True)
-        super().perform_reduce_grad(grad_scale_factor)
-        own = self._own_stages
-        # Under `no_sync`, the step that completes the gradients also sums them.
-        if self.has_backward and all(each.syncing and each.averaging for each in self._runtimes):
-            own.reduced.add(self.stage_index)
-            if own.ties is not None and len(own.reduced) == len(own.modules):
-                own.ties.sum_gradients()
+
+    def _sum_tied_gradients(self) -> None:
+        local = self._local_stages
+        # Under `no_sync` the gradients are incomplete. The step that completes them sums them.
+        if all(each.syncing and each.averaging for each in self._runtimes):
+            local.reduced.add(self.stage_index)
+            if local.ties is not None and len(local.reduced) == len(local.modules):
+                local.ties.sum_gradients()
 
     def clear_runtime_states(self) -> None:
         self._free_weights()  # The last step may have ended in an error.
-        own = self._own_stages
-        own.reduced.clear()
-        if own.ties is None:
-            own.ties = Ties(own.modules, own.axis, own.tied)
+        local = self._local_stages
+        local.reduced.clear()
+        if local.ties is None:
+            local.ties = Ties(local.modules, local.axis, local.tied)
         super().clear_runtime_states()
 
     @contextmanager
     def _keeping_weights(self) -> Iterator[None]:
+        """Keep weights gathered for the next microbatch, until `_free_weights`."""
         for runtime in self._runtimes:
             runtime.keeping = True
         try:

@@ -1,13 +1,14 @@
 """Weights that several stages of a pipeline hold, such as an embedding and its head.
 
 Each stage has a copy. After a step's last backward the copies' gradients are summed, so every copy
-gets the update that the one weight would get. The first stage's copy *leads*, and the others
-*follow*: they do not count in the gradient norm.
+gets the update that the one weight would get. The first stage's copy is the *leader*. The others
+are *followers*: they start from its values, and do not count in the gradient norm.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,7 @@ class Copy:
     rank: int  # In the pipeline's group.
     names: tuple[str, ...]
     shape: tuple[int, ...]
-    split: str  # By tensor parallelism.
+    tp_placement: str
     dtype: torch.dtype
     trainable: bool
     is_embedding: bool
@@ -40,23 +41,34 @@ class Copy:
 Tie = list[Copy]  # The leader first.
 
 
+class _Evidence(NamedTuple):
+    """What one rank knows that points to a tie."""
+
+    checksums: dict[Copy, int]
+    config_ties_embeddings: bool
+    declared: dict[str, str]  # Pairs of names that a transformers model says are tied.
+
+
 class Ties:
     """This rank's part in all of a pipeline's ties."""
 
     def __init__(
         self, stages: Mapping[int, nn.Module], axis: MeshAxis, given: Sequence[Sequence[str]] | None
     ) -> None:
-        """`stages` are this rank's, by their indices. Every rank must call this."""
+        """Find the ties, and give each follower its leader's values. Every rank must call this.
+
+        `stages` are this rank's, by their indices. `given` is the `tied` of `PipelineStage`.
+        """
         self._axis = axis
         self._stages = stages
-        self._own = dict(self._describe())
+        self._own = dict(self._own_copies())
         self._summed = False  # Whether each copy's gradient holds the sum.
         reports = axis.all_gather_object((list(self._own), given))
         if any(theirs != given for _, theirs in reports):
             raise ValueError("the pipeline's stages got different `tied`. Give all the same.")
-        copies = [copy for each, _ in reports for copy in each]
+        copies = [copy for theirs, _ in reports for copy in theirs]
         copies.sort(key=lambda copy: copy.stage)
-        ties = self._find(copies) if given is None else [_named(names, copies) for names in given]
+        ties = self._infer(copies) if given is None else [_named(names, copies) for names in given]
         ties = [tie for tie in ties if len(tie) > 1]
         for tie in ties:
             _check_alike(tie)
@@ -67,7 +79,7 @@ class Ties:
 
     # Finding them
 
-    def _describe(self) -> Iterator[tuple[Copy, ShardedParam]]:
+    def _own_copies(self) -> Iterator[tuple[Copy, ShardedParam]]:
         for index, stage in self._stages.items():
             names = defaultdict(list)
             for name, master in stage.named_parameters(remove_duplicate=False):
@@ -80,70 +92,76 @@ class Ties:
                         rank=self._axis.rank,
                         names=tuple(names[id(param.master)]),
                         shape=tuple(param.master.shape),
-                        split=str(param.split.placement) if param.split else "not split",
+                        tp_placement=str(param.split.placement) if param.split else "not split",
                         dtype=param.master.dtype,
                         trainable=param.master.requires_grad,
                         is_embedding=any(isinstance(m, nn.Embedding) for m, _ in param.places),
                     )
                     yield copy, param
 
-    def _find(self, copies: list[Copy]) -> list[Tie]:
-        """Cutting a model into stages leaves no trace of a tie but equal values, and a config."""
-        shapes = {copy.shape for copy in copies if copy.is_embedding and copy.trainable}
-        suspects = [copy for copy in copies if copy.shape in shapes and copy.trainable]
-        if len({copy.stage for copy in suspects}) < 2:
-            return []
-        own_sums = {copy: self._checksum(copy) for copy in suspects if copy in self._own}
-        reports = self._axis.all_gather_object((own_sums, self._config_ties(), self._declared()))
-        sums = {copy: value for each, _, _ in reports for copy, value in each.items()}
+    def _infer(self, copies: list[Copy]) -> list[Tie]:
+        """Find an embedding's ties where the user has named none.
 
-        by_name = {name: copy for copy in suspects for name in copy.names}
-        for _, _, declared in reports:
-            for names in declared.items():
+        Cutting a model into stages leaves no trace of a tie but equal values and the model's
+        config. If those two disagree, either guess could train another model, so this raises.
+        """
+        shapes = {copy.shape for copy in copies if copy.is_embedding and copy.trainable}
+        candidates = [copy for copy in copies if copy.shape in shapes and copy.trainable]
+        if len({copy.stage for copy in candidates}) < 2:
+            return []
+        own_sums = {copy: self._checksum(copy) for copy in candidates if copy in self._own}
+        own = _Evidence(own_sums, self._config_ties_embeddings(), self._declared())
+        reports = self._axis.all_gather_object(own)
+        sums = {copy: value for report in reports for copy, value in report.checksums.items()}
+
+        by_name = {name: copy for copy in candidates for name in copy.names}
+        for report in reports:
+            for names in report.declared.items():
                 pair = [by_name[name] for name in names if name in by_name]
                 if len({sums[copy] for copy in pair}) > 1 and pair[0].stage != pair[1].stage:
-                    raise _undecided(
-                        pair, "are tied in the model's config, but their values differ"
-                    )
+                    reason = "are tied in the model's config, but their values differ"
+                    raise _ambiguous(pair, reason)
 
-        equal: dict[object, Tie] = defaultdict(list)
-        for copy in suspects:
-            if sums[copy]:  # Layers that start at zero are equal by chance.
+        equal: dict[tuple[tuple[int, ...], int], Tie] = defaultdict(list)
+        for copy in candidates:
+            if sums[copy]:  # Layers that start at zero are equal without being tied.
                 equal[copy.shape, sums[copy]].append(copy)
         ties = [
             tie
             for tie in equal.values()
             if any(copy.is_embedding for copy in tie) and tie[0].stage != tie[-1].stage
         ]
-        if ties and not any(config_ties for _, config_ties, _ in reports):
-            raise _undecided(ties[0], "have the same values, as if they were one weight")
+        if ties and not any(report.config_ties_embeddings for report in reports):
+            raise _ambiguous(ties[0], "have the same values, as if they were one weight")
         return ties
 
     def _checksum(self, copy: Copy) -> int:
-        """Of the whole weight, however it is split."""
+        """Sum the bits of the whole weight. The result does not depend on how it is sharded."""
         param = self._own[copy]
         param.check_ready()
         bits = as_real(_dtensor.local(param.master).detach()).float().view(torch.int32)
-        corner = tuple((part.start, part.stop) for part in param.global_slices)
+        region = tuple((part.start, part.stop) for part in param.global_slices)
         mesh = runtimes_in(self._stages[copy.stage], _CALLER)[0].mesh
-        # Replicas have the same corner, so each part counts once.
-        return sum(
-            dict(mesh.all_gather_object((corner, int(bits.sum(dtype=torch.int64))))).values()
-        )
+        # Replicas hold the same region, so the dict counts each shard once.
+        by_region = dict(mesh.all_gather_object((region, int(bits.sum(dtype=torch.int64)))))
+        return sum(by_region.values())
 
-    def _config_ties(self) -> bool:
+    def _config_ties_embeddings(self) -> bool:
         modules = (module for stage in self._stages.values() for module in stage.modules())
         configs = (vars(module).get("config") for module in modules)
         return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
     def _declared(self) -> dict[str, str]:
-        return {a: b for stage in self._stages.values() for a, b in declared_ties(stage).items()}
+        declared: dict[str, str] = {}
+        for stage in self._stages.values():
+            declared.update(declared_ties(stage))
+        return declared
 
     def _follow_leader(self, tie: Tie) -> None:
         own = {copy: self._own[copy] for copy in tie if copy in self._own}
         for param in own.values():
             param.check_ready()
-        values = self._all_copies(tie, {c: _dtensor.local(p.master) for c, p in own.items()})
+        values = self._exchange(tie, {c: _dtensor.local(p.master) for c, p in own.items()})
         for copy, param in own.items():
             if copy != tie[0]:
                 _dtensor.local(param.master).copy_(values[0])
@@ -153,7 +171,11 @@ class Ties:
     # In each step
 
     def before_backward(self) -> None:
-        """Gradients may accumulate over steps, and the last step's sum must count only once."""
+        """Zero the followers' gradients, if they still hold the last step's sum.
+
+        Gradients may accumulate over several steps of the schedule. Every copy then holds the sum
+        so far, and the next sum would count it once for each copy.
+        """
         if self._summed:
             self._summed = False
             followers = [self._own[c] for tie in self._ties for c in tie[1:] if c in self._own]
@@ -163,7 +185,11 @@ class Ties:
                         _dtensor.local(param.master.grad).zero_()
 
     def sum_gradients(self) -> None:
-        """Once all of this rank's stages are done. Earlier, a stage could wait for its own rank."""
+        """Give every copy the sum of its tie's gradients.
+
+        Call this once all of this rank's stages are done. Any earlier, a stage could wait for a
+        copy whose backward its own rank has yet to run.
+        """
         with _autograd.no_autograd():
             for tie in self._ties:
                 own = {copy: self._own[copy] for copy in tie if copy in self._own}
@@ -182,8 +208,8 @@ class Ties:
             grad = param.master.grad
             shard = _dtensor.local(param.master)
             grads[copy] = torch.zeros_like(shard) if grad is None else _dtensor.local(grad)
-        first, *others = self._all_copies(tie, grads)
-        # In one order on every stage, so that all copies get the same bits.
+        first, *others = self._exchange(tie, grads)
+        # Add in the same order on every stage, so that all copies get the same bits.
         total = sum(others, first.to(torch.promote_types(first.dtype, torch.float32)))
         for copy, param in own.items():
             if param.master.requires_grad:
@@ -191,12 +217,14 @@ class Ties:
                 if param.master.grad is None:
                     param.master.grad = param.distribute(grads[copy])
 
-    def _all_copies(self, tie: Tie, own: dict[Copy, torch.Tensor]) -> list[torch.Tensor]:
-        """Each copy's tensor, on the device, given those of this rank's copies."""
-        group, device = self._axis.group, self._axis.device
+    def _exchange(self, tie: Tie, own: dict[Copy, torch.Tensor]) -> list[torch.Tensor]:
+        """Send this rank's tensors to the tie's other ranks, and return one for each copy."""
+        group = self._axis.group
+        device = self._axis.device
         like = next(iter(own.values()))
         others = sorted({copy.rank for copy in tie} - {self._axis.rank})
-        tensors, transfers = [], []
+        tensors = []
+        transfers = []
         for copy in tie:
             if copy in own:
                 tensor = own[copy].detach().to(device).contiguous()
@@ -214,7 +242,7 @@ class Ties:
 
 
 def as_name_groups(tied: Iterable[Iterable[str]] | None) -> list[tuple[str, ...]] | None:
-    """`PipelineStage`'s argument, checked."""
+    """Check the `tied` argument of `PipelineStage`, and return it as a list of tuples."""
     if tied is None:
         return None
     given = list(tied) if isinstance(tied, Iterable) else [tied]
@@ -236,7 +264,7 @@ def _named(names: Sequence[str], copies: list[Copy]) -> Tie:
 def _check_alike(tie: Tie) -> None:
     forms = [
         f"{'trainable' if copy.trainable else 'frozen'}, {copy.dtype}, of shape "
-        f"{list(copy.shape)} and {copy.split}"
+        f"{list(copy.shape)} and {copy.tp_placement}"
         for copy in tie
     ]
     if len(set(forms)) > 1:
@@ -247,7 +275,7 @@ def _check_alike(tie: Tie) -> None:
         )
 
 
-def _undecided(tie: Tie, reason: str) -> ValueError:
+def _ambiguous(tie: Tie, reason: str) -> ValueError:
     tie = sorted(tie, key=lambda copy: copy.stage)
     names = tuple(dict.fromkeys(copy.names[0] for copy in tie))
     return ValueError(
