@@ -16,7 +16,7 @@ pytestmark = pytest.mark.ranks(2)
 
 def test_options_that_cannot_work_are_refused_before_the_model_is_touched(tmp_path):
     model = build("llama")
-    options = ["fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "torch_compile"]
+    options = ["fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size"]
     options += ["bf16_full_eval", "fp16_full_eval", "enable_jit_checkpoint", "save_on_each_node"]
     with launched():
         for name in options:

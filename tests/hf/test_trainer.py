@@ -257,6 +257,20 @@ def test_a_compiled_model_trains_evaluates_and_saves_as_the_one_inside(given, tm
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
+def test_the_torch_compile_argument_compiles_the_model(tmp_path):
+    torch._dynamo.reset()
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    with launched():
+        args = arguments(tmp_path, torch_compile=True, torch_compile_backend="eager")
+        trainer = trainer_for(build("llama"), args)
+        trainer.train()
+    assert counts["unique_graphs"] > before
+    assert_same_logs(trainer, reference(), tolerance=2e-5)
+
+
+@pytest.mark.ranks(2)
 def test_transformers_still_has_each_method_that_is_overridden():
     import transformers
 
@@ -264,7 +278,7 @@ def test_transformers_still_has_each_method_that_is_overridden():
 
     for kind in Trainer.__mro__[:2]:
         for name, method in vars(kind).items():
-            if inspect.isfunction(method) and name != "_adopt":
+            if inspect.isfunction(method) and name not in ("_prepare_model", "_run_file_work"):
                 assert hasattr(transformers.Trainer, name), name
 
 

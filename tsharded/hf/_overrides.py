@@ -2,8 +2,10 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -11,17 +13,28 @@ from torch import nn
 
 import tsharded
 from tsharded.comm.mesh import ShardMesh
-from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part, together
+from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part
 from tsharded.hooks.module import runtimes_in
 from tsharded.hosts.group import HostGroup
 
+T = TypeVar("T")
+
+
+def _failed_on_files(rank: int, error: Exception) -> OSError:
+    return OSError(f"rank {rank} failed on a checkpoint's files: {type(error).__name__}: {error}")
+
 
 class Overrides(transformers.Trainer):
-    """Every rank runs each of these, also where Trainer's own acts on the first rank alone."""
+    """Every rank runs each of these, also where Trainer's own acts on rank 0 alone."""
 
     @property
     def _mesh(self) -> ShardMesh:
         return runtimes_in(self.model, "hf.Trainer")[0].mesh
+
+    def _run_file_work(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank. All return together, or all raise if one of them failed."""
+        hosts = HostGroup(self._mesh, "reading or writing Trainer's files", reword=_failed_on_files)
+        return hosts.run_all(work)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The shards stay where `shard` put them."""
@@ -29,6 +42,8 @@ class Overrides(transformers.Trainer):
     # Gradients
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # While gradients accumulate, Trainer would use DDP's `no_sync`. The reduce-scatter still
+        # runs here, so that no rank holds whole gradients. Only HSDP's all-reduce is put off.
         if self.accelerator.sync_gradients:
             return super().training_step(model, *args, **kwargs)
         with tsharded.no_sync(self.model, replicas_only=True):
@@ -38,7 +53,9 @@ class Overrides(transformers.Trainer):
         self.accelerator.unscale_gradients()
         return tsharded.clip_grad_norm_(model, self.args.max_grad_norm)
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+    def _get_grad_norm(
+        self, model: nn.Module, grad_norm: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if grad_norm is not None:
             return grad_norm
         self.accelerator.unscale_gradients()
@@ -54,47 +71,52 @@ class Overrides(transformers.Trainer):
         if processor is None:
             processor = getattr(self.data_collator, "tokenizer", None)
         tsharded.export(folder, self.model, tokenizer=processor)
-        with together(self._mesh):
+
+        def save_arguments() -> None:
             if self.args.should_save:
                 torch.save(self.args, folder / "training_args.bin")
+
+        self._run_file_work(save_arguments)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         HostGroup(self._mesh).barrier("Trainer's save of a checkpoint")
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        with together(self._mesh):
-            if self.args.should_save:  # While an earlier run's is overwritten, it is not whole.
+
+        def mark_incomplete() -> None:
+            # An earlier run may have left a checkpoint here. If this save were cut short, that
+            # run's state file would make the half-overwritten folder look complete.
+            if self.args.should_save:
                 (folder / STATE).unlink(missing_ok=True)
+
+        self._run_file_work(mark_incomplete)
         if self.args.save_only_model and self.args.load_best_model_at_end:
-            tsharded.save(folder / SHARDED, self.model)  # An export may be rounded.
-        with together(self._mesh):
-            super()._save_checkpoint(model, trial)
+            # The export may be rounded, so the best model is loaded from the exact masters.
+            tsharded.save(folder / SHARDED, self.model)
+        self._run_file_work(partial(super()._save_checkpoint, model, trial))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict(), "batch": self._global_batch}
-        tsharded.save(Path(output_dir, SHARDED), self.model, self._own_optimizer, extra=extra)
+        tsharded.save(Path(output_dir, SHARDED), self.model, self._unwrapped_optimizer, extra=extra)
 
     def _save_scaler(self, output_dir: str) -> None:
-        with together(self._mesh):
-            super()._save_scaler(output_dir)
+        self._run_file_work(partial(super()._save_scaler, output_dir))
 
     def _save_rng_state(self, output_dir: str) -> None:
-        with together(self._mesh):
-            super()._save_rng_state(output_dir)
+        self._run_file_work(partial(super()._save_rng_state, output_dir))
 
     # Loading. Trainer reads its scaler and random state itself, with `weights_only=True`.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with together(self._mesh):
-            folder = sharded_part(resume_from_checkpoint)
+        folder = self._run_file_work(partial(sharded_part, resume_from_checkpoint))
         if not self.is_in_train:  # Otherwise the weights come with the optimizer's state.
             tsharded.load(folder, self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        extra = tsharded.load(sharded_part(checkpoint), self.model, self._own_optimizer)
+        extra = tsharded.load(sharded_part(checkpoint), self.model, self._unwrapped_optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
         if extra["batch"] != self._global_batch and not self.args.ignore_data_skip:
             warnings.warn(
@@ -105,15 +127,15 @@ class Overrides(transformers.Trainer):
             )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        with together(self._mesh):  # Each rank has a file of its own.
-            super()._load_rng_state(checkpoint)
+        # Each rank has a file of its own, so one rank's may be missing.
+        self._run_file_work(partial(super()._load_rng_state, checkpoint))
 
     def _load_best_model(self) -> None:
         tsharded.load(sharded_part(self.state.best_model_checkpoint), self.model)
 
     @property
-    def _own_optimizer(self) -> Any:
-        """Without accelerate's wrapper."""
+    def _unwrapped_optimizer(self) -> Any:
+        """The optimizer inside accelerate's wrapper."""
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
     @property

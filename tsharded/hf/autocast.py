@@ -13,17 +13,19 @@ from tsharded.precision.casts import DTYPES
 class _Autocast:
     """A `forward` under autocast, with fp32 outputs. Unlike a closure, it can be copied."""
 
-    def __init__(self, forward: Callable[..., Any], device: str, dtype: torch.dtype) -> None:
-        self.__wrapped__, self._device, self._dtype = forward, device, dtype
+    def __init__(self, forward: Callable[..., Any], device_type: str, dtype: torch.dtype) -> None:
+        self.__wrapped__ = forward
+        self._device_type = device_type
+        self._dtype = dtype
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self._device, self._dtype):
+        with torch.autocast(self._device_type, self._dtype):
             output = self.__wrapped__(*args, **kwargs)
         return convert_to_fp32(output)
 
 
 def set_autocast(model: nn.Module, device: torch.device, mixed_precision: str) -> None:
-    """This replaces what an earlier Trainer set."""
+    """Run the model's forward under autocast, in place of any that an earlier Trainer set."""
     if isinstance(model.forward, _Autocast):
         model.forward = model.forward.__wrapped__
     if mixed_precision != "no":

@@ -2,19 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from tsharded.comm.mesh import ShardMesh
-from tsharded.desync import all_gather_after_slow_work, slow_work
-
 SHARDED = "sharded"
-STATE = "trainer_state.json"  # Trainer writes it last.
+STATE = "trainer_state.json"  # Trainer writes it last, so it marks a complete checkpoint.
 
 
 def sharded_part(checkpoint: str) -> Path:
-    if not (folder := Path(checkpoint)).is_dir():
+    """Return the folder inside `checkpoint` that `tsharded.load` reads."""
+    folder = Path(checkpoint)
+    if not folder.is_dir():
         raise FileNotFoundError(f"there is no checkpoint at {folder}.")
     if not (folder / SHARDED).is_dir():
         raise ValueError(
@@ -25,14 +22,14 @@ def sharded_part(checkpoint: str) -> Path:
     return folder / SHARDED
 
 
-def last_whole(output_dir: str) -> str:
-    """The newest checkpoint whose save was not cut short."""
-    steps = {
-        int(match[1]): path
-        for path in Path(output_dir).glob("checkpoint-*")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))
-    }
-    for _, path in sorted(steps.items(), reverse=True):
+def last_complete(output_dir: str) -> str:
+    """Return the newest checkpoint whose save was not cut short."""
+    by_step = {}
+    for path in Path(output_dir).glob("checkpoint-*"):
+        match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+        if match:
+            by_step[int(match[1])] = path
+    for _, path in sorted(by_step.items(), reverse=True):
         try:
             json.loads((path / STATE).read_bytes())
         except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -42,18 +39,3 @@ def last_whole(output_dir: str) -> str:
         f"{output_dir} holds no whole checkpoint. To start a new run, leave out "
         "resume_from_checkpoint."
     )
-
-
-@contextmanager
-def together(mesh: ShardMesh) -> Iterator[None]:
-    """All ranks leave the block at once, and with an error if one of them had one."""
-    doing = "reading or writing Trainer's files"
-    try:
-        with slow_work():
-            yield
-    except Exception as error:
-        all_gather_after_slow_work(mesh, doing, f"{type(error).__name__}: {error}")
-        raise
-    for rank, message in enumerate(all_gather_after_slow_work(mesh, doing, "")):
-        if message:
-            raise OSError(f"rank {rank} failed on a checkpoint's files: {message}")

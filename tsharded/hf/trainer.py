@@ -12,7 +12,7 @@ from tsharded.api import shard
 from tsharded.hf import unsupported
 from tsharded.hf._overrides import Overrides
 from tsharded.hf.autocast import set_autocast
-from tsharded.hf.checkpoints import last_whole
+from tsharded.hf.checkpoints import last_complete
 from tsharded.hooks.module import state_of
 from tsharded.optim.adamw import AdamW
 
@@ -47,32 +47,37 @@ class Trainer(Overrides):
             accelerator.scaler = torch.amp.GradScaler(accelerator.device.type)
             accelerator.native_amp = True
         if self.model is not None:
-            self._adopt(self.model)
+            self._prepare_model(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         self._as_given = super().call_model_init(trial)
-        return self._adopt(inside_wrapper(self._as_given))
+        return self._prepare_model(inside_wrapper(self._as_given))
 
-    def _adopt(self, model: nn.Module) -> nn.Module:
+    def _prepare_model(self, model: nn.Module) -> nn.Module:
+        """Shard `model` unless it is sharded, and check it against Trainer's arguments."""
         mixed = self.accelerator.mixed_precision
         if state_of(model) is None:
             shard(model, precision="fp32" if mixed == "no" else mixed)
-        entry = state_of(model)
-        assert entry is not None
-        if entry.path:
+        state = state_of(model)
+        assert state is not None
+        if state.path:
             raise ValueError(
-                f"Trainer got '{entry.path}', a part of a sharded model. Pass the whole model."
+                f"Trainer got '{state.path}', a part of a sharded model. Pass the whole model."
             )
-        unsupported.check_model(entry.runtime, self.args, mixed)
+        unsupported.check_model(state.runtime, self.args, mixed)
         set_autocast(model, self.args.device, mixed)
         return model
 
     @staticmethod
-    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+    def get_optimizer_cls_and_kwargs(
+        args: transformers.TrainingArguments, model: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
         unsupported.check_optimizer_name(getattr(args.optim, "value", args.optim))
         kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-        # Ours is the same update, without DTensor's dispatch for each parameter.
-        return (AdamW, options) if options.pop("fused", False) else (kind, options)
+        if options.pop("fused", False):
+            # The same update as torch's fused AdamW, without DTensor's dispatch for each parameter.
+            return AdamW, options
+        return kind, options
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -81,7 +86,7 @@ class Trainer(Overrides):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_whole(self.args.output_dir)
+            resume_from_checkpoint = last_complete(self.args.output_dir)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
 

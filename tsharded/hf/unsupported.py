@@ -1,37 +1,38 @@
 """The Trainer options that cannot work on a sharded model, each with what to do instead."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import TrainingArguments
 
 from tsharded.runtime.runtime import Runtime
 
 _SHARDS_ITSELF = "tsharded does the sharding. Remove it"
 _FULL_EVAL = "it would round the masters. Remove it: evaluation runs in the precision of shard()"
-_OPTIONS = {
+_REFUSED_ARGUMENTS = {
     "fsdp": _SHARDS_ITSELF,
     "deepspeed": _SHARDS_ITSELF,
     "parallelism_config": _SHARDS_ITSELF,
     "auto_find_batch_size": "a rank that runs out of memory would retry alone. Set the batch size",
     "bf16_full_eval": _FULL_EVAL,
     "fp16_full_eval": _FULL_EVAL,
-    "torch_compile": "Trainer does not compile a model that it did not wrap. Remove it",
     "enable_jit_checkpoint": "each rank would start saving at its own time. Use save_steps",
     "save_on_each_node": "a checkpoint needs all ranks. Save to a folder that all nodes share",
 }
 
-# These update each element by itself. The others read whole rows and columns, or raw memory.
+# These update each element by itself, so they work on shards. Trainer's other optimizers read whole
+# rows and columns, or raw memory.
 OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
 
 
-def check_arguments(args: Any) -> None:
-    for name, reason in _OPTIONS.items():
+def check_arguments(args: TrainingArguments) -> None:
+    for name, reason in _REFUSED_ARGUMENTS.items():
         if getattr(args, name, None):
             raise ValueError(f"TrainingArguments({name}=...) does not work here: {reason}.")
     for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-        if os.environ.get(variable := f"ACCELERATE_USE_{name}", "").lower() == "true":
+        variable = f"ACCELERATE_USE_{name}"
+        if os.environ.get(variable, "").lower() == "true":
             raise ValueError(f"{variable} is set, but tsharded does the sharding. Use torchrun.")
     if args.mixed_precision == "fp8":
         raise ValueError(
@@ -56,18 +57,20 @@ def check_arguments(args: Any) -> None:
         )
 
 
-def check_model(runtime: Runtime, args: Any, mixed_precision: str) -> None:
-    mesh, compute = runtime.mesh, runtime.options.precision.compute
+def check_model(runtime: Runtime, args: TrainingArguments, mixed_precision: str) -> None:
+    mesh = runtime.mesh
+    compute = runtime.options.precision.compute
     if mesh.tensor is not None:
         raise ValueError(
             "the model is split for tensor parallelism, whose ranks need one batch, but Trainer "
             "gives each its own. Train it in a loop of your own."
         )
-    if (mesh.device_mesh.size(), mesh.device.type) != (args.world_size, args.device.type):
+    ranks = mesh.device_mesh.size()
+    if ranks != args.world_size or mesh.device.type != args.device.type:
         raise ValueError(
-            f"the model is sharded over {mesh.device_mesh.size()} {mesh.device.type} ranks, but Trainer "
-            f"runs on {args.world_size} {args.device.type} ranks. Shard over all of them, "
-            "with a `mesh` of that device type."
+            f"the model is sharded over {ranks} {mesh.device.type} ranks, but Trainer runs on "
+            f"{args.world_size} {args.device.type} ranks. Shard over all of them, with a `mesh` of "
+            "that device type."
         )
     if mixed_precision == "no" and compute == "fp16":
         raise ValueError(
