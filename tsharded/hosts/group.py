@@ -108,6 +108,7 @@ class HostGroup:
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone. Every rank gets its result, or its error."""
+        result: Any
         result, error = self._attempt(work) if self.rank == 0 else (None, None)
         result, remote_error = self.broadcast_object((result, self._for_other_ranks(error)))
         if error is not None:

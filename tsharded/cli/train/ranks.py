@@ -66,7 +66,9 @@ class Ranks:
         self.size = self._mesh.size
         self.device = self._mesh.device
         # Unlike a background save's group, torch knows this one, so a desync error aborts it too.
-        self.group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT)
+        group = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT)
+        assert isinstance(group, dist.ProcessGroup)
+        self.group = group
         self._got_sigterm = False
         self._deferred_error: UserError | None = None
 
