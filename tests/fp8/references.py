@@ -1,7 +1,11 @@
 """Quantization by other means than ours."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
 
 
 def torchao_quantized(matrix, dtype=torch.float8_e4m3fn, rowwise=False):
@@ -37,3 +41,48 @@ def rounded_weight(weight, precision, inputs_first=False):
             data = (cell.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn)
             cell.copy_(data.double() * scale.reciprocal().double())
     return result
+
+
+def with_rowwise_layers(model, keep):
+    """A bf16 copy of `model`, whose linear layers but `keep` do rowwise fp8 in plain PyTorch."""
+    result = copy.deepcopy(model).bfloat16()
+    for path, layer in result.named_modules():
+        if isinstance(layer, nn.Linear) and path != keep:
+            master = model.get_submodule(path).weight.detach()
+            layer.forward = partial(_rowwise_forward, layer, master)
+    return result
+
+
+def _rowwise_forward(layer, master, x):
+    return _RowwiseLinear.apply(x, layer.weight, layer.bias, master)
+
+
+def _row_scales(matrix):
+    amax = matrix.abs().amax(1, keepdim=True).double().clamp(min=1e-30)
+    return (448 / amax).log2().floor().exp2().float()
+
+
+def _rounded_rows(matrix):
+    scales = _row_scales(matrix)
+    return (matrix.float() * scales).to(torch.float8_e4m3fn).float() / scales
+
+
+class _RowwiseLinear(torch.autograd.Function):
+    """Its values come from the fp32 `master`, and its gradient goes to the bf16 `weight`."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias, master):
+        ctx.save_for_backward(x, weight, master)
+        return (_rounded_rows(x) @ _rounded_rows(master).t() + bias).bfloat16()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, master = ctx.saved_tensors
+        rounded = _rounded_rows(master)
+        if torch.is_grad_enabled():  # With `create_graph`, the gradient is not quantized.
+            grad_x = grad @ (weight - weight.detach() + rounded.bfloat16())
+        else:  # The weight's scales are folded into the gradient before that is rounded.
+            scales = _row_scales(master)
+            grad_x = _rounded_rows(grad / scales.t()) @ (rounded * scales)
+        grad_weight = _rounded_rows(grad.t()) @ _rounded_rows(x.t()).t()
+        return grad_x.bfloat16(), grad_weight.bfloat16(), grad.sum(0), None

@@ -1,5 +1,6 @@
 """Which layers go into fp8, how to change that, and what is refused."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,9 +10,10 @@ from torch import nn
 import tsharded
 from tests.fp8.support import WIDTH, in_fp8, needs_fp8, stack
 from tests.models import Block, build
-from tests.programs import python
+from tests.pool import DEVICE
 from tsharded import Precision
 from tsharded.config.recipes import RECIPES
+from tsharded.fp8 import convert
 from tsharded.fp8.select import check_device
 
 pytestmark = [needs_fp8, pytest.mark.usefixtures("one_rank_of_eight")]
@@ -93,7 +95,7 @@ def test_a_model_with_no_fp8_layer_says_so():
 
 
 @pytest.mark.parametrize(
-    ("card", "capability", "cuda", "refused"),
+    ("gpu", "capability", "cuda", "refused"),
     [
         ("A100", (8, 0), "13.0", ["tensorwise", "rowwise", "blockwise"]),
         ("L40S", (8, 9), "13.0", ["blockwise"]),
@@ -102,8 +104,8 @@ def test_a_model_with_no_fp8_layer_says_so():
         ("B200", (10, 0), "13.0", ["blockwise"]),
     ],
 )
-def test_a_card_without_the_recipe_is_named(monkeypatch, card, capability, cuda, refused):
-    monkeypatch.setattr(torch.cuda, "get_device_name", mock.Mock(return_value=card))
+def test_a_gpu_without_the_recipe_is_named(monkeypatch, gpu, capability, cuda, refused):
+    monkeypatch.setattr(torch.cuda, "get_device_name", mock.Mock(return_value=gpu))
     monkeypatch.setattr(torch.cuda, "get_device_capability", mock.Mock(return_value=capability))
     monkeypatch.setattr(torch.version, "cuda", cuda)
     errors = {}
@@ -113,11 +115,13 @@ def test_a_card_without_the_recipe_is_named(monkeypatch, card, capability, cuda,
         except ValueError as error:
             errors[name] = str(error)
     assert list(errors) == refused
-    assert all(card in message for message in errors.values())
+    assert all(gpu in message for message in errors.values())
 
 
-@pytest.mark.cpu
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU does not warn")
 def test_a_cpu_says_once_that_it_is_not_for_speed():
-    line = "tsharded.shard(torch.nn.Linear(16, 16), precision='fp8')"
-    result = python("-c", f"import torch, tsharded\n{line}\n{line}", CUDA_VISIBLE_DEVICES="")
-    assert (result.returncode, result.stderr.count("not for speed")) == (0, 1)
+    convert._say_that_a_cpu_is_slow.cache_clear()  # An earlier test has had the warning.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            tsharded.shard(nn.Linear(16, 16), precision="fp8")
+    assert [each.filename for each in caught if "not for speed" in str(each.message)] == [__file__]

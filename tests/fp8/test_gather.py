@@ -22,7 +22,7 @@ from tsharded.fp8.weight import layouts_of
 from tsharded.weights.tensor import GatheredTensor
 from tsharded_kernels.registry import SUITES, KernelSet
 
-pytestmark = [needs_fp8, pytest.mark.both_transports]
+pytestmark = [needs_fp8, pytest.mark.both_transports, pytest.mark.pairwise]
 
 
 def gathered_in_both_passes(layer, precision, **options):
@@ -68,6 +68,7 @@ def test_the_gathered_weight_does_not_depend_on_the_ranks(precision, conv1d, inp
 @pytest.mark.cpu
 @pytest.mark.parametrize("conv1d", [False, True])
 @pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.each_value
 def test_a_rank_with_an_empty_shard(precision, conv1d):
     layer = linear(16, 16, conv1d)
     expected = rounded_weight(layer.weight, precision, conv1d)
@@ -79,6 +80,7 @@ def test_a_rank_with_an_empty_shard(precision, conv1d):
 @needs_torchao
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("precision", ["fp8", "fp8-rowwise"])
+@pytest.mark.each_value
 def test_the_gathered_weight_is_torchaos_bit_for_bit(precision):
     layer = linear(144, 272)
     data, scales = torchao_quantized(layer.weight.data.to(DEVICE), rowwise=precision != "fp8")
@@ -109,6 +111,7 @@ def counting():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.each_value
 def test_a_step_takes_one_amax_and_quantizes_shared_inputs_once(precision):
     with counting() as calls:
         model = tsharded.shard(build("llama", hidden=416), precision=precision)
@@ -130,6 +133,7 @@ def test_a_step_takes_one_amax_and_quantizes_shared_inputs_once(precision):
     # Three blocks of two layers, and one layer in the root, which is never gathered again.
     [(True, "plain", 3 + 1), (True, "checkpoint", 3 + 1), (False, "plain", 3 * 2 + 1)],
 )
+@pytest.mark.each_value
 def test_only_a_weight_that_is_not_gathered_again_is_transposed_apart(reshard, call, transposes):
     def run(block, x):
         return checkpoint(block, x, use_reentrant=False) if call == "checkpoint" else block(x)
@@ -155,6 +159,7 @@ def test_a_submodule_takes_only_its_own_scales():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.each_value
 def test_scales_and_inputs_are_never_stale(precision):
     model, x = stack(), rows(width=WIDTH).bfloat16()
     edited = copy.deepcopy(model)

@@ -13,7 +13,7 @@ from tests.fp8.support import RECIPES, error, in_fp8, linear, needs_fp8, needs_t
 from tests.parity import whole
 from tests.pool import DEVICE
 
-pytestmark = [needs_fp8, pytest.mark.ranks(2)]
+pytestmark = [needs_fp8, pytest.mark.ranks(2), pytest.mark.pairwise]
 
 # Rounding both operands to e4m3 leaves about 3.7%, and one of them to e5m2 about 5.9%.
 E4M3_ERROR, E5M2_ERROR = 0.045, 0.07
@@ -47,6 +47,7 @@ def assert_within_fp8_error(layer, precision, x, grad, **options):
 @pytest.mark.cuda
 @pytest.mark.parametrize("conv1d", [False, True])
 @pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.each_value
 def test_products_match_float64_with_either_kernels(precision, conv1d):
     # Magnitudes differ along every dimension, so a scale in the wrong place shows.
     def uneven(*shape):

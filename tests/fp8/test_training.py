@@ -15,19 +15,37 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import tsharded
 from perf.memory import Live
-from tests.fp8.references import rounded_weight
+from tests.fp8.references import rounded_weight, with_rowwise_layers
 from tests.fp8.support import RECIPES, WIDTH, error, in_fp8, needs_fp8, stack
 from tests.hooks.autograd_uses import USES
 from tests.models import Block, Stack, build, loss_of, rows, task_loss
-from tests.parity import Batch, Pair, whole
+from tests.parity import Batch, Pair, mean_over_ranks, whole
 from tests.pool import DEVICE
 
-pytestmark = [needs_fp8, pytest.mark.ranks(2), pytest.mark.both_transports]
+pytestmark = [needs_fp8, pytest.mark.ranks(2), pytest.mark.both_transports, pytest.mark.each_value]
 
 
 def gradients(model):
     grads = [param.grad for param in model.parameters() if param.grad is not None]
     return torch.cat([(g if type(g) is torch.Tensor else whole(g)).flatten() for g in grads])
+
+
+def assert_each_gradient_is_near_fp32s(pair, limit):
+    """Compares each tensor on its own, so that a wrong bias does not hide behind the weights."""
+    ours = dict(pair.model.named_parameters())
+    theirs = {name: param.grad for name, param in pair.reference.named_parameters()}
+    largest = max(grad.norm() for grad in theirs.values() if grad is not None)
+    errors = {}
+    for name, expected in theirs.items():
+        assert (ours[name].grad is None) == (expected is None), name
+        if expected is None:
+            continue
+        actual = whole(ours[name].grad)
+        if expected.norm() < 1e-6 * largest:  # Zero but for rounding, as for the keys' bias.
+            assert actual.norm() < 1e-3 * largest, name
+        else:
+            errors[name] = error(actual, expected)
+    assert {name: value for name, value in errors.items() if not value < limit} == {}
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "vit", "whisper"])
@@ -46,6 +64,7 @@ def test_architectures_match_fp32_within_fp8_error(precision, name):
     ours, theirs = pair.backward(step)
     assert ours == pytest.approx(theirs[dist.get_rank()], rel=0.02)
     assert 0.01 < error(*map(gradients, pair.models)) < (0.25 if name == "t5" else 0.12)
+    assert_each_gradient_is_near_fp32s(pair, 0.35 if name == "t5" else 0.2)
 
 
 class WideBatch(Batch):
@@ -69,14 +88,37 @@ def test_compiled_kernels_give_their_twins_gradients(precision):
         assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
 
 
+class Bf16Batch(WideBatch):
+    @property
+    def x(self):
+        return super().x.bfloat16()
+
+
+@pytest.mark.pairwise
 @pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.parametrize("name", USES)
 def test_every_use_of_autograd(name, reshard):
-    pair = Pair(stack(), precision="fp8-rowwise", reshard=reshard)
-    for _ in range(2):
-        pair.backward(lambda model, batch: USES[name](model, WideBatch(*batch)))
-        assert (relative := error(*map(gradients, pair.models))) < 0.2, relative
-        pair.step()
+    """The reference rounds as fp8 does. Against fp32, a tensor here would be 10% off or more."""
+    masters = stack()
+    model = in_fp8(copy.deepcopy(masters), "fp8-rowwise", reshard=reshard)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    # On a CPU most are equal, but the reference adds up several gradients in bf16. A GPU's forward
+    # accumulates in fewer bits, after which the two models round some values differently.
+    limit = 0.02 if DEVICE == "cpu" else 0.2
+    for step in range(2):
+        masters.load_state_dict({path: whole(param) for path, param in model.named_parameters()})
+        reference = with_rowwise_layers(masters, keep="head")
+        for each in (model, reference):
+            USES[name](each, Bf16Batch(step, dist.get_rank()))
+        errors = {}
+        for path, theirs in reference.named_parameters():
+            ours = model.get_parameter(path)
+            assert (ours.grad is None) == (theirs.grad is None), path
+            if theirs.grad is not None:
+                errors[path] = error(whole(ours.grad), mean_over_ranks(theirs.grad))
+        assert {path: value for path, value in errors.items() if not value < limit} == {}
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 @pytest.mark.parametrize("precision", RECIPES)
@@ -272,6 +314,7 @@ def test_a_forward_on_one_rank_between_forward_and_backward():
 
     pair.backward(step)
     assert error(*map(gradients, pair.models)) < 0.15
+    assert_each_gradient_is_near_fp32s(pair, 0.2)
 
 
 def test_lora_on_a_frozen_base_trains_and_generates():
@@ -282,6 +325,7 @@ def test_lora_on_a_frozen_base_trains_and_generates():
     )
     pair.backward(lambda model, batch: task_loss("llama", model, *batch).backward())
     assert error(*map(gradients, pair.models)) < 0.15
+    assert_each_gradient_is_near_fp32s(pair, 0.2)
     tokens = torch.tensor([[5, 6, 7]], device=DEVICE)
     generated = pair.model.generate(input_ids=tokens, max_new_tokens=1, do_sample=False)
     assert generated[0, 3] == pair.model(tokens).logits[0, -1].argmax()

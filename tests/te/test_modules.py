@@ -14,6 +14,8 @@ from tests.parity import Pair, assert_close, sharded
 from tests.pool import DEVICE
 from tests.te.models import WIDTH, Net, fp8_step, layers, net, recipes, tokens
 
+pytestmark = pytest.mark.each_value
+
 KINDS = ["Linear", "split", "LayerNormLinear", "LayerNormMLP", "ops"]
 
 
