@@ -18,6 +18,12 @@ RECIPES = ["fp8", "fp8-rowwise"]
 if not CAPABILITY or (CAPABILITY[0] == 9 and float(torch.version.cuda) >= 12.9):
     RECIPES.append("fp8-blockwise")
 
+
+def recipes_with_only(quick):
+    """`RECIPES` for a dear test. All but `quick` are left to `make test-all`."""
+    return [pytest.param(name, marks=() if name == quick else pytest.mark.slow) for name in RECIPES]
+
+
 WIDTH = 48
 
 

@@ -13,7 +13,16 @@ from torch.utils.checkpoint import checkpoint
 
 import tsharded
 from tests.fp8.references import rounded_weight, torchao_quantized
-from tests.fp8.support import RECIPES, WIDTH, in_fp8, linear, needs_fp8, needs_torchao, stack
+from tests.fp8.support import (
+    RECIPES,
+    WIDTH,
+    in_fp8,
+    linear,
+    needs_fp8,
+    needs_torchao,
+    recipes_with_only,
+    stack,
+)
 from tests.kernels.samples import assert_same_bits
 from tests.models import build, loss_of, rows, task_loss
 from tests.pool import DEVICE
@@ -67,7 +76,7 @@ def test_the_gathered_weight_does_not_depend_on_the_ranks(precision, conv1d, inp
 @pytest.mark.ranks(5)
 @pytest.mark.cpu
 @pytest.mark.parametrize("conv1d", [False, True])
-@pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.parametrize("precision", recipes_with_only("fp8-blockwise"))
 @pytest.mark.each_value
 def test_a_rank_with_an_empty_shard(precision, conv1d):
     layer = linear(16, 16, conv1d)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tsharded
 from perf.memory import Live
 from tests.fp8.references import rounded_weight, with_rowwise_layers
-from tests.fp8.support import RECIPES, WIDTH, error, in_fp8, needs_fp8, stack
+from tests.fp8.support import RECIPES, WIDTH, error, in_fp8, needs_fp8, recipes_with_only, stack
 from tests.hooks.autograd_uses import USES
 from tests.models import Block, Stack, build, loss_of, rows, task_loss
 from tests.parity import Batch, Pair, mean_over_ranks, whole
@@ -94,7 +94,6 @@ class Bf16Batch(WideBatch):
         return super().x.bfloat16()
 
 
-@pytest.mark.pairwise
 @pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.parametrize("name", USES)
 def test_every_use_of_autograd(name, reshard):
@@ -269,7 +268,7 @@ def test_copying_generating_and_autocast():
         assert error(model(tokens).logits, logits) < 0.05
 
 
-@pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.parametrize("precision", recipes_with_only("fp8"))
 def test_nothing_outlives_a_step_even_without_the_garbage_collector(precision):
     model, sizes = in_fp8(stack(), precision), []
     gc.disable()

@@ -19,6 +19,12 @@ pytestmark = pytest.mark.each_value
 KINDS = ["Linear", "split", "LayerNormLinear", "LayerNormMLP", "ops"]
 
 
+def kinds(*quick, slow):
+    """Runs a test for these kinds of layer. Those in `slow` are left to `make test-all`."""
+    rest = [pytest.param(kind, marks=pytest.mark.slow) for kind in slow]
+    return pytest.mark.parametrize("kind", [*quick, *rest])
+
+
 @pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_matches_the_unsharded_model(te, kind, reshard):
@@ -28,7 +34,7 @@ def test_training_matches_the_unsharded_model(te, kind, reshard):
     assert 1e-4 < (in_fp8 - pair.model(tokens())).abs().max() < 1, "fp8 was not in use"
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@kinds("LayerNormLinear", slow=["Linear", "split", "LayerNormMLP", "ops"])
 def test_training_in_bf16_matches_fp32_masters_that_are_cast_for_each_step(te, kind):
     pair = Pair(net(te, kind), precision="bf16")
 
@@ -45,7 +51,7 @@ def test_training_in_bf16_matches_fp32_masters_that_are_cast_for_each_step(te, k
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "ops"])
+@kinds("ops", slow=["Linear", "LayerNormMLP"])
 def test_te_checkpoint_around_a_unit(te, kind, reentrant):
     def call(block, x):
         return te.checkpoint(block, x, use_reentrant=reentrant)
@@ -53,7 +59,7 @@ def test_te_checkpoint_around_a_unit(te, kind, reentrant):
     Pair(net(te, kind)).train(fp8_step(te, call=call))
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("reentrant", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_te_checkpoint_inside_a_unit(te, reentrant):
     class Block(nn.Module):
         def __init__(self):
@@ -66,6 +72,7 @@ def test_te_checkpoint_inside_a_unit(te, reentrant):
     Pair(Net(Block(), Block())).train(fp8_step(te))
 
 
+@pytest.mark.slow
 def test_layernorm_mlp_that_recomputes_itself(te):
     Pair(net(te, "LayerNormMLP", checkpoint=True)).train(fp8_step(te))
 
@@ -91,7 +98,7 @@ def test_no_whole_weight_is_held_between_forward_and_backward(te, kind):
     loss_of(output).backward()
 
 
-@pytest.mark.parametrize("kind", ["LayerNormLinear", "LayerNormMLP"])
+@kinds("LayerNormLinear", slow=["LayerNormMLP"])
 def test_is_first_microbatch_caches_no_weight(te, kind):
     def first(block, x):
         return block(x, is_first_microbatch=True)

@@ -75,7 +75,9 @@ def losses_and_weights(precision):
     ("name", "ours"),
     [
         ("Float8CurrentScaling", "fp8"),
-        pytest.param("Float8BlockScaling", "fp8-blockwise", marks=needs_blockwise),
+        pytest.param(
+            "Float8BlockScaling", "fp8-blockwise", marks=[needs_blockwise, pytest.mark.slow]
+        ),
     ],
 )
 def test_a_recipe_trains_plain_layers_as_its_namesake_does(te, name, ours):
