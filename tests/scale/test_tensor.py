@@ -28,17 +28,16 @@ LAYOUT = Layout(shards=2, tensor=2)
 
 
 def test_a_llama_trains_and_exports_with_the_mesh_left_out(tmp_path):
-    # DTensor's caches would swap in an earlier test's equal mesh "tp", which has another root.
-    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("batch", "split"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
     model, reference = build("llama", hidden=402), build("llama", hidden=402)
     plan = {f"*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
     plan |= {f"*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
     for layer in model.model.layers:
         for part in (layer.self_attn, layer.mlp):
             own = {path[2:]: style for path, style in plan.items() if hasattr(part, path[2:])}
-            parallelize_module(part, mesh["split"], own)
+            parallelize_module(part, mesh["tp"], own)
     tsharded.shard(model, precision="fp32")
-    task_loss("llama", model, 0, mesh["batch"].get_local_rank()).backward()
+    task_loss("llama", model, 0, mesh["dp"].get_local_rank()).backward()
     (sum(task_loss("llama", reference, 0, rank) for rank in (0, 1)) / 2).backward()
     for each in (model, reference):
         torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1)
@@ -47,6 +46,25 @@ def test_a_llama_trains_and_exports_with_the_mesh_left_out(tmp_path):
     for name, param in hf.LlamaForCausalLM.from_pretrained(tmp_path).named_parameters():
         assert_close(param, reference.get_parameter(name), name)
         assert_close(whole(model.get_parameter(name)), param, name, tolerance=0)
+
+
+def split_linear(**sizes):
+    """DTensor's caches give its parameters the first equal mesh that the process has used."""
+    mesh = init_device_mesh(DEVICE, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    layer = torch.nn.Linear(4, 8, device=DEVICE)
+    return parallelize_module(layer, mesh[list(sizes)[-1]], ColwiseParallel())
+
+
+def test_an_earlier_mesh_does_not_stop_the_mesh_from_being_left_out():
+    split_linear(pp=1, dp=2, first=2)
+    model = tsharded.shard(split_linear(dp=2, first=2))
+    assert model.weight.device_mesh.mesh.tolist() == [[0, 2], [1, 3]]
+
+
+def test_an_earlier_mesh_does_not_shard_a_model_across_pipeline_stages():
+    split_linear(dp=2, second=2)
+    with pytest.raises(ValueError, match="pass the dimensions to shard over"):
+        tsharded.shard(split_linear(pp=2, dp=1, second=2))
 
 
 def test_whole_states_and_edits_reach_each_ranks_part():

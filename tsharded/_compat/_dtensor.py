@@ -1,10 +1,12 @@
 """DTensor's private API: builds and opens DTensors without the host time of their dispatch."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,8 +31,27 @@ def split_of(tensor: torch.Tensor) -> tuple[Any, tuple[Placement, ...]]:
     return (None, ()) if spec is None else (spec.mesh, spec.placements)
 
 
-def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    return mesh._get_root_mesh()
+def root_mesh(model: nn.Module, tp_mesh: DeviceMesh) -> DeviceMesh | None:
+    """Return the mesh that the user sliced `tp_mesh` from for `parallelize_module`, or None.
+
+    A parameter's own mesh cannot tell. DTensor's caches swap it for the first equal mesh that the
+    process has used, and equal meshes can have different roots. But the hooks that
+    `parallelize_module` puts on each layer have the user's own mesh object in their closures.
+    """
+    roots = {
+        value._get_root_mesh()
+        for module in model.modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        for value in _closure_values(hook)
+        if isinstance(value, DeviceMesh) and value == tp_mesh
+    }
+    return roots.pop() if len(roots) == 1 else None
+
+
+def _closure_values(function: object) -> Iterator[object]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # Its variable has not been assigned.
+            yield cell.cell_contents
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:

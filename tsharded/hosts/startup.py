@@ -26,7 +26,7 @@ def find_mesh(
     if isinstance(device_mesh, ShardMesh):  # `plan` brings its own.
         return device_mesh
     if device_mesh is None and tp_mesh is not None:
-        device_mesh = _mesh_beside(tp_mesh)
+        device_mesh = _mesh_beside(model, tp_mesh)
     elif device_mesh is None:
         device_mesh = _world_mesh(next((p.device for p in model.parameters() if p.is_cuda), None))
     _check(device_mesh)
@@ -63,9 +63,9 @@ def _check(device_mesh: DeviceMesh) -> None:
         raise ValueError(f"rank {dist.get_rank()} is not in the mesh. Pass a mesh that holds it.")
 
 
-def _mesh_beside(tp_mesh: DeviceMesh) -> DeviceMesh:
+def _mesh_beside(model: nn.Module, tp_mesh: DeviceMesh) -> DeviceMesh:
     """Return the other dimension of the 2-D mesh that `tp_mesh` was taken from."""
-    root = _dtensor.root_mesh(tp_mesh)
+    root = _dtensor.root_mesh(model, tp_mesh) or tp_mesh
     names = [n for n in root.mesh_dim_names or () if n not in (tp_mesh.mesh_dim_names or ())]
     if len(names) != 1:
         raise ValueError(
