@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tsharded.api import bf16_layers, gathered, no_sync, shard
+from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
 from tsharded.checkpoint.state_dict import full_state_dict, load_full_state_dict
@@ -15,6 +16,7 @@ from tsharded.pretrained.export import export
 
 __all__ = [
     "AdamW",
+    "DamagedCheckpoint",
     "Precision",
     "bf16_layers",
     "clip_grad_norm_",

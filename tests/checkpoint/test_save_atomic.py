@@ -21,9 +21,8 @@ import tsharded
 from tests.checkpoint.runs import Run, assert_same, names_in
 from tests.pool import PATIENCE
 from tests.ranks import everyones, on_first
-from tsharded.checkpoint import transaction as folders
+from tsharded.checkpoint import transaction
 from tsharded.checkpoint.errors import DamagedCheckpoint
-from tsharded.checkpoint.reader import read_extra
 
 FILES = 5  # The manifest, the metadata, the values, and one for each of two ranks.
 
@@ -131,16 +130,6 @@ def test_a_kill_between_any_two_steps_of_a_save(before, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_a_kill_between_any_two_steps_of_a_removal(tmp_path):
-    run = Run()
-    run.save(tmp_path / "run", extra="old")
-    with copies_at_every_step(tmp_path / "run", tmp_path / "copies"):
-        on_first(lambda: folders.remove(tmp_path / "run"))
-    assert not (tmp_path / "run").exists()
-    assert list(outcomes(run, tmp_path / "copies"))[:2] == ["old", "damaged"]
-
-
-@pytest.mark.ranks(2)
 def test_everything_is_synced_before_the_switch(tmp_path):
     events, sync, rename = [], os.fsync, os.replace
 
@@ -182,7 +171,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(where, tmp_path):
     saved, names = run.state(), names_in(tmp_path / "run")
     run.train([1])
     no_space = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    full = mock.patch.object(folders, "write_file", side_effect=no_space)
+    full = mock.patch.object(transaction, "write_file", side_effect=no_space)
     with full if where == "the commit" else little_room(int(where[-1])):
         for name in ("run", "new"):
             with pytest.raises(OSError, match=f"could not save a checkpoint to .*{name}") as caught:
@@ -209,10 +198,9 @@ def test_any_way_to_name_a_folder_and_other_files_in_it(tmp_path):
     with chdir(folder):
         for path in (".", "../link", f"{tmp_path}/link/", "logs/..", folder):
             run.save(path, extra=str(path))
-            assert run.load(path) == read_extra(folder) == str(path)
+            assert run.load(path) == run.load(folder) == str(path)
     assert len(names_in(folder)) == FILES + len(others)
-    on_first(lambda: folders.remove(tmp_path / "link"))
-    assert names_in(tmp_path / "link") == others
+    assert names_in(tmp_path / "link") > others
     assert (folder / "notes.txt").read_text() == "notes.txt"
 
 
@@ -249,7 +237,7 @@ def test_ranks_that_share_no_file_system(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_two_jobs_cannot_save_to_one_folder_at_once(tmp_path):
-    run, other = Run(), folders.Transaction(tmp_path)
+    run, other = Run(), transaction.Transaction(tmp_path)
     on_first(other.begin)
     with pytest.raises(OSError, match="another process is saving there"):
         run.save(tmp_path)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from tests.checkpoint.runs import Run, assert_same, draws, names_in
 from tests.programs import output_of
-from tsharded.checkpoint.reader import read_extra
+from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.snapshot import Piece
 
 
@@ -56,7 +56,7 @@ def test_training_goes_on_and_does_not_reach_the_checkpoint(tmp_path):
 def test_saves_to_one_folder_land_in_order(tmp_path):
     run = Run()
     futures = [run.save(tmp_path, extra=index, background=True) for index in range(4)]
-    assert read_extra(tmp_path) == 3
+    assert run.load(tmp_path) == 3
     assert [future.result(timeout=0) for future in futures] == [None] * 4
 
 
@@ -117,7 +117,7 @@ print("child", [child.join() or child.exitcode for child in children], flush=Tru
 def test_the_process_waits_at_exit_and_fails_if_the_save_does(tmp_path):
     output = output_of("-c", EXITING, tmp_path, CUDA_VISIBLE_DEVICES="")
     assert "fine [0, 0]" in output
-    assert read_extra(tmp_path / "fine") == "fine"
+    assert Reader(tmp_path / "fine").state["extra"] == "fine"
     assert "full [1, 1]" in output
     assert "child [1, 1]" in output
     assert "failure of an earlier background save" in output

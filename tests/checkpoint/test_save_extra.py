@@ -11,7 +11,6 @@ from torch.optim import lr_scheduler
 
 from tests.checkpoint.runs import Run, assert_same
 from tests.pool import DEVICE
-from tsharded.checkpoint.reader import read_extra
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -31,7 +30,7 @@ def test_every_kind_of_value(tmp_path):
     }
     run = Run()
     run.save(tmp_path, extra=extra)
-    assert repr(run.load(tmp_path)) == repr(read_extra(tmp_path)) == repr(extra)
+    assert repr(run.load(tmp_path)) == repr(extra)
 
 
 def test_the_first_ranks_is_saved_and_tensors_come_back_on_the_cpu(tmp_path):

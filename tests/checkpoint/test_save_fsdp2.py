@@ -17,8 +17,6 @@ from tests.models import Block, Stack
 from tests.pool import DEVICE
 from tests.ranks import on_first
 from tsharded.checkpoint.errors import DamagedCheckpoint
-from tsharded.checkpoint.reader import read_extra
-from tsharded.checkpoint.transaction import remove
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -62,7 +60,7 @@ def test_fsdp2s_checkpoint_resumes(layout, tmp_path):
     theirs = Fsdp2().train(range(2))
     dcp.save(LAYOUTS[layout](theirs), checkpoint_id=tmp_path)
     ours = Run(torch.optim.AdamW if layout == "optim" else tsharded.AdamW, tied())
-    assert ours.load(tmp_path) is read_extra(tmp_path) is None
+    assert ours.load(tmp_path) is None
     torch.testing.assert_close(ours.state()[0], theirs.state()[0], rtol=0, atol=0)
     states = [run.train(range(2, 4)).state()[0] for run in (ours, theirs)]
     torch.testing.assert_close(*states, rtol=0, atol=1e-5)
@@ -91,12 +89,11 @@ def test_fsdp2_resumes_from_ours(tmp_path):
     torch.testing.assert_close(whole, dict(tsharded.full_state_dict(ours.model)), rtol=0, atol=0)
 
 
-def test_fsdp2s_checkpoint_is_never_replaced_or_removed(tmp_path):
+def test_fsdp2s_checkpoint_is_never_replaced(tmp_path):
     dcp.save({"app": Fsdp2()}, checkpoint_id=tmp_path)
     names = names_in(tmp_path)
     with pytest.raises(FileExistsError, match="that tsharded did not write"):
         Run().save(tmp_path)
-    on_first(lambda: remove(tmp_path))
     assert names_in(tmp_path) == names
 
 

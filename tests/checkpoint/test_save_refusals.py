@@ -19,9 +19,8 @@ from tests.checkpoint.runs import Awkward, Run, Trap, names_in, refused
 from tests.models import WIDTH
 from tests.parity import sharded
 from tests.ranks import on_first
-from tsharded.checkpoint.errors import DamagedCheckpoint
+from tsharded import DamagedCheckpoint
 from tsharded.checkpoint.manifest import MANIFEST, Digest, Manifest, read_manifest
-from tsharded.checkpoint.reader import read_extra
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -51,11 +50,8 @@ def test_each_damaged_file_is_named(harm, tmp_path):
         on_first(partial(HARMS[harm], copy / name))
         with refused(run, DamagedCheckpoint, re.escape(f"{copy / name} ")):
             run.load(copy)
-        if harm != "altered" or not re.search(r"-\d\.distcp", name):
-            with pytest.raises(DamagedCheckpoint, match=re.escape(name)):
-                read_extra(copy)
         run.save(copy, extra="mended")
-        assert read_extra(copy) == "mended"
+        assert run.load(copy) == "mended"
 
 
 def test_a_later_format_is_neither_loaded_nor_replaced(tmp_path):
@@ -63,7 +59,7 @@ def test_a_later_format_is_neither_loaded_nor_replaced(tmp_path):
     run.save(tmp_path)
     on_first(lambda: (tmp_path / MANIFEST).write_text(json.dumps({"format": 2})))
     names = names_in(tmp_path)
-    for call in (run.load, run.save, read_extra):
+    for call in (run.load, run.save):
         with refused(run, ValueError, r"has format 2.*Upgrade tsharded"):
             call(tmp_path)
     assert names_in(tmp_path) == names

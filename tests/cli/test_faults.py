@@ -112,8 +112,8 @@ def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_pa
 
     with ExitStack() as stack, mock.patch.object(training, "_finish", impatiently):
         if dist.get_rank() == 0:  # One call within the library, and one of the command's own.
-            stack.enter_context(slowed(export, "_flush", calls=1))
-            stack.enter_context(slowed(checkpointer, "sync_folder", calls=1))
+            stack.enter_context(slowed(export, "publish", calls=1))
+            stack.enter_context(slowed(checkpointer.Checkpointer, "_publish", calls=1))
         runs.run(llama, data, tmp_path, "--steps", 1)
     assert saved(tmp_path) == ["step-1"]
     assert (tmp_path / "model/model.safetensors").exists()

@@ -1,6 +1,7 @@
 """`export` against `save_pretrained` and `from_pretrained`."""
 
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -8,13 +9,16 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import DeviceMesh
 
 import tsharded
 from perf.memory import Live
 from tests.models import ARCHITECTURES, Block, Stack
 from tests.parity import sharded
+from tests.pool import DEVICE
 from tests.pretrained.support import assert_same, loaded, make, saved
 from tests.ranks import on_first
+from tsharded.checkpoint.transaction import Transaction
 from tsharded.pretrained.safetensors_io import Writer
 
 pytestmark = pytest.mark.ranks(3)
@@ -88,6 +92,69 @@ def test_a_full_disk_reaches_every_rank_and_leaves_the_last_export(tmp_path):
     assert contents(tmp_path) == before
     with pytest.raises(OSError, match="could not export the model"):
         tsharded.export(tmp_path / "config.json", model)
+
+
+@pytest.mark.ranks(2)
+def test_a_second_export_to_a_folder_is_refused_and_the_first_is_unharmed(tmp_path):
+    """Each rank is a job of its own. Rank 1 exports while rank 0 is in the middle of writing."""
+    alone = DeviceMesh.from_group(dist.new_subgroups(1)[0], DEVICE)
+    model = tsharded.shard(torch.nn.Linear(3, 2 + dist.get_rank(), bias=False), mesh=alone)
+    write = Writer.write
+
+    def pause_and_write(*arguments):
+        dist.barrier()
+        dist.barrier()
+        write(*arguments)
+
+    if dist.get_rank() == 0:
+        with mock.patch.object(Writer, "write", pause_and_write):
+            tsharded.export(tmp_path, model)
+        assert_same(tensors_in(tmp_path), dict(tsharded.full_state_dict(model)))
+    else:
+        dist.barrier()
+        with pytest.raises(OSError, match="another process is exporting there"):
+            tsharded.export(tmp_path, model)
+        dist.barrier()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        (tmp_path / ".tsharded-export-killed").mkdir()
+        (tmp_path / ".tsharded-export.lock").touch()
+        tsharded.export(tmp_path, model)
+        assert_same(tensors_in(tmp_path), dict(tsharded.full_state_dict(model)))
+        assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.ranks(2)
+def test_a_file_is_synced_before_it_is_moved_and_its_folder_afterwards(tmp_path):
+    model = sharded(Stack())
+    folder = tmp_path / "new"
+    events = []
+    replace = os.replace
+
+    def sync(descriptor):
+        events.append(os.fstat(descriptor).st_ino)
+
+    def rename(source, target):
+        events.append("rename")
+        replace(source, target)
+
+    with mock.patch.object(os, "fsync", sync), mock.patch.object(os, "replace", rename):
+        tsharded.export(folder, model)
+    if dist.get_rank() == 0:
+        first = events.index("rename")
+        paths = [tmp_path, folder, *folder.iterdir()]
+        assert set(events[:first]) == {path.stat().st_ino for path in paths}
+        assert events[first:] == ["rename", folder.stat().st_ino] * 2
+
+
+@pytest.mark.ranks(2)
+def test_a_save_to_the_same_folder_does_not_keep_an_export_out(tmp_path):
+    model = sharded(Stack())
+    save = Transaction(tmp_path)
+    on_first(save.begin)
+    tsharded.export(tmp_path, model)
+    save.close()
+    assert_same(tensors_in(tmp_path), dict(tsharded.full_state_dict(model)))
 
 
 def test_the_tokenizer_is_the_one_given_or_there_or_that_came_with_the_weights(tmp_path):

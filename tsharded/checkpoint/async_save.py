@@ -64,10 +64,6 @@ def settle() -> None:
         raise error
 
 
-def wait_for(folder: Path) -> None:
-    concurrent.futures.wait([future for future in _pending if future.folder == folder])
-
-
 @cache
 def _watch_childs_exit(pid: int) -> None:
     """A forked child of multiprocessing runs no exit handlers, but it runs finalizers."""

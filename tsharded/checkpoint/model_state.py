@@ -41,7 +41,7 @@ class ModelLoad:
         self._tensors: dict[int, tuple[str, Any]] = {}  # By the id of the model's own tensor.
         self._others: dict[str, Any] = {}
         with parsing(reader.state_file):
-            names = reader.state.get("arrival_dtypes", {})
+            names = {} if reader.manifest is None else reader.state["arrival_dtypes"]
             self._arrival_dtypes = {key: DTYPES[name] for key, name in names.items()}
 
         own = {stored_name(key): key for key in contents.state}

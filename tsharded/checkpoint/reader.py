@@ -4,7 +4,6 @@ import dataclasses
 import errno
 import io
 import json
-import os
 import pickle
 import zipfile
 from collections import defaultdict
@@ -15,7 +14,7 @@ from typing import IO, Any
 
 import torch
 
-from tsharded.checkpoint import _dcp, async_save
+from tsharded.checkpoint import _dcp
 from tsharded.checkpoint.errors import damaged, parsing
 from tsharded.checkpoint.index import Box, Chunk, Item
 from tsharded.checkpoint.json_codec import decode, replace
@@ -148,19 +147,3 @@ class Reader:
             if (value.shape, value.dtype, value.layout) != expected:
                 raise ValueError(f"'{item.key}' is not the tensor that the metadata describes")
             return value.detach()
-
-
-def read_extra(path: str | os.PathLike[str]) -> Any:
-    """A checkpoint's `extra`, with no model and no process group.
-
-    The files that it comes from are verified. Of the others, only the sizes are.
-    """
-    folder = Path(path).resolve()
-    async_save.wait_for(folder)
-    reader = Reader(folder)
-    if reader.manifest is None:
-        return None
-    for name in reader.manifest.files:
-        extra = name == file_name(reader.manifest.save_id, "extra.distcp")
-        (reader.manifest.verify if extra else reader.manifest.check_size)(folder, name)
-    return reader.read_all(reader.section("extra"))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tsharded import desync
+from tsharded import desync, files
 from tsharded.checkpoint import _dcp
 from tsharded.checkpoint import async_save as pending
 from tsharded.checkpoint.index import Box, Chunk, Item
@@ -135,7 +135,7 @@ def _write(snapshot: Snapshot, folder: Path, save_id: str, hosts: HostGroup) -> 
 def _write_pieces(file: Path, pieces: list[Piece], report_progress: Callable[[], None]) -> _Written:
     """The file ends with a list of its chunks, which only the first rank has to read."""
     index = []
-    with file.open("wb") as stream:
+    with files.synced_file(file) as stream:
         output = Output(stream)
         for piece in pieces:
             start = output.size
@@ -144,13 +144,13 @@ def _write_pieces(file: Path, pieces: list[Piece], report_progress: Callable[[],
             report_progress()
         index_start = output.size
         output.write(json.dumps(index, separators=(",", ":")).encode())
-        return _Written(file.name, output.finish(), index_start)
+    return _Written(file.name, output.digest(), index_start)
 
 
 def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Written]]) -> None:
-    files = [file for own in written for file in own]
+    data_files = [file for own in written for file in own]
     chunks = defaultdict(list)
-    for name, _, index_start in files:
+    for name, _, index_start in data_files:
         with (transaction.folder / name).open("rb") as stream:
             stream.seek(index_start)
             for key, offsets, sizes, start, length in json.load(stream):
@@ -162,6 +162,6 @@ def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Wr
         dataclasses.replace(item, chunks=tuple(chunks[snapshot.sources.get(item.key, item.key)]))
         for item in snapshot.items + [Item.of_one_rank(key) for key in others]
     ]
-    digests = {file.name: file.digest for file in files}
+    digests = {file.name: file.digest for file in data_files}
     transaction.commit(digests, snapshot.state, _dcp.dump_metadata(items))
     transaction.close()  # Before any rank hears of success, and may want the folder.

@@ -3,9 +3,9 @@
 import math
 import os
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,10 @@ from tsharded.pretrained.export_tensors import (
     wholes_of,
 )
 from tsharded.pretrained.hub import TOKENIZER_FILES, tokenizer_files
-from tsharded.pretrained.safetensors_io import ALL, Writer, weights_stem
+from tsharded.pretrained.safetensors_io import ALL, Writer
+from tsharded.pretrained.staging import MERGED, publish, staging_folder
 
 FILE_BYTES = 2 * 10**9
-_MERGED = ".tsharded-merged"  # An empty file beside a model that has an adapter added in.
 
 State = dict[str, torch.Tensor]
 Batch = tuple[list[str], Callable[[State], State]]  # Keys that are gathered together, and renamed.
@@ -78,22 +78,21 @@ def export(
     # The stages of a pipeline may be of different classes, so rank 0 chooses.
     write = hosts.all_gather_object(_choose_writer(base if merge else module, merge))[0]
 
-    stage = None
-    try:
-        stage = hosts.run_on_rank0(
-            partial(_make_stage, folder, merge or not adapters.has_adapters(module))
-        )
-        write(base if merge else module, wholes, stage, hosts)
-        hosts.run_on_rank0(partial(_add_tokenizer, base, tokenizer, stage, folder))
-        if merge:
-            hosts.run_on_rank0((stage / _MERGED).touch)
-        hosts.run_on_rank0(partial(_flush, stage))
-        hosts.run_on_rank0(partial(_publish, stage, folder))
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise OSError(f"could not export the model to {folder}: {error}") from error
-    finally:
-        if stage is not None and hosts.rank == 0:
-            shutil.rmtree(stage, ignore_errors=True)
+    is_adapter = adapters.has_adapters(module) and not merge
+    with ExitStack() as cleanup:  # It is empty on all ranks but rank 0.
+        try:
+            staging = hosts.run_on_rank0(
+                lambda: cleanup.enter_context(staging_folder(folder, is_adapter))
+            )
+            write(base if merge else module, wholes, staging, hosts)
+            hosts.run_on_rank0(partial(_add_tokenizer, base, tokenizer, staging, folder))
+            if merge:
+                hosts.run_on_rank0((staging / MERGED).touch)
+            hosts.run_on_rank0(partial(publish, staging, folder))
+            # Unlock before any rank returns, since it may export to this folder next.
+            hosts.run_on_rank0(cleanup.close)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise OSError(f"could not export the model to {folder}: {error}") from error
 
 
 def _choose_writer(model: nn.Module, merged: bool) -> Callable[..., None]:
@@ -104,18 +103,6 @@ def _choose_writer(model: nn.Module, merged: bool) -> Callable[..., None]:
     if _transformers.saves_as_usual(model) or (merged and _transformers.is_model(model)):
         return _stream
     return custom_export.save_model
-
-
-def _make_stage(folder: Path, whole: bool) -> Path:
-    """`from_pretrained` applies any adapter that it finds beside a model."""
-    if whole and (folder / "adapter_config.json").exists():
-        raise ValueError("it holds an adapter, which would be applied on top. Use another folder")
-    if not whole and (folder / _MERGED).exists():
-        raise ValueError("it holds a merged model, to which this would be applied on top")
-    folder.mkdir(parents=True, exist_ok=True)
-    for left in folder.glob(".tsharded-export-*"):  # By a process that was killed.
-        shutil.rmtree(left, ignore_errors=True)
-    return Path(tempfile.mkdtemp(prefix=".tsharded-export-", dir=folder))
 
 
 def _stream(
@@ -209,26 +196,3 @@ def _add_tokenizer(base: nn.Module, tokenizer: Any, stage: Path, folder: Path) -
     elif _transformers.is_model(base) and not any(any(folder.glob(p)) for p in TOKENIZER_FILES):
         for file in tokenizer_files(str(base.name_or_path)):
             shutil.copyfile(file, stage / file.name)
-
-
-def _flush(stage: Path) -> None:
-    for path in stage.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-            report_progress()
-
-
-def _publish(stage: Path, folder: Path) -> None:
-    new = sorted(path for path in stage.rglob("*") if path.is_file())
-    # Old weights go first and the index comes last, so that no reader can get a mix of two models.
-    if stems := {weights_stem(path.name) for path in new if path.parent == stage} - {None}:
-        for old in sorted(folder.iterdir(), reverse=True):
-            if weights_stem(old.name) in stems or old.name == _MERGED:
-                old.unlink()
-    for path in sorted(new, key=lambda path: weights_stem(path.name) is not None):
-        target = folder / path.relative_to(stage)
-        target.parent.mkdir(exist_ok=True)
-        if not (path.name == "README.md" and target.exists()):  # PEFT's blank model card.
-            path.replace(target)
-    shutil.rmtree(stage)

@@ -3,8 +3,9 @@
 A folder has a step's name only while it is whole: it is written and removed under another. So a
 kill never leaves anything that looks like damage, and damage is never taken for a kill.
 
-A step that is not good is saved too, since the run may recover, and a stop must not cost it its
-work. But that checkpoint displaces no good one, and the next save or a failure removes it.
+A step is good if it shows no sign of divergence (`StepRunner.is_good`). Others are saved too,
+since the run may recover, and a stop must not lose its work. But that checkpoint displaces no good
+one, and the next save or a failure removes it.
 """
 
 import itertools
@@ -13,8 +14,7 @@ import shutil
 from pathlib import Path
 
 import tsharded
-from tsharded.checkpoint.errors import DamagedCheckpoint
-from tsharded.checkpoint.transaction import sync as sync_folder
+from tsharded import files
 from tsharded.cli.errors import UserError, say, writing
 from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.prepare import PreparedRun
@@ -28,22 +28,26 @@ class Checkpointer:
     def __init__(
         self, run: PreparedRun, runner: StepRunner, metrics: MetricsLogger, ranks: Ranks
     ) -> None:
-        self._run, self._runner, self._metrics, self._ranks = run, runner, metrics, ranks
+        self._run = run
+        self._runner = runner
+        self._metrics = metrics
+        self._ranks = ranks
         self._partial = run.dir.checkpoints / ".partial"
-        self._saved = None if run.options.rollback else 0  # A rollback may need step 0.
+        # Step 0 counts as saved, unless a rollback may have to return to it.
+        self._saved_step = None if run.options.rollback else 0
 
     def save(self) -> None:
         """Save the present step, unless that has been done."""
-        runner, ranks = self._runner, self._ranks
-        if runner.step == self._saved:
+        runner = self._runner
+        if runner.step == self._saved_step:
             return
         path = self._run.dir.checkpoint(runner.step)
         good_before = runner.health.last_good
         if runner.is_good():
             runner.health.last_good = runner.step
         self._write(path)
-        ranks.run_on_rank0(self._remove_old, good_before)
-        self._saved = runner.step
+        self._ranks.run_on_rank0(self._remove_old, good_before)
+        self._saved_step = runner.step
 
     def leave_last_good(self) -> int:
         """Make the last good checkpoint the newest. Returns its step, or 0 if there is none."""
@@ -53,44 +57,46 @@ class Checkpointer:
         return max((step for step in steps if step <= last_good), default=0)
 
     def save_diverged(self) -> None:
-        """Without it, a run that failed in its last steps could lose all of its work."""
+        """Save the step at which the run failed, which may be all that is left of its work."""
         self._ranks.run_on_rank0(self._discard, self._run.dir.diverged)
         self._write(self._run.dir.diverged)
 
     def resume(self) -> None:
-        run_dir, ranks = self._run.dir, self._ranks
-        steps = ranks.run_on_rank0(run_dir.saved_steps)
-        if path := self._load_newest(steps):
-            ranks.run_on_rank0(say, f"Resuming from step {self._runner.step}, in {path}")
+        """Load the newest whole checkpoint, if the run has saved any."""
+        run_dir = self._run.dir
+        steps = self._ranks.run_on_rank0(run_dir.saved_steps)
+        path = self._load_newest(steps)
+        if path is not None:
+            self._ranks.run_on_rank0(say, f"Resuming from step {self._runner.step}, in {path}")
         elif steps:
             raise UserError(
                 f"no checkpoint in {run_dir.checkpoints} is whole. Restore one from a backup, or "
                 "choose another --out to start again."
             )
         else:
-            ranks.run_on_rank0(
+            self._ranks.run_on_rank0(
                 say, f"{run_dir.path} has no checkpoint yet, so the run starts at step 1."
             )
 
     def go_back(self, steps: list[int]) -> bool:
-        """To the newest whole one of `steps`, if there is one. All later checkpoints go."""
+        """Load the newest whole one of `steps` and remove all later ones, or return False."""
         if not self._load_newest(steps):
             return False
         saved = self._ranks.run_on_rank0(self._run.dir.saved_steps)
-        self._ranks.run_on_rank0(
-            self._remove, [step for step in saved[::-1] if step > self._runner.step]
-        )
+        later = [step for step in reversed(saved) if step > self._runner.step]
+        self._ranks.run_on_rank0(self._remove, later)
         return True
 
     def _load_newest(self, steps: list[int]) -> Path | None:
-        run_dir, runner, ranks = self._run.dir, self._runner, self._ranks
+        """Load the newest of `steps` that is not damaged, and return its folder."""
+        runner = self._runner
         damaged: list[Path] = []
         for step in reversed(steps):
-            path = run_dir.checkpoint(step)
+            path = self._run.dir.checkpoint(step)
             try:
                 extra = tsharded.load(path, runner.model, runner.optimizer)
-            except DamagedCheckpoint as error:
-                ranks.run_on_rank0(say, str(error))
+            except tsharded.DamagedCheckpoint as error:
+                self._ranks.run_on_rank0(say, str(error))
                 damaged.append(path)
                 continue
             except (OSError, ValueError) as error:
@@ -99,8 +105,8 @@ class Checkpointer:
                 raise UserError(f"{path} is not this run's step {step}. Move it away.")
             check_same(extra["settings"], self._run.settings, path)
             runner.restore(extra)
-            self._saved = step
-            ranks.run_on_rank0(_set_aside, damaged)
+            self._saved_step = step
+            self._ranks.run_on_rank0(_set_aside, damaged)
             return path
         return None
 
@@ -115,17 +121,19 @@ class Checkpointer:
 
     def _publish(self, path: Path) -> None:
         with writing(path):
-            self._partial.rename(path)
-            sync_folder(path.parent)  # A power cut must not keep only the removals that follow.
+            files.rename(self._partial, path)
 
     def _remove_old(self, good_before: int) -> None:
-        """`good_before` is the last good step before the one that has just been saved."""
+        """Remove all but the last `--keep` good checkpoints, and the one that was just saved.
+
+        `good_before` was the last good step before that one.
+        """
         options = self._run.options
         runner = self._runner
         steps = self._run.dir.saved_steps()
         good = [step for step in steps if step <= good_before or step == runner.health.last_good]
         kept = {*good[-options.keep :], runner.step}
-        if options.rollback:  # It needs the newest that is clear of any spike.
+        if options.rollback:  # A rollback needs the newest checkpoint from before any spike.
             clear = runner.spikes.last_good(runner.step)
             needed = max((step for step in steps if step <= clear), default=0)
             kept.update(step for step in steps if step >= needed)
@@ -139,7 +147,7 @@ class Checkpointer:
         self._clear_partial()
         if os.path.lexists(path):
             with writing(path):
-                path.rename(self._partial)
+                files.rename(path, self._partial)
             self._clear_partial()
 
     def _clear_partial(self) -> None:
@@ -155,9 +163,10 @@ class Checkpointer:
 
 
 def _set_aside(damaged: list[Path]) -> None:
-    """A damaged checkpoint must not count as one of those kept, but may yet be repaired."""
+    """Rename damaged checkpoints. They must not count among those kept, but may be repaired."""
     for path in damaged:
         names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
         with writing(path):
-            aside = path.rename(next(name for name in names if not name.exists()))
+            aside = next(name for name in names if not name.exists())
+            files.rename(path, aside)
         say(f"Moved {path} to {aside}")

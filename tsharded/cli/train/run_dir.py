@@ -1,22 +1,21 @@
 """A run's folder: what is in it, and the lock that keeps a second run out."""
 
-import errno
-import fcntl
 import json
-import os
 import re
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from tsharded import files
 from tsharded.cli.errors import UserError, say, writing
 
 FORMAT = 1
 LOCK_PATIENCE = 5.0  # Seconds. The ranks of a launcher that was just killed need a moment to end.
+
+_CHECKPOINT_NAME = re.compile("step-(0|[1-9][0-9]*)")
 
 
 @dataclass(frozen=True)
@@ -73,19 +72,21 @@ class RunDir:
         return self.checkpoints / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
-        """Those that have a checkpoint, oldest first."""
-        names = (path.name for path in self.checkpoints.glob("step-*"))
-        return sorted(int(name[5:]) for name in names if re.fullmatch("step-(0|[1-9][0-9]*)", name))
+        """The steps that have a checkpoint, oldest first."""
+        matches = [
+            _CHECKPOINT_NAME.fullmatch(path.name) for path in self.checkpoints.glob("step-*")
+        ]
+        return sorted(int(match[1]) for match in matches if match)
 
     def has_work(self) -> bool:
-        """Whether it holds more than a run leaves before its first step."""
+        """Whether the folder holds more than a run leaves before its first step."""
         ours = {self.scratch, self._lock, self._record}
         if self._record.exists() and self.metrics.exists() and not self.metrics.stat().st_size:
             ours.add(self.metrics)
-        return any(entry not in ours for entry in self.path.iterdir())
+        return any(path not in ours for path in self.path.iterdir())
 
     def read_record(self) -> dict[str, Any]:
-        """The run's `settings`, and the step whose model was `exported`, or 0."""
+        """Return the run's `settings`, and the step whose model was `exported`, or 0."""
         try:
             record = json.loads(self._record.read_bytes())
             if record["format"] != FORMAT:
@@ -100,22 +101,17 @@ class RunDir:
         self._write(self._record, {"format": FORMAT, "settings": settings, "exported": exported})
 
     def was_started_by(self, launchers: Sequence[str]) -> bool:
-        """Whether the run's last start was by one of them."""
-        with suppress(UserError):
-            return any(
-                one in launchers for one in self.read_record()["settings"].get("launchers", ())
-            )
+        """Whether one of `launchers` was the last to start this run."""
+        with suppress(UserError, KeyError):  # There is no record, or it is damaged.
+            last_launchers = self.read_record()["settings"]["launchers"]
+            return any(launcher in launchers for launcher in last_launchers)
         return False
 
     def read_rollbacks(self) -> list[dict[str, Any]]:
         if not self._rollbacks.exists():
             return []
         try:
-            rollbacks = json.loads(self._rollbacks.read_bytes())
-            return [
-                each | {"to": int(each["to"]), "skipped": [int(each["skipped"][i]) for i in (0, 1)]}
-                for each in rollbacks
-            ]
+            return [_checked_rollback(each) for each in json.loads(self._rollbacks.read_bytes())]
         except (OSError, ValueError, TypeError, LookupError) as error:
             raise UserError(
                 f"{self._rollbacks} is damaged ({error}). Restore it, or remove it to skip nothing."
@@ -128,32 +124,32 @@ class RunDir:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _write(self, path: Path, record: Any) -> None:
-        partial = self.scratch / path.name
+        text = json.dumps(record, indent=2) + "\n"
         with writing(path):
             self.scratch.mkdir(exist_ok=True)
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(record, indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            files.atomic_write(path, text.encode(), draft=self.scratch / path.name)
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
-        """Keep other runs out. If this one takes no step, it leaves nothing behind."""
+        """Keep other runs out. If this one takes no step, it leaves nothing behind.
+
+        The lock is exclusive while the folder is checked. It then becomes shared, so that the ranks
+        can hold it too, and a second run cannot get its exclusive lock while any of them lives.
+        """
         try:
             existed = self.path.exists()
             if existed and not self._lock.exists():
-                self._check(resume)  # Puts no lock into somebody else's folder.
-            self.path.mkdir(parents=True, exist_ok=True)
+                self._check(resume)  # Puts no lock file into somebody else's folder.
+            files.make_folder(self.path)
             lock = self._lock.open("a+b")
         except OSError as error:
             raise UserError(
                 f"cannot use {self.path}: {error.strerror}. Choose another --out."
             ) from error
         with lock:
-            self._take(lock, fcntl.LOCK_EX)
+            self._take(lock, shared=False)
             self._check(resume)
-            self._take(lock, fcntl.LOCK_SH)
+            self._take(lock, shared=True)
             try:
                 yield
             finally:
@@ -165,16 +161,17 @@ class RunDir:
         """Join the launcher's claim, so that it lasts as long as any rank does."""
         with self._lock.open("a+b") as lock:
             with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                files.lock(lock.fileno(), shared=True)
             yield
 
     def _check(self, resume: bool) -> None:
+        """Raise unless the folder is unused, or holds a run that is to be resumed."""
         if self.path.is_dir() and not self.has_work():
             return
         if not self._record.exists():
-            and_so = ", and it holds no run that can be resumed" if resume else ""
+            no_run = ", and it holds no run that can be resumed" if resume else ""
             raise UserError(
-                f"{self.path} exists and is not an empty folder{and_so}. Choose another --out."
+                f"{self.path} exists and is not an empty folder{no_run}. Choose another --out."
             )
         if not resume:
             raise UserError(
@@ -182,24 +179,16 @@ class RunDir:
                 "--out."
             )
 
-    def _take(self, lock: IO[bytes], kind: int) -> None:
-        deadline = time.monotonic() + LOCK_PATIENCE
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(lock, kind | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):
-                    time.sleep(0.05)
-                    continue
-                if kind == fcntl.LOCK_EX:
-                    say(f"{self.path} cannot be locked ({error.strerror}). Start no second run.")
-                return
-            if os.fstat(lock.fileno()).st_nlink:  # Its last holder may have removed it.
-                return
-            break
-        raise UserError(
-            f"another run is using {self.path}. Wait for it to end, or choose another --out."
-        )
+    def _take(self, lock: IO[bytes], shared: bool) -> None:
+        try:
+            files.lock(lock.fileno(), shared=shared, patience=LOCK_PATIENCE)
+        except files.Locked:
+            raise UserError(
+                f"another run is using {self.path}. Wait for it to end, or choose another --out."
+            ) from None
+        except OSError as error:
+            if not shared:  # The exclusive lock is tried first, and one warning is enough.
+                say(f"{self.path} cannot be locked ({error.strerror}). Start no second run.")
 
     def _clear_if_unused(self, existed: bool) -> None:
         if self.has_work():
@@ -209,3 +198,9 @@ class RunDir:
             file.unlink(missing_ok=True)
         if not existed:
             self.path.rmdir()
+
+
+def _checked_rollback(rollback: dict[str, Any]) -> dict[str, Any]:
+    """Return a rollback's record with its steps as integers, or raise if they are not."""
+    skipped = rollback["skipped"]
+    return rollback | {"to": int(rollback["to"]), "skipped": [int(skipped[0]), int(skipped[1])]}
