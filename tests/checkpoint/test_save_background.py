@@ -13,18 +13,18 @@ import torch.distributed as dist
 from tests.checkpoint.runs import Run, assert_same, draws, names_in
 from tests.programs import output_of
 from tsharded.checkpoint.reader import Reader
-from tsharded.checkpoint.snapshot import Piece
+from tsharded.checkpoint.snapshot import PendingChunk
 
 
 @contextmanager
 def writing_after(action):
-    serialized = Piece.serialized
+    serialized = PendingChunk.serialized
 
-    def late(piece):
+    def late(chunk):
         action()
-        return serialized(piece)
+        return serialized(chunk)
 
-    with mock.patch.object(Piece, "serialized", late):
+    with mock.patch.object(PendingChunk, "serialized", late):
         yield
 
 
@@ -85,15 +85,15 @@ EXITING = """
 import multiprocessing, os, resource, sys, threading
 import torch, torch.distributed as dist, tsharded
 import torch.fx.experimental.symbolic_shapes  # Or each child would, when it shards.
-from tsharded.checkpoint.snapshot import Piece
+from tsharded.checkpoint.snapshot import PendingChunk
 
 def rank_of(name, rank):
     os.dup2(1, 2)
     dist.init_process_group("gloo", f"file://{sys.argv[1]}/{name}.store", world_size=2, rank=rank)
     model = tsharded.shard(torch.nn.Linear(64, 64))
-    serialized = Piece.serialized
+    serialized = PendingChunk.serialized
     if name != "child":
-        Piece.serialized = lambda piece: threading.main_thread().join() or serialized(piece)
+        PendingChunk.serialized = lambda chunk: threading.main_thread().join() or serialized(chunk)
     if name != "fine" and rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
     tsharded.save(f"{sys.argv[1]}/{name}", model, extra=name, background=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -113,3 +114,49 @@ def test_extra_state_may_have_any_size():
     source.note = torch.arange(5 + torch.distributed.get_rank(), dtype=torch.uint8)
     tsharded.load_full_state_dict(target, tsharded.full_state_dict(source))
     assert target.note.tolist() == [0, 1, 2, 3, 4]
+
+
+class OwnSave(nn.Linear):
+    def save_pretrained(self, folder):
+        torch.save(self.state_dict(), folder / "weights.pt")
+
+
+def drift_apart(model, rank):
+    """Set the buffers as a forward might have left them on `rank`."""
+    shared = torch.full((2,), 1.0 + rank)
+    buffers = {
+        "longer": torch.arange(2.0 + 3 * rank),
+        "shorter": torch.arange(6.0 - 3 * rank).view(-1, 3),
+        "reshaped": torch.arange(6.0).view((3, 2) if rank else (2, 3)),
+        "retyped": torch.ones(4, dtype=torch.int32 if rank else torch.float32),
+        "only_on_0": None if rank else torch.ones(3),
+        "only_on_1": torch.ones(5) if rank == 1 else None,
+        "tied": shared,
+        "tied_on_0": shared + 1 if rank else shared,
+    }
+    for name, buffer in buffers.items():
+        model.register_buffer(name, None if buffer is None else buffer.to(DEVICE))
+    return model
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, OwnSave])
+def test_buffers_that_differ_between_ranks_are_rank_0s(kind, tmp_path):
+    expected = dict(drift_apart(kind(3, 4), rank=0).state_dict())
+    model = sharded(kind(3, 4))
+    tsharded.load_full_state_dict(model, {key: expected[key] for key in ("weight", "bias")})
+    drift_apart(model, dist.get_rank())
+    assert_same_state(tsharded.full_state_dict(model), expected)
+
+    tsharded.save(tmp_path / "checkpoint", model)
+    loaded = drift_apart(sharded(kind(3, 4)), rank=0)
+    for buffer in loaded.buffers():
+        buffer.fill_(-1)
+    tsharded.load(tmp_path / "checkpoint", loaded)
+    assert_same_state(tsharded.full_state_dict(loaded), expected)
+
+    tsharded.export(tmp_path, model)
+    if kind is OwnSave:
+        assert_same_state(torch.load(tmp_path / "weights.pt"), expected)
+    else:
+        exported = load_file(tmp_path / "model.safetensors")
+        assert_same_state(exported | {"tied_on_0": exported["tied"]}, expected)

@@ -22,7 +22,7 @@ def _is_torchaos(value: object) -> bool:
 
 
 def is_quantized(shard: torch.Tensor) -> bool:
-    return _is_torchaos(shard)
+    return type(shard) is not torch.Tensor and _is_torchaos(shard)
 
 
 def codes_key(key: str, box: Box) -> str:
@@ -38,14 +38,14 @@ def codes_of(shard: Any) -> dict[str, torch.Tensor]:
 
 
 def new_moment(optimizer: Any, master: DTensor, name: object) -> DTensor | None:
-    """The state `name` as the optimizer's first step would make it, if that is a torchao moment."""
-    if _is_torchaos(optimizer) and hasattr(optimizer, "_new_buffer") and name in _SIGNED:
+    """Make the state `name` as the optimizer's first step would, if it is a torchao moment."""
+    if hasattr(optimizer, "_new_buffer") and name in _SIGNED and _is_torchaos(optimizer):
         return optimizer._new_buffer(master, _SIGNED[str(name)])
     return None
 
 
 def fill(moment: DTensor, floats: torch.Tensor, codes: dict[str, torch.Tensor]) -> None:
-    """From `codes` if they are of this shard's format and block size, or else from `floats`."""
+    """Fill `moment` from `codes` if they have its format and block size, or else from `floats`."""
     shard = _dtensor.shard_in(moment)
     if is_quantized(shard) and _layout(codes_of(shard)) == _layout(codes):
         for name, tensor in codes_of(shard).items():

@@ -14,11 +14,12 @@ from pathlib import Path
 
 
 class _Save(concurrent.futures.Future[None]):
-    """Knows whether anyone has been told how it ended."""
+    """A future that knows whether anyone has asked for its outcome."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.folder, self.heard = folder, False
+        self.folder = folder
+        self.was_asked = False
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -26,7 +27,7 @@ class _Save(concurrent.futures.Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.heard = True
+        self.was_asked = True
         return error
 
 
@@ -35,14 +36,15 @@ os.register_at_fork(after_in_child=_pending.clear)
 
 
 def start(folder: Path, work: Callable[[], None]) -> concurrent.futures.Future[None]:
+    """Run `work`, a save to `folder`, in a new thread."""
     future = _Save(folder)
-    future.set_running_or_notify_cancel()  # One rank cannot withdraw from it.
+    future.set_running_or_notify_cancel()  # No cancelling: the other ranks would wait for ever.
 
     def run() -> None:
         try:
             work()
         except BaseException as error:
-            # The next save may be hours away.
+            # Log it at once, since the next save, which would raise it, may be hours away.
             logging.getLogger("tsharded").error("A background save failed: %s", error)
             future.set_exception(error)
         else:
@@ -56,17 +58,24 @@ def start(folder: Path, work: Callable[[], None]) -> concurrent.futures.Future[N
     return future
 
 
-def settle() -> None:
+def wait_for_pending() -> None:
     """Wait for the pending save, and raise its error if nobody has asked for it."""
     concurrent.futures.wait(_pending)
-    if _pending and not (future := _pending.pop()).heard and (error := future.exception()):
+    if not _pending:
+        return
+    future = _pending.pop()
+    error = None if future.was_asked else future.exception()
+    if error is not None:
         error.add_note(f"This is the failure of an earlier background save, to {future.folder}.")
         raise error
 
 
 @cache
 def _watch_childs_exit(pid: int) -> None:
-    """A forked child of multiprocessing runs no exit handlers, but it runs finalizers."""
+    """Check at exit in a forked child of multiprocessing, which runs no `atexit` handlers.
+
+    `pid` is only the cache's key, so that each process does this once.
+    """
     # The lowest priority goes last, so the child's queues have been flushed by then.
     multiprocessing.util.Finalize(None, _fail_at_exit, exitpriority=-100)
 
@@ -74,7 +83,7 @@ def _watch_childs_exit(pid: int) -> None:
 @atexit.register
 def _fail_at_exit() -> None:
     try:
-        settle()
+        wait_for_pending()
     except Exception:
         traceback.print_exc()
         try:

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from tsharded.checkpoint.index import Item
-from tsharded.checkpoint.model_state import is_extra_state, stored_name
+from tsharded.checkpoint.state_dict import is_extra_state, stored_name
 
 Tree = dict[Any, Any]
 
 
 def nest(items: Iterable[Item]) -> Tree:
-    """The nested state dict, with lists still as dicts of their indices."""
+    """Rebuild the nested state dict, with lists still as dicts of their indices."""
     root: Tree = {}
     for item in items:
         node = root
@@ -21,7 +21,7 @@ def nest(items: Iterable[Item]) -> Tree:
 
 
 def find_model(tree: Tree, keys: Collection[str]) -> Tree:
-    """The dict that has the most of the model's `keys`."""
+    """Return the dict that has the most of the model's `keys`. In a tie, "model" wins."""
 
     def score(path: tuple[Any, ...], node: Tree) -> tuple[int, bool]:
         held = (stored_name(str(key)) for key, value in node.items() if isinstance(value, Item))
@@ -31,21 +31,30 @@ def find_model(tree: Tree, keys: Collection[str]) -> Tree:
     scores = {path: score(path, node) for path, node in nodes.items()}
     best = max(scores.values())
     paths = [path for path in nodes if scores[path] == best]
-    if best[0]:
+    keys_found, _ = best
+    if keys_found:
         _check_single(paths, "model")
-    # A flat state dict may have other things beside it, and the model has no use for those.
-    return {
-        stored_name(str(key)): _with_lists(value)
-        for key, value in nodes[paths[0]].items()
-        if isinstance(value, Item) or is_extra_state(str(key))
-        if paths[0] or key in keys or not isinstance(value, Item) or value.dtype is not None
-    }
+
+    is_top_level = not paths[0]
+    state = {}
+    for key, value in nodes[paths[0]].items():
+        if not isinstance(value, Item) and not is_extra_state(str(key)):
+            continue  # A nested dict, such as an optimizer's.
+        is_object = isinstance(value, Item) and value.dtype is None
+        if is_top_level and is_object and key not in keys:
+            continue  # Such as a step number that was saved beside the weights.
+        state[stored_name(str(key))] = _with_lists(value)
+    return state
 
 
 def find_optimizer(tree: Tree) -> Tree | None:
+    """Return the dict that has "param_groups", if there is one."""
     nodes = {path: node for path, node in _nodes(tree) if "param_groups" in node}
+    if not nodes:
+        return None
     _check_single(list(nodes), "optimizer")
-    return next(({"state": {}} | _with_lists(node) for node in nodes.values()), None)
+    (node,) = nodes.values()
+    return {"state": {}} | _with_lists(node)  # DCP stores nothing for an empty dict.
 
 
 def _check_single(paths: list[tuple[Any, ...]], what: str) -> None:
@@ -65,6 +74,7 @@ def _nodes(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
 
 
 def _with_lists(node: Any) -> Any:
+    """Turn each dict with the keys 0, 1, 2 and so on back into the list that it was."""
     if not isinstance(node, dict):
         return node
     if node and set(node) == set(range(len(node))):

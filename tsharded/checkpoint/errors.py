@@ -18,7 +18,7 @@ def damaged(file: Path, problem: str) -> DamagedCheckpoint:
 
 @contextmanager
 def parsing(file: Path) -> Iterator[None]:
-    """Blame `file` for whatever its contents provoke. A failure of the machine is not damage."""
+    """Report any error in the block as damage to `file`, except a failure of the disk or memory."""
     try:
         yield
     except (OSError, MemoryError):
@@ -27,10 +27,16 @@ def parsing(file: Path) -> Iterator[None]:
         raise damaged(file, f"is not valid ({type(error).__name__}: {error})") from error
 
 
+def summarize(problems: Sequence[str]) -> str:
+    """The first five problems, and how many more there are."""
+    more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+    return "; ".join(problems[:5]) + more
+
+
 def check_fit(problems: Sequence[str], what: str, advice: str) -> None:
+    """Raise if there are `problems`. `what` is "model" or "optimizer"."""
     if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ValueError(
             f"the checkpoint does not fit the {what}, and nothing was loaded: "
-            f"{'; '.join(problems[:5])}{more}. {advice}"
+            f"{summarize(problems)}. {advice}"
         )

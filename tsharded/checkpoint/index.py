@@ -1,8 +1,7 @@
 """What a checkpoint's metadata says: its items, and where their chunks lie. Plain data."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import operator
 from typing import NamedTuple
 
 import torch
@@ -23,17 +22,21 @@ class Box(NamedTuple):
         return math.prod(self.sizes)
 
     def overlap(self, other: "Box") -> "Box":
+        """The part that is in both boxes. It may have no elements."""
+        if self == other:
+            return self
         starts = tuple(map(max, self.offsets, other.offsets))
         ends = map(min, self._ends(), other._ends())
-        return Box(starts, tuple(max(0, b - a) for a, b in zip(starts, ends, strict=True)))
+        sizes = tuple(max(0, end - start) for start, end in zip(starts, ends, strict=True))
+        return Box(starts, sizes)
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`."""
         spans = zip(self.offsets, self._ends(), outer.offsets, strict=True)
         return tuple(slice(start - origin, end - origin) for start, end, origin in spans)
 
-    def _ends(self) -> list[int]:
-        return [offset + size for offset, size in zip(self.offsets, self.sizes, strict=True)]
+    def _ends(self) -> tuple[int, ...]:
+        return tuple(map(operator.add, self.offsets, self.sizes))
 
 
 class Chunk(NamedTuple):
@@ -45,9 +48,8 @@ class Chunk(NamedTuple):
     length: int
 
 
-@dataclass(frozen=True)
-class Item:
-    """A stored tensor or, with no dtype, any other value in a single chunk."""
+class Item(NamedTuple):
+    """A stored tensor. With no dtype it is any other value, pickled in a single chunk."""
 
     path: tuple[str | int, ...]  # Its place in the nested state dict.
     dtype: torch.dtype | None
@@ -64,7 +66,7 @@ class Item:
     def key(self) -> str:
         return ".".join(map(str, self.path))
 
-    def parts_in(self, box: Box) -> Iterator[tuple[Chunk, Box]]:
-        for chunk in self.chunks:
-            if (part := chunk.box.overlap(box)).numel:
-                yield chunk, part
+    def parts_in(self, box: Box) -> list[tuple[Chunk, Box]]:
+        """The chunks that hold some of `box`, each with the part of it that they hold."""
+        overlaps = [(chunk, chunk.box.overlap(box)) for chunk in self.chunks]
+        return [(chunk, part) for chunk, part in overlaps if part.numel]

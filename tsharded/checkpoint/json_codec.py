@@ -19,7 +19,12 @@ DTYPES = {str(value): value for value in vars(torch).values() if isinstance(valu
 
 
 def encode(value: Any, where: str, store: Callable[[torch.Tensor, str], Any] | None = None) -> Any:
-    """What JSON lacks becomes `{kind: contents}`. `store` gives the contents for a tensor."""
+    """Return `value` as plain JSON data, in which a type that JSON lacks is `{type: contents}`.
+
+    Args:
+        where: What an error calls `value`, such as "extra['loader']".
+        store: Is given each dense tensor and its `where`, and returns the contents for it.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -50,10 +55,10 @@ def encode(value: Any, where: str, store: Callable[[torch.Tensor, str], Any] | N
     if kind in (bytes, bytearray):
         return {kind.__name__: base64.b64encode(value).decode()}
     if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-        text = _written(lambda file: np.save(file, value, allow_pickle=False))
+        text = _base64_of(lambda file: np.save(file, value, allow_pickle=False))
         return {"ndarray" if kind is np.ndarray else "numpy": text}
     if kind is torch.Tensor and value.layout is not torch.strided:
-        return {"sparse": _written(lambda file: torch.save(value.detach().cpu(), file))}
+        return {"sparse": _base64_of(lambda file: torch.save(value.detach().cpu(), file))}
     if isinstance(value, torch.Tensor) and store is not None:
         return {"tensor": store(value, where)}
     raise TypeError(
@@ -63,14 +68,14 @@ def encode(value: Any, where: str, store: Callable[[torch.Tensor, str], Any] | N
     )
 
 
-def _written(write: Callable[[io.BytesIO], None]) -> str:
+def _base64_of(write: Callable[[io.BytesIO], None]) -> str:
     file = io.BytesIO()
     write(file)
     return base64.b64encode(file.getbuffer()).decode()
 
 
 def decode(data: Any, fetch: Callable[[Any], Any] | None = None) -> Any:
-    """The inverse of `encode`. `fetch` is given what `store` returned."""
+    """Undo `encode`. For each tensor, `fetch` is given what `store` returned."""
     if isinstance(data, list):
         return [decode(item, fetch) for item in data]
     if not isinstance(data, dict):
@@ -101,7 +106,7 @@ def decode(data: Any, fetch: Callable[[Any], Any] | None = None) -> Any:
 
 
 def replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested containers, with `change` applied to each member of type `kind`."""
+    """Copy nested containers, with `change` applied to each member of type `kind`."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):

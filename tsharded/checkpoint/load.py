@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import nn
 
 from tsharded.checkpoint import async_save, dcp_import, rng_state
 from tsharded.checkpoint.errors import DamagedCheckpoint, parsing
-from tsharded.checkpoint.model_state import ModelLoad, stored_name
+from tsharded.checkpoint.model_state import ModelLoad
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
-from tsharded.checkpoint.pipeline import as_module, join
+from tsharded.checkpoint.pipeline import as_module, join_stages
 from tsharded.checkpoint.reader import Reader
-from tsharded.checkpoint.state_dict import ShardedStateDict, convene, everyone
+from tsharded.checkpoint.state_dict import ShardedStateDict, meet_all_stages, stored_name
 from tsharded.checkpoint.transaction import agreed_folder
+from tsharded.comm.mesh import ShardMesh
 from tsharded.hosts.group import HostGroup
 from tsharded.materialize.buffers import compute_buffers
 
@@ -31,71 +33,98 @@ def load(
     device is given memory. If the checkpoint is damaged or does not fit, nothing is changed.
     """
     module = as_module(model)
-    mesh = convene(module, "load")
+    mesh = meet_all_stages(module, "load")
     hosts = HostGroup(mesh, "in tsharded.load", keep=(DamagedCheckpoint,))
-    contents = hosts.run_all(lambda: ShardedStateDict(module, "load"))
-    elsewhere: set[str] = set()
-    if (stages := hosts.run_all(lambda: contents.pipeline)) is not None:
-        own = dict.fromkeys(map(stored_name, contents.state))
-        elsewhere = hosts.run_all(lambda: set(join(stages.all_gather_object(own))) - set(own))
-    hosts.run_all(async_save.settle)
+    sharded = hosts.run_all(lambda: ShardedStateDict(module, "load"))
+    other_stages = _keys_of_other_stages(sharded, hosts)
+    hosts.run_all(async_save.wait_for_pending)
     folder = agreed_folder(hosts, path)
-    reader = hosts.run_all(lambda: Reader(folder))
-    hosts.assert_same(
-        lambda: reader.manifest and reader.manifest.save_id,
-        lambda *_: OSError(
-            f"the ranks see different checkpoints in {folder}. Use a shared file system, and load "
-            "while no other job saves there."
-        ),
-    )
-    hosts.run_all(lambda: reader.verify(mesh.rank, mesh.size))
-    plan = hosts.run_all(lambda: _Plan(reader, contents, module, optimizer, elsewhere))
-    with torch.inference_mode(False), torch.no_grad():
-        hosts.run_all(lambda: compute_buffers(module, contents.mesh.device))
-        hosts.run_all(plan.apply)
-    return plan.extra
+
+    with closing(hosts.run_all(lambda: Reader(folder))) as reader:
+        hosts.assert_same(
+            lambda: None if reader.manifest is None else reader.manifest.save_id,
+            lambda *_: OSError(
+                f"the ranks see different checkpoints in {folder}. Use a shared file system, and "
+                "load while no other job saves there."
+            ),
+        )
+        hosts.run_all(lambda: reader.verify(mesh.rank, mesh.size))
+        checked = hosts.run_all(
+            lambda: _CheckedLoad(reader, module, sharded, optimizer, mesh, other_stages)
+        )
+        with torch.inference_mode(False), torch.no_grad():
+            hosts.run_all(lambda: compute_buffers(module, mesh.device))
+            hosts.run_all(checked.apply)
+    return checked.extra
 
 
-class _Plan:
+def _keys_of_other_stages(sharded: ShardedStateDict, hosts: HostGroup) -> set[str]:
+    """The keys that a pipeline's checkpoint holds for the stages on other ranks."""
+    stages = hosts.run_all(lambda: sharded.pipeline)
+    if stages is None:
+        return set()
+    own = dict.fromkeys(stored_name(key) for key in sharded.state)
+    return hosts.run_all(lambda: set(join_stages(stages.all_gather_object(own))) - set(own))
+
+
+class _CheckedLoad:
+    """Making one checks that the checkpoint fits, and changes nothing. `apply` then loads it."""
+
     def __init__(
         self,
         reader: Reader,
-        contents: ShardedStateDict,
         model: nn.Module,
+        sharded: ShardedStateDict,
         optimizer: torch.optim.Optimizer | None,
-        elsewhere: set[str],
+        mesh: ShardMesh,
+        other_stages: set[str],
     ) -> None:
-        """`elsewhere` are the keys of a pipeline's other stages."""
-        mesh = everyone(model, "load")
-        self.extra, self._random, self._device = None, None, contents.mesh.device
+        self.extra = None
+        self._rng_state = None
+        self._device = mesh.device
+        optimizer_state = None
         if reader.manifest is None:
             with parsing(reader.state_file):
                 tree = dcp_import.nest(reader.items.values())
-            weights = dcp_import.find_model(tree, {*map(stored_name, contents.state), *elsewhere})
-            state = None if optimizer is None else dcp_import.find_optimizer(tree)
+            keys = {stored_name(key) for key in sharded.state} | other_stages
+            model_state = dcp_import.find_model(tree, keys)
+            if optimizer is not None:
+                optimizer_state = dcp_import.find_optimizer(tree)
         else:
             with parsing(reader.state_file):
-                weights = dict(reader.section("model"))
-                state = reader.section("optimizer") if "optimizer" in reader.state else None
+                model_state = dict(reader.section("model"))
                 self.extra = reader.read_all(reader.section("extra"))
                 # Weights alone start a new run, which must follow its own seed.
                 if optimizer is not None:
-                    same = reader.state["world_size"] == mesh.size
-                    saved = reader.read(reader.items[f"random.{mesh.rank if same else 0}"])
-                    self._random = rng_state.prepare(saved, mesh.rank, same, self._device)
-        weights = {key: value for key, value in weights.items() if key not in elsewhere}
-        self._parts: list[ModelLoad | OptimizerLoad] = [ModelLoad(model, contents, reader, weights)]
+                    self._rng_state = _read_rng_state(reader, mesh)
+                if optimizer is not None and "optimizer" in reader.state:
+                    optimizer_state = reader.section("optimizer")
+
+        own_state = {key: value for key, value in model_state.items() if key not in other_stages}
+        self._model = ModelLoad(model, sharded, reader, own_state)
+        self._optimizer = None
         if optimizer is not None:
-            self._parts.append(OptimizerLoad(optimizer, contents, reader, state, elsewhere))
+            self._optimizer = OptimizerLoad(
+                optimizer, sharded, reader, optimizer_state, other_stages
+            )
 
     def apply(self) -> None:
         try:
-            for part in self._parts:
-                part.apply()
+            self._model.apply()
+            if self._optimizer is not None:
+                self._optimizer.apply()
         except Exception as error:
             raise RuntimeError(
                 "loading failed part of the way through, so the model and the optimizer now hold "
                 f"a mix of old and new values. {type(error).__name__}: {error}"
             ) from error
-        if self._random is not None:
-            rng_state.restore(self._random, self._device)
+        if self._rng_state is not None:
+            rng_state.restore(self._rng_state, self._device)
+
+
+def _read_rng_state(reader: Reader, mesh: ShardMesh) -> dict[str, Any]:
+    """This rank's own state or, on another number of ranks, one that is seeded from rank 0's."""
+    same_world_size = reader.state["world_size"] == mesh.size
+    source = mesh.rank if same_world_size else 0
+    saved = reader.read(reader.items[f"random.{source}"])
+    return rng_state.prepare(saved, mesh.rank, same_world_size, mesh.device)

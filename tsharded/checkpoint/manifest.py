@@ -40,18 +40,20 @@ class Manifest:
         return json.dumps(body | {"sha256": _checksum(body)}, indent=1).encode()
 
     def locate(self, folder: Path, name: str) -> Path:
-        """The metadata is renamed just after the manifest, and a kill may come between."""
-        waiting = folder / file_name(self.save_id, "metadata")
-        return waiting if name == METADATA and waiting.exists() else folder / name
+        """Return the path of a listed file.
 
-    def check_size(self, folder: Path, name: str) -> None:
-        file, expected = self.locate(folder, name), self.files[name].size
-        if (size := size_of(file)) != expected:
-            raise damaged(file, f"has {size} bytes, but was saved with {expected}")
+        The metadata gets its final name just after the manifest does. If a kill came in between,
+        it still has its draft's name.
+        """
+        draft = folder / file_name(self.save_id, "metadata")
+        return draft if name == METADATA and draft.exists() else folder / name
 
     def verify(self, folder: Path, name: str) -> None:
-        self.check_size(folder, name)
+        """Raise unless the file has the size and the checksum that it was saved with."""
         file = self.locate(folder, name)
+        size = size_of(file)
+        if size != self.files[name].size:
+            raise damaged(file, f"has {size} bytes, but was saved with {self.files[name].size}")
         checksum = hashlib.sha256()
         with file.open("rb") as stream:
             while block := stream.read(_BLOCK_BYTES):
@@ -62,6 +64,7 @@ class Manifest:
 
 
 def size_of(file: Path) -> int:
+    """Return a file's size, or raise `DamagedCheckpoint` if it is no regular file."""
     if not file.is_file():  # Reading a pipe or a device might never end.
         raise damaged(file, "is missing")
     return file.stat().st_size
@@ -69,10 +72,10 @@ def size_of(file: Path) -> int:
 
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST
-    size_of(file)
+    size_of(file)  # It raises if the file is missing.
     with parsing(file):
         body = json.loads(file.read_bytes())
-        if not body["format"] > FORMAT:
+        if body["format"] <= FORMAT:
             return _parse(body)
     raise ValueError(
         f"{file} has format {body['format']}, and this version of tsharded knows formats up to "

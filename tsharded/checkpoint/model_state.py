@@ -1,9 +1,9 @@
-"""A checkpoint's weights and buffers, into a sharded model."""
+"""Loads a checkpoint's parameters, buffers and extra state into a sharded model."""
 
 import copy
 import os
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,122 +16,138 @@ from tsharded.checkpoint.errors import check_fit, parsing
 from tsharded.checkpoint.index import Box, Item
 from tsharded.checkpoint.json_codec import DTYPES
 from tsharded.checkpoint.reader import Reader
-from tsharded.checkpoint.state_dict import ShardedStateDict
-from tsharded.params.buffers import replace_buffers
+from tsharded.checkpoint.state_dict import ShardedStateDict, is_extra_state, stored_name
+from tsharded.materialize.buffers import allocate_buffers
 
 _TRUST_TE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"  # Transformer Engine's own switch.
 
 
-def stored_name(key: str) -> str:
-    """A model has the same names in a checkpoint whether or not it is compiled."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+class _Source(NamedTuple):
+    """Where one of the model's tensors will be read from."""
 
-
-def is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == "_extra_state"
+    key: str  # In the model's state dict. Of a tied tensor, the first that the checkpoint has.
+    item: Item
+    box: Box  # This rank's part.
 
 
 class ModelLoad:
     """Making one checks everything and changes nothing. `apply` then loads."""
 
     def __init__(
-        self, model: nn.Module, contents: ShardedStateDict, reader: Reader, saved: dict[str, Any]
+        self, model: nn.Module, sharded: ShardedStateDict, reader: Reader, saved: dict[str, Any]
     ) -> None:
-        self._model, self._contents, self._reader = model, contents, reader
-        self._tensors: dict[int, tuple[str, Any]] = {}  # By the id of the model's own tensor.
-        self._others: dict[str, Any] = {}
-        with parsing(reader.state_file):
-            names = {} if reader.manifest is None else reader.state["arrival_dtypes"]
-            self._arrival_dtypes = {key: DTYPES[name] for key, name in names.items()}
+        self._model = model
+        self._sharded = sharded
+        self._reader = reader
+        self._sources: dict[int, _Source] = {}  # By the id of the model's own tensor.
+        self._values: dict[str, Any] = {}  # Read already: extra state and sparse buffers.
+        self._orig_dtypes: dict[str, torch.dtype] = {}
+        if reader.manifest is not None:
+            with parsing(reader.state_file):
+                names = reader.state["arrival_dtypes"]
+                self._orig_dtypes = {key: DTYPES[name] for key, name in names.items()}
+        advice = "Build the model as it was when the checkpoint was saved."
+        check_fit(self._match_all(saved), "model", advice)
 
-        own = {stored_name(key): key for key in contents.state}
-        problems = [f"'{name}' is not in the model" for name in saved if name not in own]
-        for name, key in own.items():
-            if name in saved and (problem := self._take(key, saved[name])):
-                problems.append(problem)
-        named = {id(contents.state[key]) for name, key in own.items() if name in saved}
-        for name, key in own.items():
-            if name not in saved and (is_extra_state(key) or id(contents.state[key]) not in named):
+    def _match_all(self, saved: dict[str, Any]) -> list[str]:
+        """Find the source of each value in the state dict, and return what does not fit."""
+        state = self._sharded.state
+        keys = {stored_name(key): key for key in state}
+        problems = [f"'{name}' is not in the model" for name in saved if name not in keys]
+        found = set()
+        for name, key in keys.items():
+            if name in saved:
+                found.add(id(state[key]))
+                problem = self._match(key, saved[name])
+                if problem is not None:
+                    problems.append(problem)
+        for name, key in keys.items():
+            # One name of a tied tensor is enough.
+            if name not in saved and (is_extra_state(key) or id(state[key]) not in found):
                 problems.append(f"'{name}' is missing")
-        check_fit(problems, "model", "Build the model as it was when the checkpoint was saved.")
+        return problems
 
-    def _take(self, key: str, saved: Any) -> str | None:
-        own, reader = self._contents.state[key], self._reader
+    def _match(self, key: str, saved: Any) -> str | None:
+        """Note that `saved` is the source of `key`, or return why it cannot be."""
+        own = self._sharded.state[key]
         if is_extra_state(key) or not isinstance(own, torch.Tensor):
-            self._others[key] = reader.read_all(saved)
-            if _belongs_to_te(self._model, key):
-                self._others[key] = _without_pickle(self._others[key])
+            value = self._reader.read_all(saved)
+            if _is_te_extra_state(self._model, key):
+                value = _without_pickle(value)
+            self._values[key] = value
             return None
         if isinstance(saved, Item) and saved.dtype is None:
-            saved = reader.read(saved)
+            saved = self._reader.read(saved)  # DCP pickles a sparse tensor as any other object.
         if not isinstance(saved, Item | torch.Tensor):
             return f"'{key}' is not a tensor"
         if tuple(saved.shape) != tuple(own.shape):
             return f"'{key}' has shape {list(saved.shape)}, not {list(own.shape)}"
         if saved.dtype is None or not torch.can_cast(saved.dtype, own.dtype):
             return f"'{key}' is {saved.dtype}, not {own.dtype}"
-        if isinstance(saved, torch.Tensor) and saved.layout == own.layout != torch.strided:
-            self._others[key] = saved
+        layout = _dtensor.local(own).layout
+        if isinstance(saved, torch.Tensor) and saved.layout == layout != torch.strided:
+            self._values[key] = saved
             return None
-        if isinstance(saved, torch.Tensor) or own.layout is not torch.strided:
-            return f"'{key}' is not stored with the layout {own.layout}"
-        reader.check_covers(saved, box := _own_box(own))
-        first_key, first = self._tensors.setdefault(id(own), (key, saved))
-        if first.chunks != saved.chunks:
-            one, other = (reader.read(item, box).to(own.dtype) for item in (first, saved))
+        if isinstance(saved, torch.Tensor) or layout is not torch.strided:
+            return f"'{key}' is not stored with the layout {layout}"
+
+        box = _dcp.box_of(own)
+        self._reader.check_covers(saved, box)
+        first = self._sources.setdefault(id(own), _Source(key, saved, box))
+        if first.item.chunks != saved.chunks:
+            one, other = (
+                self._reader.read(item, box).to(own.dtype) for item in (first.item, saved)
+            )
             if not torch.equal(_bits(one), _bits(other)):
-                return f"'{first_key}' and '{key}' are tied, but their values differ"
+                return f"'{first.key}' and '{key}' are tied, but their values differ"
         return None
 
     def apply(self) -> None:
-        contents, device = self._contents, self._contents.mesh.device
-        loaded = {own: self._load(key, item) for own, (key, item) in self._tensors.items()}
-        values = copy.copy(contents.state)  # It keeps the modules' versions, which loading reads.
-        for key, own in contents.state.items():
-            values[key] = self._others[key] if key in self._others else loaded[id(own)]
-        buffers = [buffer for buffer in self._model.buffers() if buffer.is_meta]
-        replace_buffers(self._model, {old: torch.empty_like(old, device=device) for old in buffers})
-        # The masters are copied onto themselves, which is free. Hooks run as for any state dict.
-        self._model.load_state_dict(values)
+        loaded = {own: self._read(source) for own, source in self._sources.items()}
+        state = copy.copy(self._sharded.state)  # A copy keeps the modules' versions.
+        for key, own in self._sharded.state.items():
+            state[key] = self._values[key] if key in self._values else loaded[id(own)]
+        allocate_buffers(self._model, self._sharded.mesh.device)
+        # The masters have their values already, and are copied onto themselves. This call loads
+        # the rest, and runs the model's hooks as for any state dict.
+        self._model.load_state_dict(state)
 
-    def _load(self, key: str, item: Item) -> torch.Tensor:
-        own, param = self._contents.state[key], self._contents.params.get(key)
-        box = _own_box(own)
+    def _read(self, source: _Source) -> torch.Tensor:
+        """Read a parameter into its master and return that. Anything else gets a new tensor."""
+        key, item, box = source
+        own = self._sharded.state[key]
+        param = self._sharded.params.get(key)
         if param is not None:
-            if own.is_meta:
+            if _dtensor.shard_in(own).is_meta:
                 param.replace_shard(torch.empty(box.sizes, dtype=own.dtype, device="cpu"))
-                param.orig_dtype = self._arrival_dtypes.get(stored_name(key), param.orig_dtype)
+                param.orig_dtype = self._orig_dtypes.get(stored_name(key), param.orig_dtype)
             param.check_ready()  # One that has just been unfrozen gets its wider master first.
             self._reader.read_into(_dtensor.local(param.master), item, box)
             return param.master
         value = self._reader.read(item, box)
         if not isinstance(own, DTensor):
             return value
-        shard = value.to(self._contents.mesh.device)
+        shard = value.to(self._sharded.mesh.device)
         return _dtensor.distribute(shard, own.device_mesh, own.placements, item.shape)
 
 
-def _own_box(tensor: torch.Tensor) -> Box:
-    if isinstance(tensor, DTensor):
-        return _dcp.own_box(tensor.shape, tensor.device_mesh, tensor.placements)
-    return Box.whole(tensor.shape)
-
-
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor as bytes, so that a NaN equals itself."""
     return tensor.reshape(-1).view(torch.uint8) if tensor.numel() else tensor
 
 
-def _belongs_to_te(model: nn.Module, key: str) -> bool:
-    """A state dict hook may have renamed the key. Then any of TE's modules could be its owner."""
+def _is_te_extra_state(model: nn.Module, key: str) -> bool:
+    if not is_extra_state(key):
+        return False
     try:
         owners = [model.get_submodule(key.rpartition(".")[0])]
-    except AttributeError:
+    except AttributeError:  # A state dict hook has renamed the key, so any module could own it.
         owners = list(model.modules())
-    return is_extra_state(key) and any(map(te_class_names, owners))
+    return any(te_class_names(owner) for owner in owners)
 
 
 def _without_pickle(state: Any) -> Any:
-    """Transformer Engine unpickles any extra state that is not empty."""
+    """Empty a Transformer Engine module's extra state, which that module would unpickle."""
     empty = state is None or (isinstance(state, torch.Tensor) and not state.numel())
     if empty or os.environ.get(_TRUST_TE) == "1":
         return state

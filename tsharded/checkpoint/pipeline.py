@@ -10,18 +10,19 @@ from torch.distributed.tensor import DTensor
 from tsharded.checkpoint.json_codec import replace
 from tsharded.comm.mesh import MeshAxis
 
-_KIND = "_tsharded_kind"
+_KIND = "_tsharded_kind"  # An attribute of the stand-in for another stage's DTensor.
+_MEMBERS = ("params", "param_names")  # The keys of a parameter group that are not options.
 
 
-class Parts(nn.Module):
-    """Several stages, each with the keys that it has in the whole model."""
+class LocalStages(nn.Module):
+    """This rank's stages as one module, whose state dict has the keys of the whole model."""
 
     def __init__(self, stages: list[nn.Module]) -> None:
         super().__init__()
         self.stages = nn.ModuleList(stages)
 
     def state_dict(self, **options: Any) -> Any:  # type: ignore[override]
-        return join(stage.state_dict(**options) for stage in self.stages)
+        return join_stages(stage.state_dict(**options) for stage in self.stages)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
         for stage in self.stages:
@@ -31,38 +32,44 @@ class Parts(nn.Module):
 
 
 def as_module(model: Any) -> Any:
-    """Anything else is left for the caller to refuse."""
+    """Make one module of a list of stages. Anything else is left for the caller to check."""
     if isinstance(model, list | tuple) and model and all(isinstance(m, nn.Module) for m in model):
-        return model[0] if len(model) == 1 else Parts(list(model))
+        return model[0] if len(model) == 1 else LocalStages(list(model))
     return model
 
 
-def join(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def join_stages(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge the stages' dicts, which must have no key in common."""
     result: dict[str, Any] = {}
     for state in states:
-        if clash := next((key for key in state if key in result), None):
+        clashes = [key for key in state if key in result]
+        if clashes:
             raise ValueError(
-                f"two pipeline stages both have '{clash}'. Give each layer the name that it has in "
-                "the whole model, for instance by keeping the layers in an nn.ModuleDict."
+                f"two pipeline stages both have '{clashes[0]}'. Give each layer the name that it "
+                "has in the whole model, for instance by keeping the layers in an nn.ModuleDict."
             )
         result.update(state)
     return result
 
 
 def kind_of(tensor: torch.Tensor) -> str | None:
-    """Of a DTensor or its stand-in, whether it is "split" or "replicated"."""
+    """Whether a DTensor or its stand-in is "split" or "replicated". Other tensors have no kind."""
     if isinstance(tensor, DTensor):
         return "replicated" if all(p.is_replicate() for p in tensor.placements) else "split"
     return vars(tensor).get(_KIND)
 
 
-def whole_tree(tree: dict[str, Any], stages: MeshAxis) -> dict[str, Any]:
-    """The "model" and "optimizer" of all stages. The others' DTensors are on the meta device."""
-    made: dict[int, torch.Tensor] = {}
+def tree_of_all_stages(tree: dict[str, Any], stages: MeshAxis) -> dict[str, Any]:
+    """Merge what every stage has to save, so that rank 0 can write one index for all of it.
+
+    A DTensor of another stage, whose own ranks write it, becomes a stand-in on the meta device.
+    """
+    made: dict[int, torch.Tensor] = {}  # Tied tensors must stay one object.
 
     def portable(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in made:
-            if kind := kind_of(tensor):
+            kind = kind_of(tensor)
+            if kind is not None:
                 made[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 vars(made[id(tensor)])[_KIND] = kind
             else:
@@ -70,30 +77,39 @@ def whole_tree(tree: dict[str, Any], stages: MeshAxis) -> dict[str, Any]:
         return made[id(tensor)]
 
     trees = stages.all_gather_object(replace(tree, torch.Tensor, portable))
-    trees[min(stages.rank, len(trees) - 1)] = tree
-    whole = {name: join(each[name] for each in trees) for name in ("model", "arrival_dtypes")}
+    trees[0 if stages.is_trivial else stages.rank] = tree
+    whole = {
+        name: join_stages(each[name] for each in trees) for name in ("model", "arrival_dtypes")
+    }
     optimizers = [each["optimizer"] for each in trees if "optimizer" in each]
     if optimizers:
         whole["optimizer"] = optimizers[0] | {
-            "state": join(each["state"] for each in optimizers),
+            "state": join_stages(each["state"] for each in optimizers),
             "param_groups": _join_groups([each["param_groups"] for each in optimizers]),
         }
     return whole
 
 
 def _join_groups(stages: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    lists = ("params", "param_names")
+    """Merge the stages' parameter groups: the first of each stage into one, and so on."""
 
     def options(groups: list[dict[str, Any]]) -> str:
-        return repr([{key: str(v) for key, v in g.items() if key not in lists} for g in groups])
+        # As text, since a value may be a tensor.
+        texts = []
+        for group in groups:
+            texts.append({key: str(value) for key, value in group.items() if key not in _MEMBERS})
+        return repr(texts)
 
     if len(set(map(options, stages))) > 1:
         raise ValueError(
             "the pipeline stages' optimizers have different parameter groups, and a checkpoint "
             "holds one set. Give all stages the same groups and options; a group may be empty."
         )
-    return [
-        same[0]
-        | {key: [n for g in same for n in g.get(key, ())] for key in lists if key in same[0]}
-        for same in zip(*stages, strict=True)
-    ]
+    joined = []
+    for parts in zip(*stages, strict=True):
+        group = dict(parts[0])
+        for key in _MEMBERS:
+            if key in group:
+                group[key] = [name for part in parts for name in part.get(key, ())]
+        joined.append(group)
+    return joined

@@ -12,6 +12,7 @@ from tsharded.checkpoint.json_codec import decode, encode
 
 
 def capture(device: torch.device) -> str:
+    """Return the state of all of the generators, as JSON."""
     state = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -22,12 +23,12 @@ def capture(device: torch.device) -> str:
     return json.dumps(encode(state, "the random state"), separators=(",", ":"))
 
 
-def prepare(saved: str, rank: int, same_world: bool, device: torch.device) -> dict[str, Any]:
-    """What to `restore`, tried out on spare generators.
+def prepare(saved: str, rank: int, same_world_size: bool, device: torch.device) -> dict[str, Any]:
+    """Return the state for `restore`, after trying it on spare generators so that it cannot fail.
 
     A generator with no state of its own in the checkpoint is seeded from `saved` and the rank.
     """
-    state = decode(json.loads(saved)) if same_world else {}
+    state = decode(json.loads(saved)) if same_world_size else {}
     digest = hashlib.sha256(f"{rank} {saved}".encode()).digest()
     seed = int.from_bytes(digest[:8])
 

@@ -1,6 +1,5 @@
-"""`save`: every rank writes its own shards, and the first rank then commits them."""
+"""`save`: every rank writes its own shards, and rank 0 then commits them."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -15,18 +14,19 @@ import torch
 from torch import nn
 
 from tsharded import desync, files
-from tsharded.checkpoint import _dcp
-from tsharded.checkpoint import async_save as pending
+from tsharded.checkpoint import _dcp, async_save
 from tsharded.checkpoint.index import Box, Chunk, Item
 from tsharded.checkpoint.manifest import Digest, file_name
-from tsharded.checkpoint.pipeline import as_module, whole_tree
-from tsharded.checkpoint.snapshot import Piece, Snapshot, tree_of
-from tsharded.checkpoint.state_dict import ShardedStateDict, convene
+from tsharded.checkpoint.pipeline import as_module, tree_of_all_stages
+from tsharded.checkpoint.snapshot import PendingChunk, Snapshot, tree_of
+from tsharded.checkpoint.state_dict import ShardedStateDict, meet_all_stages
 from tsharded.checkpoint.transaction import Output, Transaction, agreed_folder
 from tsharded.hosts.group import BackgroundHostGroup, HostGroup
 
 
 class _Written(NamedTuple):
+    """A data file. It ends with a JSON list of its chunks, which starts at `index_start`."""
+
     name: str
     digest: Digest
     index_start: int
@@ -53,14 +53,15 @@ def save(
             at exit.
     """
     model = as_module(model)
-    mesh = convene(model, "save")
+    mesh = meet_all_stages(model, "save")
     hosts = HostGroup(mesh, "in tsharded.save")
-    contents = hosts.run_all(lambda: ShardedStateDict(model, "save"))
-    hosts.run_all(pending.settle)
+    sharded = hosts.run_all(lambda: ShardedStateDict(model, "save"))
+    hosts.run_all(async_save.wait_for_pending)
     folder = agreed_folder(hosts, path)
-    tree = hosts.run_all(lambda: tree_of(contents, optimizer))
-    if (stages := hosts.run_all(lambda: contents.pipeline)) is not None:
-        tree = hosts.run_all(lambda: whole_tree(tree, stages))
+    tree = hosts.run_all(lambda: tree_of(sharded, optimizer))
+    stages = hosts.run_all(lambda: sharded.pipeline)
+    if stages is not None:
+        tree = hosts.run_all(lambda: tree_of_all_stages(tree, stages))
     snapshot = hosts.run_all(lambda: Snapshot(tree, mesh, optimizer, extra))
     shared = snapshot.shared | {"background": bool(background)}
     hosts.assert_same(lambda: dict(sorted(shared.items())), _ranks_differ)
@@ -76,7 +77,7 @@ def save(
             save_id = hosts.run_on_rank0(transaction.begin)
             hosts.run_on_rank0(lambda: _data_file(folder, save_id, 0).touch(exist_ok=False))
             hosts.run_all(lambda: _check_visible(_data_file(folder, save_id, 0), hosts.rank))
-        cleanup = stack.pop_all()
+        cleanup = stack.pop_all()  # From here on it is up to `finish`, perhaps in another thread.
 
     def finish() -> None:
         with _explained(folder), cleanup:
@@ -84,8 +85,8 @@ def save(
             writers.run_on_rank0(lambda: _commit(transaction, snapshot, written))
 
     if background:
-        future = pending.start(folder, finish)
-        desync.note_background_save(contents.mesh.device_mesh, future)
+        future = async_save.start(folder, finish)
+        desync.note_background_save(sharded.mesh.device_mesh, future)
         return future
     finish()
     return None
@@ -113,8 +114,10 @@ def _data_file(folder: Path, save_id: str, part: int | str) -> Path:
 
 
 def _check_visible(file: Path, rank: int) -> None:
+    """Raise unless this rank sees the file that rank 0 has just made."""
     if not file.exists():
-        for folder in reversed(file.parents):  # NFS remembers that a name was missing, until this.
+        # NFS remembers that a name was missing, until its folder is opened again.
+        for folder in reversed(file.parents):
             with suppress(OSError):
                 os.scandir(folder).close()
     if not file.exists():
@@ -123,24 +126,27 @@ def _check_visible(file: Path, rank: int) -> None:
 
 
 def _write(snapshot: Snapshot, folder: Path, save_id: str, hosts: HostGroup) -> list[_Written]:
+    """Write this rank's data files."""
     file = _data_file(folder, save_id, hosts.rank)
-    written = [_write_pieces(file, snapshot.pieces, hosts.report_progress)]
-    if snapshot.extra_pieces:
+    written = [_write_chunks(file, snapshot.chunks, hosts.report_progress)]
+    if snapshot.extra_chunks:
         file = _data_file(folder, save_id, "extra")
-        written.append(_write_pieces(file, snapshot.extra_pieces, hosts.report_progress))
+        written.append(_write_chunks(file, snapshot.extra_chunks, hosts.report_progress))
     snapshot.release()
     return written
 
 
-def _write_pieces(file: Path, pieces: list[Piece], report_progress: Callable[[], None]) -> _Written:
-    """The file ends with a list of its chunks, which only the first rank has to read."""
+def _write_chunks(
+    file: Path, chunks: list[PendingChunk], report_progress: Callable[[], None]
+) -> _Written:
+    """Write a data file. Its own index saves an all-gather of every rank's list of chunks."""
     index = []
     with files.synced_file(file) as stream:
         output = Output(stream)
-        for piece in pieces:
+        for chunk in chunks:
             start = output.size
-            output.write(piece.serialized())
-            index.append([piece.key, *piece.box, start, output.size - start])
+            output.write(chunk.serialized())
+            index.append([chunk.key, *chunk.box, start, output.size - start])
             report_progress()
         index_start = output.size
         output.write(json.dumps(index, separators=(",", ":")).encode())
@@ -148,6 +154,7 @@ def _write_pieces(file: Path, pieces: list[Piece], report_progress: Callable[[],
 
 
 def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Written]]) -> None:
+    """On rank 0: join the indexes of all ranks' files into the metadata, and switch to them."""
     data_files = [file for own in written for file in own]
     chunks = defaultdict(list)
     for name, _, index_start in data_files:
@@ -159,9 +166,9 @@ def _commit(transaction: Transaction, snapshot: Snapshot, written: list[list[_Wr
     # Rank 0 knows nothing of the items that belong to one other rank, such as its random state.
     others = [key for key in chunks if key not in snapshot.sources]
     items = [
-        dataclasses.replace(item, chunks=tuple(chunks[snapshot.sources.get(item.key, item.key)]))
+        item._replace(chunks=tuple(chunks[snapshot.sources.get(item.key, item.key)]))
         for item in snapshot.items + [Item.of_one_rank(key) for key in others]
     ]
     digests = {file.name: file.digest for file in data_files}
     transaction.commit(digests, snapshot.state, _dcp.dump_metadata(items))
-    transaction.close()  # Before any rank hears of success, and may want the folder.
+    transaction.close()  # Unlock before any rank returns, since it may save to this folder next.

@@ -1,4 +1,4 @@
-"""A sharded model as a folder that `from_pretrained` opens."""
+"""`export`: writes a sharded model as a folder that `from_pretrained` opens."""
 
 import math
 import os
@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tsharded.checkpoint.pipeline import Parts, as_module
-from tsharded.checkpoint.state_dict import ShardedStateDict, convene
+from tsharded.checkpoint.pipeline import LocalStages, as_module
+from tsharded.checkpoint.state_dict import FullTensors, ShardedStateDict, meet_all_stages
 from tsharded.desync import report_progress
 from tsharded.hooks.compile import sees_through_wrappers
 from tsharded.hosts.group import HostGroup
@@ -22,9 +22,10 @@ from tsharded.interop import _transformers, adapters
 from tsharded.pretrained import custom_export
 from tsharded.pretrained.export_tensors import (
     LazyFullTensor,
-    merged_wholes,
+    LazyState,
+    Merger,
+    lazy_state,
     of_all_stages,
-    wholes_of,
 )
 from tsharded.pretrained.hub import TOKENIZER_FILES, tokenizer_files
 from tsharded.pretrained.safetensors_io import ALL, Writer
@@ -33,7 +34,13 @@ from tsharded.pretrained.staging import MERGED, publish, staging_folder
 FILE_BYTES = 2 * 10**9
 
 State = dict[str, torch.Tensor]
-Batch = tuple[list[str], Callable[[State], State]]  # Keys that are gathered together, and renamed.
+
+
+class _Batch(NamedTuple):
+    """Tensors that are gathered together, because the files hold them in another form."""
+
+    keys: list[str]
+    to_stored: Callable[[State], State]
 
 
 @sees_through_wrappers
@@ -62,21 +69,28 @@ def export(
         raise TypeError(f"dtype={dtype!r} is not a floating dtype, such as torch.bfloat16.")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
-    parts, folder = as_module(model), Path(path)
-    mesh = convene(parts, "export")
+    folder = Path(path)
+    local_stages = as_module(model)
+    mesh = meet_all_stages(local_stages, "export")
     hosts = HostGroup(mesh, "in tsharded.export")
-    contents = hosts.run_all(lambda: ShardedStateDict(parts, "export"))
-    module: Any = parts.stages[0] if isinstance(parts, Parts) else parts
-    if merge and (module is not parts or not adapters.has_adapters(module)):
+    sharded = hosts.run_all(lambda: ShardedStateDict(local_stages, "export"))
+    has_several_stages = isinstance(local_stages, LocalStages)
+    module = local_stages.stages[0] if has_several_stages else local_stages
+    if merge and (has_several_stages or not adapters.has_adapters(module)):
         raise ValueError("merge=True needs one PEFT model, and this is none.")
-    wholes = hosts.run_all(
-        lambda: merged_wholes(module, contents, dtype) if merge else wholes_of(contents, dtype)
-    )
-    if hosts.run_all(lambda: contents.pipeline) is not None:
-        wholes = of_all_stages(wholes, mesh)
+
+    full = FullTensors(sharded)
+    tensors = hosts.run_all(lambda: lazy_state(sharded, full, dtype))
+    if merge:
+        merger = hosts.run_all(lambda: Merger(module, sharded, full))
+        own_sources = merger.sources if sharded.mesh.rank == 0 or mesh.is_trivial else {}
+        tensors = merger.merged_state(tensors, sharded.mesh.all_gather_object(own_sources)[0])
+    if hosts.run_all(lambda: sharded.pipeline) is not None:
+        tensors = of_all_stages(tensors, mesh)
     base = adapters.base_of(module)
+    written = base if merge else module
     # The stages of a pipeline may be of different classes, so rank 0 chooses.
-    write = hosts.all_gather_object(_choose_writer(base if merge else module, merge))[0]
+    write = hosts.all_gather_object(_choose_writer(written, merge))[0]
 
     is_adapter = adapters.has_adapters(module) and not merge
     with ExitStack() as cleanup:  # It is empty on all ranks but rank 0.
@@ -84,7 +98,7 @@ def export(
             staging = hosts.run_on_rank0(
                 lambda: cleanup.enter_context(staging_folder(folder, is_adapter))
             )
-            write(base if merge else module, wholes, staging, hosts)
+            write(written, tensors, staging, hosts)
             hosts.run_on_rank0(partial(_add_tokenizer, base, tokenizer, staging, folder))
             if merge:
                 hosts.run_on_rank0((staging / MERGED).touch)
@@ -95,7 +109,10 @@ def export(
             raise OSError(f"could not export the model to {folder}: {error}") from error
 
 
-def _choose_writer(model: nn.Module, merged: bool) -> Callable[..., None]:
+def _choose_writer(
+    model: nn.Module, merged: bool
+) -> Callable[[nn.Module, LazyState, Path, HostGroup], None]:
+    """Stream the tensors, unless the model has a `save_pretrained` that does something else."""
     if not hasattr(model, "save_pretrained"):
         return _stream
     if not merged and adapters.saves_only_adapters(model):
@@ -105,94 +122,107 @@ def _choose_writer(model: nn.Module, merged: bool) -> Callable[..., None]:
     return custom_export.save_model
 
 
-def _stream(
-    model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path, hosts: HostGroup
-) -> None:
-    writer: Any
-    writer, batches = hosts.run_all(
-        lambda: _lay_out(model, wholes, stage) if hosts.rank == 0 else (None, [])
-    )
+def _stream(model: nn.Module, tensors: LazyState, staging: Path, hosts: HostGroup) -> None:
+    """Write the safetensors files ourselves, with only one batch of tensors gathered at a time."""
+    writer: Writer  # Only rank 0 has these two.
+    batches: list[_Batch]
+
+    def start() -> list[list[str]]:
+        nonlocal writer, batches
+        writer, batches = _lay_out(model, tensors, staging)
+        return [batch.keys for batch in batches]
 
     def write(index: int, state: State) -> None:
-        for name, tensor in batches[index][1](state).items():
+        for name, tensor in batches[index].to_stored(state).items():
             writer.write(name, tensor)
             report_progress()
 
-    for index, keys in enumerate(hosts.run_on_rank0(lambda: [batch[0] for batch in batches])):
-        hosts.run_on_rank0(partial(write, index, {key: wholes[key].gather() for key in keys}))
+    for index, keys in enumerate(hosts.run_on_rank0(start)):
+        # No variable holds the batch, or it would stay in memory while the next is gathered.
+        hosts.run_on_rank0(partial(write, index, {key: tensors[key].gather() for key in keys}))
     hosts.run_on_rank0(lambda: writer.check_complete())
 
 
-def _lay_out(
-    model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path
-) -> tuple[Any, list[Batch]]:
-    likes = {key: wholes[key].like for key in _keys_to_write(model, wholes)}
-    batches: list[Batch] = [([key], dict) for key in likes]
+def _lay_out(model: nn.Module, tensors: LazyState, staging: Path) -> tuple[Writer, list[_Batch]]:
+    """Write the config and the files' headers, and decide which tensors are gathered together."""
+    likes = {key: tensors[key].like for key in _keys_to_write(model, tensors)}
+    batches = [_Batch([key], dict) for key in likes]
     if not _transformers.is_model(model):
         # Only transformers' loader knows how to read several files.
-        return Writer(stage, likes, math.inf), batches
+        return Writer(staging, likes, math.inf), batches
     likes, batches = _in_stored_form(model, likes) or (likes, batches)
-    _save_settings(model, wholes, stage)
-    return Writer(stage, likes, FILE_BYTES), batches
+    _save_settings(model, tensors, staging)
+    return Writer(staging, likes, FILE_BYTES), batches
 
 
-def _keys_to_write(model: nn.Module, wholes: dict[str, LazyFullTensor]) -> list[str]:
-    """safetensors stores no ties, so a tied weight is written under one name."""
+def _keys_to_write(model: nn.Module, tensors: LazyState) -> list[str]:
+    """Leave out all but one name of a tied weight, since safetensors stores no ties."""
     if not _transformers.is_model(model):
-        first = {whole: key for key, whole in reversed(wholes.items())}
-        return [key for key, whole in wholes.items() if first[whole] == key]
-    # transformers restores only the ties that the model declares.
+        first_keys: dict[LazyFullTensor, str] = {}
+        for key, lazy in tensors.items():
+            first_keys.setdefault(lazy, key)
+        return list(first_keys.values())
+    # transformers restores only the ties that the model declares. Others are written twice.
     leaders = _transformers.declared_ties(model)
-    return [
-        key
-        for key, whole in wholes.items()
-        if wholes.get(leaders.get(key, "")) is not whole
-        and not _transformers.is_never_saved(model, key)
-    ]
+    keys = []
+    for key, lazy in tensors.items():
+        is_follower = key in leaders and tensors.get(leaders[key]) is lazy
+        if not is_follower and not _transformers.is_never_saved(model, key):
+            keys.append(key)
+    return keys
 
 
-def _in_stored_form(model: nn.Module, likes: State) -> tuple[State, list[Batch]] | None:
-    """Under the names that the architecture's checkpoints have, which other programs expect.
+def _in_stored_form(model: nn.Module, likes: State) -> tuple[State, list[_Batch]] | None:
+    """Convert to the names and shapes of the architecture's files, which other programs expect.
 
-    Reading those names back shows which keys belong together. If that does not give the model
-    again, there is no result, and the model's own names are used: `from_pretrained` takes both.
+    Converting back shows which keys belong together. If that does not give the model's tensors
+    again, the result is None, and the model's own names are used: `from_pretrained` takes both.
     """
     stored = _transformers.as_in_files(model, dict(likes))
-    batches: list[Batch] = []
-    back: State = {}
+    batches = []
+    converted_back: State = {}
     for recipe in _transformers.Naming(model, likes).recipes(stored):
         if recipe.converter is None:
             name = next(iter(recipe.sources))
             made = {recipe.first: stored[name]}
-            batches.append(([recipe.first], partial(_rename, name)))
+            batches.append(_Batch([recipe.first], partial(_rename, name)))
         else:
             made = recipe.convert(stored.__getitem__, ALL)
-            batches.append((list(made), partial(_transformers.as_in_files, model)))
-        back |= made
-    same = {k: v.shape for k, v in back.items()} == {k: v.shape for k, v in likes.items()}
-    return (stored, batches) if same else None
+            batches.append(_Batch(list(made), partial(_transformers.as_in_files, model)))
+        converted_back |= made
+    return (stored, batches) if _shapes(converted_back) == _shapes(likes) else None
 
 
 def _rename(name: str, state: State) -> State:
-    return dict(zip([name], state.values(), strict=True))
+    (tensor,) = state.values()
+    return {name: tensor}
 
 
-def _save_settings(model: nn.Module, wholes: dict[str, LazyFullTensor], stage: Path) -> None:
-    sizes: Counter[torch.dtype] = Counter()
-    for whole in set(wholes.values()):
-        if whole.is_parameter and whole.like.is_floating_point():
-            sizes[whole.like.dtype] += whole.like.numel()
-    # An adapter on the embedding or the head parts them.
-    ties = [(wholes.get(a), wholes.get(b)) for a, b in _transformers.declared_ties(model).items()]
-    untied = bool(ties) and all(first is not second for first, second in ties)
-    _transformers.save_settings(
-        model, stage, max(sizes, key=sizes.__getitem__, default=None), untied
+def _shapes(state: State) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key, tensor in state.items()}
+
+
+def _save_settings(model: nn.Module, tensors: LazyState, staging: Path) -> None:
+    """Write the config, with the dtype and the ties that the exported weights have."""
+    elements: Counter[torch.dtype] = Counter()
+    for lazy in set(tensors.values()):
+        if lazy.is_parameter and lazy.like.is_floating_point():
+            elements[lazy.like.dtype] += lazy.like.numel()
+    main_dtype = max(elements, key=elements.__getitem__, default=None)
+    # Merging an adapter into the embedding or the head unties them.
+    ties = _transformers.declared_ties(model)
+    untied = bool(ties) and all(
+        tensors.get(follower) is not tensors.get(leader) for follower, leader in ties.items()
     )
+    _transformers.save_settings(model, staging, main_dtype, untied)
 
 
-def _add_tokenizer(base: nn.Module, tokenizer: Any, stage: Path, folder: Path) -> None:
+def _add_tokenizer(base: nn.Module, tokenizer: Any, staging: Path, folder: Path) -> None:
+    """Save `tokenizer`. Without one, copy the pretrained model's, unless `folder` has its own."""
     if tokenizer is not None:
-        tokenizer.save_pretrained(stage)
-    elif _transformers.is_model(base) and not any(any(folder.glob(p)) for p in TOKENIZER_FILES):
+        tokenizer.save_pretrained(staging)
+        return
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+    if _transformers.is_model(base) and not has_tokenizer:
         for file in tokenizer_files(str(base.name_or_path)):
-            shutil.copyfile(file, stage / file.name)
+            shutil.copyfile(file, staging / file.name)

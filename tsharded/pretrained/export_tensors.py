@@ -8,90 +8,119 @@ from functools import partial
 import torch
 from torch import nn
 
-from tsharded.checkpoint.pipeline import join
-from tsharded.checkpoint.state_dict import ShardedStateDict
+from tsharded.checkpoint.pipeline import join_stages
+from tsharded.checkpoint.state_dict import FullTensors, ShardedStateDict
 from tsharded.comm.mesh import ShardMesh
 from tsharded.interop import adapters
-from tsharded.interop.slots import meta_like, slots_of
+from tsharded.interop.slots import Slot, slots_of
 
 
 @dataclass(frozen=True, eq=False)
 class LazyFullTensor:
-    like: torch.Tensor  # On the meta device.
+    like: torch.Tensor  # On the meta device, with the shape and dtype that `gather` will give.
     gather: Callable[[], torch.Tensor]  # Every rank must call this.
     is_parameter: bool
 
 
-def wholes_of(contents: ShardedStateDict, dtype: torch.dtype | None) -> dict[str, LazyFullTensor]:
-    """By the keys of the state dict. Tied keys share one."""
-    wholes: dict[str, LazyFullTensor] = {}
-    for keys in contents.key_groups():
-        value, param = contents.state[keys[0]], contents.params.get(keys[0])
-        if isinstance(value, torch.Tensor):
-            target = value.dtype
-            if param is not None and value.is_floating_point():
-                target = dtype or param.orig_dtype
-            gather = partial(contents.whole, keys[0], target)
-            wholes |= dict.fromkeys(
-                keys, LazyFullTensor(meta_like(value, target), gather, param is not None)
-            )
-    return wholes
+LazyState = dict[str, LazyFullTensor]  # Tied keys have the same value.
 
 
-def of_all_stages(own: dict[str, LazyFullTensor], mesh: ShardMesh) -> dict[str, LazyFullTensor]:
-    """`mesh` spans a pipeline. The stage that has a tensor gathers it, and sends it on."""
-    stages = mesh.axes[0]
+def lazy_state(
+    sharded: ShardedStateDict, full: FullTensors, dtype: torch.dtype | None
+) -> LazyState:
+    """The tensors of the state dict. Floating parameters get `dtype`, or their original one."""
+    full.check_has_values()
+    tensors: LazyState = {}
+    for spec in full.specs:
+        key = spec.keys[0]
+        param = sharded.params.get(key)
+        target = spec.dtype
+        if param is not None and spec.dtype.is_floating_point:
+            target = dtype or param.orig_dtype
+        like = torch.empty(spec.shape, dtype=target, device="meta")
+        lazy = LazyFullTensor(like, partial(full.gather, key, target), param is not None)
+        tensors.update(dict.fromkeys(spec.keys, lazy))
+    return tensors
+
+
+def of_all_stages(own: LazyState, mesh: ShardMesh) -> LazyState:
+    """Add the tensors of a pipeline's other stages. Each gathers and broadcasts its own."""
+    stages = mesh.pipeline
+    assert stages is not None
     keys: dict[LazyFullTensor, list[str]] = defaultdict(list)
-    for key, whole in own.items():
-        keys[whole].append(key)
-    listed = [(names, whole.like, whole.is_parameter) for whole, names in keys.items()]
+    for key, lazy in own.items():
+        keys[lazy].append(key)
+    own_list = [(names, lazy.like, lazy.is_parameter) for lazy, names in keys.items()]
 
     def gather(owner: int, key: str, like: torch.Tensor) -> torch.Tensor:
         if owner == stages.rank:
             return stages.broadcast(own[key].gather(), owner)
         return stages.broadcast(torch.empty_like(like, device=stages.device), owner)
 
+    ranks_in_a_stage = mesh.size // stages.size
+    lists = mesh.all_gather_object(own_list)[::ranks_in_a_stage]
     parts = []
-    for owner, tensors in enumerate(mesh.all_gather_object(listed)[:: mesh.size // stages.size]):
+    for owner, tensors in enumerate(lists):
         for names, like, is_parameter in tensors:
-            whole = LazyFullTensor(like, partial(gather, owner, names[0], like), is_parameter)
-            parts.append(dict.fromkeys(names, whole))
-    return join(parts)
+            lazy = LazyFullTensor(like, partial(gather, owner, names[0], like), is_parameter)
+            parts.append(dict.fromkeys(names, lazy))
+    return join_stages(parts)
 
 
-def merged_wholes(
-    model: nn.Module, contents: ShardedStateDict, dtype: torch.dtype | None
-) -> dict[str, LazyFullTensor]:
-    """Of the model inside PEFT's wrappers, by its own names, with the adapters added in."""
-    base = adapters.base_of(model)
-    saved = base.state_dict(keep_vars=True)
-    keys = {id(value): key for key, value in contents.state.items()}
-    wholes, slots = wholes_of(contents, dtype), slots_of(base)
-    if (prompt := getattr(model, "active_peft_config", None)) and prompt.is_prompt_learning:
-        raise ValueError("a learned prompt is no change to the weights, so it cannot be merged.")
-    idle = {below for module in adapters.idle_modules(base) for below in module.modules()}
-    # Of wrappers inside each other, the outermost.
-    layers = {
-        below: layer
-        for layer in reversed(list(base.modules()))
-        if adapters.is_adapted(layer)
-        for below in layer.modules()
-    }
+class Merger:
+    """Makes the tensors of the model inside PEFT's wrappers, with the adapters added in.
 
-    def merge(key: str, target: torch.dtype) -> torch.Tensor:
+    Attributes:
+        sources: For each tensor's name in the plain model, its key in the PEFT model's state dict.
+    """
+
+    def __init__(self, model: nn.Module, sharded: ShardedStateDict, full: FullTensors) -> None:
+        config = getattr(model, "active_peft_config", None)
+        if config and config.is_prompt_learning:
+            raise ValueError(
+                "a learned prompt is no change to the weights, so it cannot be merged."
+            )
+        self._full = full
+        self._keys = {id(value): key for key, value in sharded.state.items()}
+        base = adapters.base_of(model)
+        idle = {below for module in adapters.idle_modules(base) for below in module.modules()}
+        # The adapted layer that each module is a part of. If such layers are nested, the outermost.
+        layers: dict[nn.Module, nn.Module] = {}
+        for layer in filter(adapters.is_adapted, base.modules()):
+            for below in layer.modules():
+                layers.setdefault(below, layer)
+
+        self.sources: dict[str, str] = {}
+        self._adapted: dict[str, tuple[nn.Module, Slot]] = {}
+        state = base.state_dict(keep_vars=True)
+        slots = slots_of(base)
+        for key, name in adapters.plain_keys(base, state).items():
+            module = slots[key].module if key in slots else None
+            if module in idle or id(state[key]) not in self._keys:
+                continue
+            self.sources[name] = self._keys[id(state[key])]
+            if module in layers:
+                self._adapted[name] = (layers[module], slots[key])
+
+    def merged_state(self, unmerged: LazyState, sources: dict[str, str]) -> LazyState:
+        """`sources` must be rank 0's. See Note [Buffers differ between ranks]."""
+        tensors = {}
+        for name, key in sources.items():
+            lazy = unmerged.get(key)
+            if lazy is None:
+                continue  # Extra state that is no tensor.
+            if name in self._adapted and lazy.like.is_floating_point():
+                merge = partial(self._merge, *self._adapted[name], lazy.like.dtype)
+                lazy = LazyFullTensor(lazy.like, merge, is_parameter=True)
+            tensors[name] = lazy
+        return tensors
+
+    def _merge(self, layer: nn.Module, wanted: Slot, dtype: torch.dtype) -> torch.Tensor:
         parts = {}
-        for slot in slots_of(layer := layers[slots[key].module]).values():
-            if (own := slot.get()).is_floating_point() and id(own) in keys:
-                # The sum is rounded once. A copy, as the result is written into it.
-                parts[slot] = contents.whole(keys[id(own)], torch.float32).clone()
+        for slot in slots_of(layer).values():
+            own = slot.get()
+            if own.is_floating_point() and id(own) in self._keys:
+                # In fp32, so that the sum is rounded once. A copy, as the sum is written into it.
+                parts[slot] = self._full.gather(self._keys[id(own)], torch.float32).clone()
         adapters.merged(layer, parts)
-        return parts[slots[key]].to(target)
-
-    result = {}
-    for key, name in adapters.plain_keys(base, saved).items():
-        module = slots[key].module if key in slots else None
-        if module not in idle and (whole := wholes.get(keys.get(id(saved[key]), ""))):
-            if module in layers and whole.like.is_floating_point():
-                whole = LazyFullTensor(whole.like, partial(merge, key, whole.like.dtype), True)
-            result[name] = whole
-    return result
+        return parts[wanted].to(dtype)
