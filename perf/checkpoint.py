@@ -1,7 +1,9 @@
 """Times `save` and `load` for a model of many small tensors, where bytes hardly matter.
 
 It starts its own CPU ranks and uses only the public API. So to time another checkout, run it as a
-file with that checkout first: `PYTHONPATH=OTHER:OTHER/kernels python -P perf/checkpoint.py`.
+file, with that checkout on the path:
+
+    PYTHONPATH=OTHER:OTHER/kernels python -P perf/checkpoint.py --out FOLDER
 """
 
 import argparse
@@ -56,7 +58,7 @@ def _measure(folder: Path, tensors: int, repeats: int) -> Iterator[Row]:
     count = len(list(model.parameters()))
     ranks = dist.get_world_size()
     for state, optimizer in (("model", None), ("model and AdamW", adamw)):
-        steps = [(tsharded.save, ranks)]
+        steps: list[tuple[Callable[..., object], int]] = [(tsharded.save, ranks)]
         steps += [(tsharded.load, n) for n in (1, 2) if n == ranks or (folder / str(n)).exists()]
         for function, savers in steps:
             call = partial(function, folder / str(savers) / state, model, optimizer)

@@ -26,7 +26,7 @@ from tests.pretrained.support import (
     saved,
 )
 from tests.ranks import on_first
-from tsharded.pretrained.safetensors_io import Stored
+from tsharded.pretrained.safetensors_io import StoredTensor
 
 pytestmark = pytest.mark.ranks(3)
 
@@ -69,13 +69,13 @@ def test_reads_files_under_the_names_of_diffusers(indexed, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_each_rank_reads_only_its_own_rows(name, tmp_path):
     saved(source := make(name), tmp_path)
-    sizes, read = [], Stored.read
+    sizes, read = [], StoredTensor.read
 
     def counting(self, rows):
         sizes.append((result := read(self, rows)).numel())
         return result
 
-    with mock.patch.object(Stored, "read", counting):
+    with mock.patch.object(StoredTensor, "read", counting):
         model = loaded(type(source), tmp_path)
     assert sum(sizes) == sum(param.to_local().numel() for param in model.parameters())
 

@@ -31,6 +31,8 @@ _ALLOWED = {
 
 
 class _Record:
+    """Stands for an object of any allowed class, and keeps its arguments or its pickled state."""
+
     state: Any = None
 
     def __init__(self, *arguments: Any) -> None:
@@ -50,16 +52,18 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_items(file: Path) -> dict[str, Item]:
+    """Return the items that a `.metadata` file lists, by key."""
     with parsing(file):
         metadata = _Unpickler(io.BytesIO(file.read_bytes())).load().state
-        places = {}
+        places = {}  # Where each chunk lies, by its item's key and its offsets in the tensor.
         for index, place in metadata["storage_data"].items():
-            offsets = index.state.get("offset")
-            places[index.state["fqn"], () if offsets is None else _size(offsets)] = place.state
+            offset = index.state.get("offset")
+            offsets = () if offset is None else _size(offset)
+            places[index.state["fqn"], offsets] = place.state
         paths = metadata.get("planner_data") or {}
         items = {
-            key: _item(key, tuple(paths.get(key, [key])), entry.state, places)
-            for key, entry in metadata["state_dict_metadata"].items()
+            key: _item(key, tuple(paths.get(key, [key])), description.state, places)
+            for key, description in metadata["state_dict_metadata"].items()
         }
         names = map(PurePath, {chunk.file for item in items.values() for chunk in item.chunks})
         for name in names:
@@ -73,22 +77,28 @@ def read_items(file: Path) -> dict[str, Item]:
     return items
 
 
-def _item(key: str, path: tuple[Any, ...], entry: Any, places: dict[Any, Any]) -> Item:
+def _item(key: str, path: tuple[Any, ...], description: Any, places: dict[Any, Any]) -> Item:
     def chunk(box: Box) -> Chunk:
         place = places[key, box.offsets]
-        return Chunk(box, place["relative_path"], *_counts([place["offset"], place["length"]]))
+        start, length = _counts([place["offset"], place["length"]])
+        return Chunk(box, place["relative_path"], start, length)
 
-    if not entry:
+    if not description:  # DCP says nothing about a value that is no tensor.
         return Item(path, None, (), (chunk(Box.whole(())),))
-    dtype, shape = entry["properties"].state[0], _size(entry["size"])
+    dtype = description["properties"].state[0]
+    shape = _size(description["size"])
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"'{key}' has no dtype")
-    boxes = {Box(_size(c.state["offsets"]), _size(c.state["sizes"])) for c in entry["chunks"]}
+    boxes = {_box(record) for record in description["chunks"]}
     chunks = tuple(chunk(box) for box in sorted(boxes) if box.numel)
     for box, _, _, length in chunks:
         if box.overlap(Box.whole(shape)) != box or length < box.numel * dtype.itemsize:
             raise ValueError(f"'{key}' has a chunk of an impossible size")
     return Item(path, dtype, shape, chunks)
+
+
+def _box(record: _Record) -> Box:
+    return Box(_size(record.state["offsets"]), _size(record.state["sizes"]))
 
 
 def _size(record: _Record) -> tuple[int, ...]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from tsharded.checkpoint.state_dict import ShardedStateDict
 from tsharded.comm.mesh import ShardMesh
 from tsharded.desync import report_progress, slow_work_then_barrier
+from tsharded.hooks.idle import idle_units
 from tsharded.hooks.module import runtimes_in
 from tsharded.materialize.initializer import Init, Initializer, buffer_values
 from tsharded.params.buffers import replace_buffers
@@ -25,7 +25,7 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
             transformers, or `reset_parameters`. It is called again for each unit below the
             module, with the other units' tensors on the meta device. Buffers are set on the CPU.
     """
-    mesh = ShardedStateDict(model, "initialize").mesh
+    mesh, _ = idle_units(model, "initialize")
     empty = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]
     if not empty:
         raise ValueError(
@@ -39,25 +39,30 @@ def initialize(model: nn.Module, init: Init | None = None) -> None:
 def give_first_values(
     model: nn.Module, tensors: Sequence[torch.Tensor], mesh: ShardMesh, init: Init | None = None
 ) -> None:
-    """`tensors` are masters and buffers of `model`. After an error, none has changed."""
+    """Initialise `tensors`, which are masters and buffers of `model`. An error changes none."""
     wanted = set(map(id, tensors))
     units = [unit for runtime in runtimes_in(model, "initialize") for unit in runtime.units]
-    params = [[param for param in unit.params if id(param.master) in wanted] for unit in units]
+    params_by_unit = [[p for p in unit.params if id(p.master) in wanted] for unit in units]
+    masters_by_unit = [[param.master for param in params] for params in params_by_unit]
     buffers = [buffer for buffer in model.buffers() if id(buffer) in wanted]
-    groups = [[param.master for param in members] for members in params]
-    seed = mesh.all_gather_object(int(torch.randint(1 << 62, (), device="cpu")))[0]
+    own_seed = int(torch.randint(1 << 62, (), device="cpu"))
+    seed = mesh.all_gather_object(own_seed)[0]
 
+    new_buffers = buffer_values(model, buffers, mesh.device, seed, init)
+    # Every rank computes each unit's full tensors, and keeps its own shards of them.
     shards: dict[ShardedParam, torch.Tensor] = {}
-    filled = buffer_values(model, buffers, mesh.device, seed, init)
-    turns = Initializer(model, mesh.device, init).values(groups, seed)
-    for members, values in zip(params, turns, strict=True):
-        shards |= {
-            p: values[id(p.master)][p.global_slices].to(p.storage_device, copy=True)
-            for p in members
-        }
-        values.clear()
+    values_by_unit = Initializer(model, mesh.device, init).values(masters_by_unit, seed)
+    for params, values in zip(params_by_unit, values_by_unit, strict=True):
+        for param in params:
+            shards[param] = _own_shard(param, values[id(param.master)])
+        values.clear()  # Free this unit's full tensors before the next unit's are made.
         report_progress()
-    replace_buffers(model, filled)
-    while shards:
+
+    replace_buffers(model, new_buffers)
+    while shards:  # `replace_shard` copies, so free each shard before the next is copied.
         param, shard = shards.popitem()
         param.replace_shard(shard)
+
+
+def _own_shard(param: ShardedParam, full: torch.Tensor) -> torch.Tensor:
+    return full[param.global_slices].to(param.storage_device, copy=True)

@@ -1,7 +1,7 @@
 """Runs a model's own initialisers for a few of its tensors, while the others have no memory."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,72 +19,73 @@ Init = Callable[[nn.Module], object]
 
 
 class Initializer:
-    """The initialisers are those of transformers and PEFT, or else `reset_parameters`."""
+    """Computes first values for some of a model's tensors, and leaves the model as it was.
+
+    The initialisers are those of transformers and PEFT, or else `reset_parameters`. They work on
+    whole modules, so the tensors that are not wanted are swapped for meta tensors meanwhile.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device, init: Init | None = None) -> None:
-        self._model, self._device, self._init = model, device, init
+        self._model = model
+        self._device = device
+        self._init = init
         self._slots = slots_of(model)
         self._tensors = {slot: slot.get() for slot in self._slots.values()}
 
     def values(
         self, groups: Sequence[Sequence[torch.Tensor]], seed: int
     ) -> Iterator[dict[int, torch.Tensor]]:
-        """For each group of the model's tensors in turn, whole new values by the old ones' ids."""
+        """Yield new, full values for each group of tensors in turn, by the old tensors' ids."""
         paths = {id(self._tensors[slot]): path for path, slot in self._slots.items()}
-        blanks = {slot: meta_like(tensor) for slot, tensor in self._tensors.items()}
-        with _ungathered(self._model), holding(blanks):
+        metas = {slot: meta_like(tensor) for slot, tensor in self._tensors.items()}
+        with _ungathered(self._model), holding(metas):
             for group in groups:
-                # By name, so that the stages of a pipeline draw what the whole model would.
+                # Seed by name, so that a pipeline's stages draw what the whole model would.
                 name = paths[id(group[0])] if group else ""
                 with _seeded(self._device, seed + zlib.crc32(name.encode())):
                     values = self._compute(group)
                 yield values
-                del values
+                del values  # Or it would stay in memory while the next group is computed.
 
     def _compute(self, group: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
-        blanks = {id(tensor): self._blank(tensor) for tensor in group}
         # A tied tensor is set by its first holder alone, as an embedding's is.
-        slots = {s: blanks.pop(id(old)) for s, old in self._tensors.items() if id(old) in blanks}
-        with holding(slots):
-            given = {slot: (slot.get(), _tensors.version(slot.get())) for slot in slots}
+        unclaimed = {id(tensor) for tensor in group}
+        blanks = {}
+        for slot, tensor in self._tensors.items():
+            if id(tensor) in unclaimed:
+                unclaimed.remove(id(tensor))
+                blanks[slot] = self._blank(tensor)
+        paths = {path: slot for path, slot in self._slots.items() if slot in blanks}
 
-            def is_set(slot: Slot) -> bool:
-                tensor = slot.get()
-                if tensor.is_meta:
-                    return False
-                if tensor.is_floating_point() or tensor.is_complex():
-                    return not tensor.isnan().any()
-                return tensor is not given[slot][0] or _tensors.version(tensor) != given[slot][1]
-
-            wanted = {path: slot for path, slot in self._slots.items() if slot in slots}
-            with _NoReadOfBlanks(wanted):
-                self._visit(self._model, None, {slot.module for slot in slots}, slots, is_set)
-            values = {id(self._tensors[s]): s.get().detach() for s in slots if is_set(s)}
-        for path, slot in self._slots.items():
-            if slot in slots and id(self._tensors[slot]) not in values:
-                raise ValueError(
-                    f"'{path}' is on the meta device, and nothing gives it values. Build its "
-                    "module on a real device, or set it in the `init` of tsharded.initialize. "
-                    "For an adapter other than plain LoRA, use a base from from_pretrained."
-                )
+        values = {}
+        with holding(blanks):
+            wanted = _Wanted(blanks)
+            with _NoReadOfMeta(paths):
+                self._visit(self._model, None, wanted)
+            for path, slot in paths.items():
+                if not wanted.is_set(slot):
+                    raise ValueError(
+                        f"'{path}' is on the meta device, and nothing gives it values. Build its "
+                        "module on a real device, or set it in the `init` of tsharded.initialize. "
+                        "For an adapter other than plain LoRA, use a base from from_pretrained."
+                    )
+                values[id(self._tensors[slot])] = slot.get().detach()
         return values
 
-    def _visit(
-        self,
-        module: nn.Module,
-        owner: nn.Module | None,
-        holders: set[nn.Module],
-        slots: dict[Slot, torch.Tensor],
-        is_set: Callable[[Slot], bool],
-    ) -> bool:
-        """Children first, as their parents may overrule them. False if nothing here is wanted."""
-        owner = module if _transformers.is_model(module) else owner
-        below = [self._visit(child, owner, holders, slots, is_set) for child in module.children()]
-        if not (module in holders or any(below)):
+    def _visit(self, module: nn.Module, owner: nn.Module | None, wanted: "_Wanted") -> bool:
+        """Run the initialisers of `module`, and return whether it or any below has a wanted tensor.
+
+        Children go first, as their parents may overrule them. `owner` is the nearest transformers
+        model above, which has the initialiser for all of its modules.
+        """
+        if _transformers.is_model(module):
+            owner = module
+        wanted_below = [self._visit(child, owner, wanted) for child in module.children()]
+        if module not in wanted.modules and not any(wanted_below):
             return False
         if owner is not None:
             _transformers.initializer(owner)(module)
-        if owner is None or not all(is_set(slot) for slot in slots if slot.module is module):
+        if owner is None or not wanted.all_set_in(module):
             for name in ("reset_parameters", "_reset_parameters"):
                 if hasattr(type(module), name):
                     getattr(module, name)()
@@ -94,12 +95,36 @@ class Initializer:
         return True
 
     def _blank(self, like: torch.Tensor) -> torch.Tensor:
-        inexact = like.is_floating_point() or like.is_complex()
-        value = torch.nan if inexact else 0
+        """A full tensor for an initialiser to fill. A NaN that is left in it shows a gap."""
+        value = torch.nan if _can_hold_nan(like) else 0
         return torch.full(like.shape, value, dtype=like.dtype, device=self._device)
 
 
-class _NoReadOfBlanks(TorchFunctionMode):
+class _Wanted:
+    """The slots that hold a blank just now, and whether an initialiser has set each since."""
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self._blanks = {slot: (slot.get(), _tensors.version(slot.get())) for slot in slots}
+        self.modules = {slot.module for slot in self._blanks}
+
+    def is_set(self, slot: Slot) -> bool:
+        tensor = slot.get()
+        if tensor.is_meta:
+            return False
+        if _can_hold_nan(tensor):
+            return not tensor.isnan().any()
+        blank, version = self._blanks[slot]
+        return tensor is not blank or _tensors.version(tensor) != version
+
+    def all_set_in(self, module: nn.Module) -> bool:
+        return all(self.is_set(slot) for slot in self._blanks if slot.module is module)
+
+
+def _can_hold_nan(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class _NoReadOfMeta(TorchFunctionMode):
     """Refuses `weight.mul_(other)` where `other` is on the meta device, which torch would skip."""
 
     def __init__(self, wanted: dict[str, Slot]) -> None:
@@ -135,7 +160,7 @@ def buffer_values(
     seed: int,
     init: Init | None = None,
 ) -> dict[torch.Tensor, torch.Tensor]:
-    """Computed on the CPU, as `from_pretrained` does: a GPU rounds powers and sines otherwise."""
+    """Compute `buffers` on the CPU, as `from_pretrained` does. A GPU would round differently."""
     (values,) = Initializer(model, torch.device("cpu"), init).values([buffers], seed)
     return {buffer: values[id(buffer)].to(device) for buffer in buffers}
 

@@ -1,1 +1,1 @@
-"""Models as the Hugging Face libraries store them: loading, first values, and export."""
+"""Models as the Hugging Face libraries store them: loading them by rows, and export."""

@@ -20,7 +20,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def weight_files(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
-    """The folder with the model, and its safetensors files. It downloads what is not cached."""
+    """Return a model's folder and its safetensors files. What is not cached is downloaded."""
     path = Path(source).expanduser()
     if path.is_file():
         return path.parent, [path]
@@ -32,7 +32,8 @@ def weight_files(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
         raise FileNotFoundError(
             errno.ENOENT, f"weights={os.fspath(source)!r} is no folder and no hub name."
         )
-    if not (names := files_in(folder)):
+    names = files_in(folder)
+    if not names:
         raise FileNotFoundError(
             errno.ENOENT,
             f"weights={os.fspath(source)!r} has neither {SINGLE} nor {INDEX}, nor diffusers' "
@@ -62,7 +63,8 @@ def _download(name: str) -> Path:
     patterns = ["config.json", "generation_config.json", *ENTRY_FILES, *TOKENIZER_FILES]
     try:
         folder = Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
-        if absent := [file for file in files_in(folder) if not (folder / file).exists()]:
+        absent = [file for file in files_in(folder) if not (folder / file).exists()]
+        if absent:
             snapshot_download(name, revision=folder.name, allow_patterns=absent, tqdm_class=Bar)
     except Exception as error:  # The hub's client has many kinds, and so has its HTTP library.
         reason = str(error).strip().partition("\n")[0]
@@ -74,7 +76,7 @@ def _download(name: str) -> Path:
 
 
 def tokenizer_files(name: str) -> list[Path]:
-    """Those that a folder has, or that the cache has for a hub name. Nothing is downloaded."""
+    """The tokenizer's files in a folder, or in the cache for a hub name. Nothing is downloaded."""
     folder = Path(name).expanduser()
     if not name or not folder.is_dir():
         if not _HUB_NAME.fullmatch(name):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -44,14 +45,18 @@ ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     file: Path
     name: str
     like: torch.Tensor  # On the meta device.
 
     def read(self, rows: slice) -> torch.Tensor:
-        """Of a scalar, all. The pages that were read are let go with the result."""
-        if not (part := self.like[rows] if self.like.ndim else self.like).numel():
+        """Read some rows, or all of a scalar.
+
+        The file is mapped anew for each call, so that its pages leave memory with the result.
+        """
+        part = self.like[rows] if self.like.ndim else self.like
+        if not part.numel():
             return torch.empty_like(part, device="cpu")
         report_progress()
         with safe_open(self.file, framework="pt") as file:
@@ -88,7 +93,8 @@ def _indexed_by(index: Path) -> list[str]:
     return names
 
 
-def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
+def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Read the files' headers."""
     tensors = {}
     for path in files:
         try:
@@ -105,10 +111,16 @@ def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
                 raise ValueError(
                     f"'{name}' in {path} is {code}. Use weights that are not quantized."
                 )
-            tensors[name] = Stored(
+            tensors[name] = StoredTensor(
                 path, name, torch.empty(shape, dtype=_DTYPES[code], device="meta")
             )
     return tensors
+
+
+class _Place(NamedTuple):
+    file: Path
+    start: int
+    like: torch.Tensor
 
 
 class Writer:
@@ -118,7 +130,7 @@ class Writer:
     """
 
     def __init__(self, folder: Path, likes: Mapping[str, torch.Tensor], limit: float) -> None:
-        """A file is closed before it passes `limit` bytes, unless one tensor does."""
+        """Write the headers and the index. Only a file with one tensor may pass `limit` bytes."""
         groups: list[dict[str, torch.Tensor]] = [{}]
         size = 0
         for name, like in likes.items():
@@ -127,30 +139,33 @@ class Writer:
                 size = 0
             groups[-1][name] = like
             size += like.nbytes
-        self._places: dict[str, tuple[Path, int, torch.Tensor]] = {}
+        self._places: dict[str, _Place] = {}  # Of the tensors that are not written yet.
         for number, group in enumerate(groups, 1):
-            name = f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else SINGLE
-            self._start(folder / name, group)
+            numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
+            self._write_header(folder / (numbered if len(groups) > 1 else SINGLE), group)
         index = {
             "metadata": {"total_size": sum(like.nbytes for like in likes.values())},
-            "weight_map": {name: place[0].name for name, place in self._places.items()},
+            "weight_map": {name: place.file.name for name, place in self._places.items()},
         }
         (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
-    def _start(self, path: Path, likes: dict[str, torch.Tensor]) -> None:
+    def _write_header(self, path: Path, likes: dict[str, torch.Tensor]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        starts, end = {}, 0
-        # The format allows no gaps, so only this order aligns every tensor.
+        starts = {}
+        end = 0
+        # The format allows no gaps, so the widest dtypes go first to keep every tensor aligned.
         for name, like in sorted(likes.items(), key=lambda item: -item[1].itemsize):
             if like.dtype not in _CODES or like.layout is not torch.strided:
                 raise ValueError(f"safetensors cannot hold '{name}' ({like.dtype}, {like.layout})")
-            starts[name], end = end, end + like.nbytes
+            starts[name] = end
+            end += like.nbytes
             kind = {"dtype": _CODES[like.dtype], "shape": list(like.shape)}
             header[name] = kind | {"data_offsets": [starts[name], end]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
-        self._places |= {name: (path, 8 + len(text) + starts[name], likes[name]) for name in likes}
+        for name, like in likes.items():
+            self._places[name] = _Place(path, 8 + len(text) + starts[name], like)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         path, start, like = self._places.pop(name)

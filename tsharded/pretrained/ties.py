@@ -10,7 +10,7 @@ from tsharded.params.tensor_parallel import TPSpec
 
 
 def tie_groups(slots: Mapping[str, Slot], declared: Mapping[str, str]) -> list[list[str]]:
-    """The names of each tensor, with those that others are declared to follow first.
+    """Group the names that share a tensor. `declared` maps followers to leaders, which go first.
 
     Declared ties count too, as accelerate's `init_empty_weights` builds a model without them.
     """
@@ -19,19 +19,25 @@ def tie_groups(slots: Mapping[str, Slot], declared: Mapping[str, str]) -> list[l
         groups.setdefault(id(slot.get()), []).append(name)
     group_of = {name: group for group in groups.values() for name in group}
     for follower, leader in declared.items():
-        if follower in slots and leader in slots and group_of[follower] is not group_of[leader]:
-            first, second = slots[leader].get(), slots[follower].get()
-            if first.is_meta and second.is_meta and first.shape == second.shape:
-                group_of[leader] += (joined := group_of[follower])
-                group_of.update(dict.fromkeys(joined, group_of[leader]))
+        if follower not in slots or leader not in slots or group_of[follower] is group_of[leader]:
+            continue
+        first = slots[leader].get()
+        second = slots[follower].get()
+        if first.is_meta and second.is_meta and first.shape == second.shape:
+            joining = group_of[follower]
+            group_of[leader].extend(joining)
+            group_of.update(dict.fromkeys(joining, group_of[leader]))
     distinct = {id(group): group for group in group_of.values()}.values()
-    return [sorted(group, key=declared.__contains__) for group in distinct]
+    return [sorted(group, key=lambda name: name in declared) for group in distinct]
 
 
 def choose_sources(
     groups: Iterable[list[str]], stored: Mapping[str, object], same: Callable[[str, str], bool]
 ) -> dict[str, str]:
-    """For each name that can be filled, the stored name that fills it and its ties."""
+    """For each name that can be filled, choose the stored name that fills it.
+
+    Tied names stay tied if their stored values are the `same`, or if only one of them is stored.
+    """
     sources = {}
     for group in groups:
         distinct: list[str] = []
@@ -51,10 +57,11 @@ def retie(slots: Mapping[str, Slot], sources: Mapping[str, str]) -> None:
     taken = set()
     for name, source in sources.items():
         old = slots[name].get()
-        key = source, old.requires_grad, TPSpec.of(old)
+        # One tensor cannot be both frozen and trained, or split in two ways.
+        key = (source, old.requires_grad, TPSpec.of(old))
         if key not in chosen:
             new = old
-            if id(old) in taken:
+            if id(old) in taken:  # It was tied to a name with another source.
                 new = old.detach().clone()
                 if slots[name].is_parameter:
                     new = nn.Parameter(new, old.requires_grad)
