@@ -18,6 +18,12 @@ from perf.timing import DEVICE, ON_GPU
 from tsharded.desync.tracker import SequenceTracker
 from tsharded.runtime.tags import CollectiveTagger
 
+CHECKS = [
+    (CollectiveTagger, "announce_all_gathers"),
+    (CollectiveTagger, "announce_reduction"),
+    (SequenceTracker, "announce"),
+]
+
 
 def _say_nothing(*_: object, **__: object) -> None:
     """Far quicker to call than a mock."""
@@ -37,8 +43,8 @@ def _in_checks(step: Callable[[], object], repeats: int) -> float:
         return call
 
     with ExitStack() as stack:
-        for owner in CollectiveTagger, SequenceTracker:
-            stack.enter_context(mock.patch.object(owner, "announce", timed(owner.announce)))
+        for owner, name in CHECKS:
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         for _ in range(repeats):
             step()
             spent.append(0.0)
@@ -57,8 +63,8 @@ def measure(block: str, layers: int, tokens: int, repeats: int) -> Row:
     for repeat in range(repeats):
         for checked in (repeat % 2, 1 - repeat % 2):
             with ExitStack() as stack:
-                for owner in () if checked else (CollectiveTagger, SequenceTracker):
-                    stack.enter_context(mock.patch.object(owner, "announce", _say_nothing))
+                for owner, name in [] if checked else CHECKS:
+                    stack.enter_context(mock.patch.object(owner, name, _say_nothing))
                 began = time.perf_counter()
                 step(batch).item()
                 times[checked, repeat] = 1e3 * (time.perf_counter() - began)

@@ -18,7 +18,7 @@ from perf.contenders import ours
 from perf.fake_ranks import fake_group, filled_reductions
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import BLOCKS
-from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.all_gather import AllGatherWork
 from tsharded.runtime.schedule import Schedule
 
 
@@ -41,12 +41,12 @@ class Link:
 
 @contextmanager
 def delayed(link: Link, prefetch: bool) -> Iterator[None]:
-    gather = Gather.gather
+    gather = AllGatherWork.launch
     with ExitStack() as stack:
         slow = lambda self, async_op: [*gather(self, async_op), link.send()]  # noqa: E731
-        stack.enter_context(mock.patch.object(Gather, "gather", slow))
+        stack.enter_context(mock.patch.object(AllGatherWork, "launch", slow))
         if not prefetch:
-            stack.enter_context(mock.patch.object(Schedule, "_predict", return_value=None))
+            stack.enter_context(mock.patch.object(Schedule, "_expected_after", return_value=[]))
         yield
 
 

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from tsharded.api import bf16_layers, gathered, no_sync, shard
+from tsharded.api import bf16_layers, shard
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
 from tsharded.checkpoint.state_dict import full_state_dict, load_full_state_dict
 from tsharded.config.options import Precision
+from tsharded.hooks.contexts import gathered, no_sync
 from tsharded.materialize.initialize import initialize
 from tsharded.monitor.stats import stats
 from tsharded.optim.adamw import AdamW

@@ -1,10 +1,9 @@
-"""`shard`, and what asks about a sharded model or changes how it runs."""
+"""`shard`, which puts a sharded model together. It is the only place that knows every feature."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -13,22 +12,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from tsharded._compat import _dtensor
 from tsharded.comm import allocator
 from tsharded.comm.mesh import ShardMesh
+from tsharded.config.compatibility import check_offload
 from tsharded.config.options import Options, Precision, as_precision, as_seconds
 from tsharded.fp8 import convert
 from tsharded.fp8.select import Fp8Selection, choose
 from tsharded.hooks import lazy_gather
 from tsharded.hooks import recompute as recomputing
 from tsharded.hooks.compile import Compiles, sees_through_wrappers
-from tsharded.hooks.module import ModuleState, lend, runtimes_in, state_of, states_in
+from tsharded.hooks.module import ModelState, ModuleState, runtimes_in, state_of
 from tsharded.hooks.regions import watch_copies
 from tsharded.hooks.structure import StructureCheck
 from tsharded.hosts.startup import find_mesh
-from tsharded.hybrid.runtime import HybridRuntime
+from tsharded.hsdp import ReplicaAllReduce
 from tsharded.interop import transformer_engine
 from tsharded.interop._transformers import declared_ties
-from tsharded.monitor.out_of_memory import while_sharding
+from tsharded.monitor.counters import Counters
+from tsharded.monitor.out_of_memory import OutOfMemoryAdvice, while_sharding
+from tsharded.monitor.profiler import ProfilerRanges
 from tsharded.offload.cpu_mesh import on_host
-from tsharded.offload.runtime import OffloadRuntime
+from tsharded.offload.transfers import Download, Upload
 from tsharded.optim import tp_check
 from tsharded.optim.registry import note_optimizers_as_they_step
 from tsharded.optim.step_checks import guard_optimizers
@@ -38,13 +40,16 @@ from tsharded.params.buffers import share_buffers
 from tsharded.params.keep_fp32 import Fp32Params, choose_kept
 from tsharded.params.moved_buffers import MovedBuffers
 from tsharded.params.param import ShardedParam
-from tsharded.params.partition import ParamUse, Partition, partition
+from tsharded.params.partition import Partition, partition
 from tsharded.params.tensor_parallel import check_ties, mesh_of
 from tsharded.precision.casts import DTYPES, has_statistics
 from tsharded.precision.function_mode import MixedDtypeMode
 from tsharded.pretrained.load import Pretrained
+from tsharded.runtime.all_gather import AllGather
 from tsharded.runtime.layout import go_direct
+from tsharded.runtime.reduce_scatter import ReduceScatter
 from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.transfer import GatherTransfer, GradTransfer
 from tsharded.runtime.unit import Unit
 from tsharded.shards.origin import Origin
 
@@ -97,60 +102,43 @@ def shard(
             "dict, use tsharded.load_full_state_dict."
         )
     options = Options(
-        as_precision(precision),
-        reshard,
-        transport,
-        kernels,
-        weights is not None,
-        recompute,
-        offload,
+        precision=as_precision(precision),
+        reshard=reshard,
+        transport=transport,
+        kernels=kernels,
+        has_weights=weights is not None,
+        recompute=recompute,
+        offload=offload,
     )
     seconds = as_seconds(timeout)
     if isinstance(units, Iterator):
         units = list(units)
+
+    # First decide everything. No value changes here, so a model that is refused is still whole.
     shard_mesh = find_mesh(model, mesh, mesh_of(model))
-    plan, kept, fp8 = _plan_together(model, units, options, shard_mesh)
-    home = on_host(shard_mesh) if offload else shard_mesh
+    check_offload(offload, tensor_parallel=shard_mesh.tensor is not None)
+    choices = _choose_together(model, units, options, shard_mesh)
+    master_mesh = on_host(shard_mesh) if offload else shard_mesh
     pretrained = None if weights is None else Pretrained(model, weights, shard_mesh)
     if pretrained is not None:
         pretrained.adapt_model()
-        plan, kept, fp8 = _plan_together(
-            model, units, options, shard_mesh
-        )  # Its ties may have changed.
+        choices = _choose_together(model, units, options, shard_mesh)  # Ties may have changed.
     if shard_mesh.tensor is not None:
         check_ties(model, declared_ties(model))
 
-    one_node = shard_mesh.shard.on_one_node()
-
-    # No values have been changed so far, so a refused model is still whole.
     allocator.expand_segments(shard_mesh.device)
-    lazy_gather.prepare(plan.ends)
-    with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
-        built = {
-            module: _build_unit(
-                index, plan.paths[module], claims, kept, options, shard_mesh, home, one_node
-            )
-            for index, (module, claims) in enumerate(plan.units.items())
-        }
-        share_buffers(model, shard_mesh)
+    built = _build_units(model, choices, options, shard_mesh, master_mesh)
     transformer_engine.adopt(model)
-    listeners = convert.apply(fp8, list(built.values()), options.kernels, shard_mesh)
-    if (moved_buffers := MovedBuffers(model, shard_mesh)).needed:
-        listeners = [*listeners, moved_buffers]
-    runtime = _runtime_type(options, shard_mesh)(
-        list(built.values()), options, shard_mesh, listeners
-    )
-    runtime.tagger.introduce(seconds)
-    for module in plan.ends:
-        lazy_gather.connect(module, runtime, built[module])
+
+    # Each of these three puts its own `forward` in front of what a module has so far. So fp8's is
+    # the innermost, recomputation reruns that, and the weights are gathered around both.
+    listeners = convert.apply(choices.fp8, list(built.values()), options.kernels, shard_mesh)
     if recompute:
-        recomputing.apply(model, plan)
-    checks = StructureCheck(model), Compiles(model)
-    mixed = MixedDtypeMode(DTYPES[options.precision.compute])
-    for module, path in plan.paths.items():
-        if has_statistics(module) or next(module.parameters(), None) is not None:
-            needs = [built[unit] for unit in plan.needs[module]]
-            ModuleState(module, path, needs, runtime, *checks, mixed)
+        recomputing.apply(model, choices.partition)
+    runtime = _start_runtime(model, built, options, shard_mesh, listeners)
+    runtime.tagger.introduce(seconds)
+    _hook_modules(model, choices.partition, built, runtime)
+
     validate.guard_conversions(model)
     guard_optimizers()
     note_optimizers_as_they_step()
@@ -166,15 +154,16 @@ def shard(
     return model
 
 
-def _runtime_type(options: Options, mesh: ShardMesh) -> type[Runtime]:
-    if options.offload:
-        return OffloadRuntime
-    return HybridRuntime if mesh.replicate and mesh.replicate.size > 1 else Runtime
+class _Choices(NamedTuple):
+    partition: Partition
+    fp32: Fp32Params
+    fp8: Fp8Selection
 
 
-def _plan_together(
+def _choose_together(
     model: nn.Module, units: object, options: Options, mesh: ShardMesh
-) -> tuple[Partition, Fp32Params, Fp8Selection]:
+) -> _Choices:
+    """Check the model, choose its units and formats, and make sure that all ranks chose alike."""
     try:
         for path, module in model.named_modules():
             if state_of(module):
@@ -182,87 +171,91 @@ def _plan_together(
                     f"{repr(path) if path else 'this model'} is already sharded. Call "
                     "tsharded.shard() once, on the whole model; `units` chooses its parts."
                 )
-        transformer_engine.check_modules(
-            model
-        )  # First: it knows why TE's tensor classes are there.
+        # This check comes first, because it can say why TE's tensor classes are in the model.
+        transformer_engine.check_modules(model)
         validate.check_shardable(model)
-        plan = partition(model, units)
-        if not plan.units:
+        parts = partition(model, units)
+        if not parts.units:
             raise ValueError(f"this {type(model).__name__} has no parameters to shard.")
         if options.recompute:
-            recomputing.check(plan)
-        kept = choose_kept(model, plan, options.precision)
-        fp8 = choose(model, plan, options.precision, kept, mesh.device)
+            recomputing.check(parts)
+        fp32 = choose_kept(model, parts, options.precision)
+        fp8 = choose(model, parts, options.precision, fp32, mesh.device)
     except (TypeError, ValueError) as error:
         validate.check_agreement(mesh, [], error)  # The other ranks must not be left waiting.
         raise
-    formats = [*fp8.describe(), *kept.describe()]
-    validate.check_agreement(mesh, validate.describe(model, plan, options, formats), None)
-    return plan, kept, fp8
+    formats = [*fp8.describe(), *fp32.describe()]
+    validate.check_agreement(mesh, validate.describe(model, parts, options, formats), None)
+    return _Choices(parts, fp32, fp8)
 
 
-def _build_unit(
-    index: int,
-    path: str,
-    claims: list[ParamUse],
-    kept: Fp32Params,
+def _transfers(
+    options: Options, mesh: ShardMesh
+) -> tuple[list[GatherTransfer], list[GradTransfer]]:
+    """Return the gather chain and the reduce chain for units on `mesh`."""
+    single_rank = mesh.shard.size == 1
+    gather: list[GatherTransfer] = [AllGather(single_rank)]
+    reduce: list[GradTransfer] = [ReduceScatter(single_rank)]
+    if mesh.replicate is not None and mesh.replicate.size > 1:
+        reduce.append(ReplicaAllReduce())
+    if options.offload:
+        gather.insert(0, Upload())
+        reduce.append(Download())
+    return gather, reduce
+
+
+def _build_units(
+    model: nn.Module, choices: _Choices, options: Options, mesh: ShardMesh, master_mesh: ShardMesh
+) -> dict[nn.Module, Unit]:
+    """Replace each parameter by its master, one unit at a time, so that whole weights can go."""
+    one_node = mesh.shard.on_one_node()
+    gather, reduce = _transfers(options, mesh)
+    # On the host, Triton would be its interpreter.
+    optimizer_kernels = "torch" if options.offload else options.kernels
+    lazy_gather.prepare(choices.partition.ends)
+    built: dict[nn.Module, Unit] = {}
+    with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
+        for module, uses in choices.partition.units.items():
+            shapes = [_dtensor.local(use.tensor).shape for use in uses]
+            direct = go_direct(shapes, mesh.shard.size, options.transport, one_node)
+            params = []
+            for use, is_direct in zip(uses, direct, strict=True):
+                origin = Origin(use.path, optimizer_kernels)
+                dtypes = choices.fp32.dtypes_of(use, options.precision)
+                params.append(
+                    ShardedParam(use.places, origin, dtypes, is_direct, mesh, master_mesh)
+                )
+            path = choices.partition.paths[module]
+            built[module] = Unit(len(built), path, params, mesh, gather, reduce)
+        share_buffers(model, mesh)
+    return built
+
+
+def _start_runtime(
+    model: nn.Module,
+    units: dict[nn.Module, Unit],
     options: Options,
     mesh: ShardMesh,
-    home: ShardMesh,
-    one_node: bool,
-) -> Unit:
-    shapes, params = [_dtensor.local(claim.tensor).shape for claim in claims], []
-    ways = go_direct(shapes, mesh.shard.size, options.transport, one_node)
-    # These are the optimizer's kernels. On the host, Triton would be its interpreter.
-    kernels = "torch" if options.offload else options.kernels
-    for claim, direct in zip(claims, ways, strict=True):
-        dtypes = kept.dtypes_of(claim, options.precision)
-        params.append(
-            ShardedParam(claim.places, Origin(claim.path, kernels), dtypes, direct, mesh, home)
-        )
-    return Unit(index, path, params, mesh.shard.size)
+    before_forward: list[Callable[[str], None]],
+) -> Runtime:
+    moved_buffers = MovedBuffers(model, mesh)
+    if moved_buffers.needed:
+        before_forward = [*before_forward, moved_buffers]
+    observers = [Counters, ProfilerRanges, OutOfMemoryAdvice]
+    return Runtime(list(units.values()), options, mesh, before_forward, observers)
 
 
-@contextmanager
-def no_sync(model: nn.Module, *, replicas_only: bool = False) -> Iterator[None]:
-    """Add up whole fp32 gradients on each rank, at 4 bytes a parameter, instead of reducing them.
-
-    The first backward outside this block reduces the sum.
-
-    Args:
-        replicas_only: Reduce as usual, and put off only the average over a mesh's replicas. That
-            takes no memory, and does nothing if there are none.
-    """
-    switch = "averaging" if replicas_only else "syncing"
-    before = {runtime: getattr(runtime, switch) for runtime in runtimes_in(model, "no_sync")}
-    for runtime in before:
-        setattr(runtime, switch, False)
-        runtime.may_be_stepped_early = True
-    try:
-        yield
-    finally:
-        for runtime, value in before.items():
-            setattr(runtime, switch, value)
-
-
-@contextmanager
-def gathered(module: nn.Module) -> Iterator[None]:
-    """Make the weights of `module` and all below it whole, in the compute dtype, on every rank.
-
-    They meet tensors of other dtypes as in a forward, and gradients flow to the sharded parameters.
-    An edit is also made to the masters, in their own precision. Each rank keeps those to its own
-    rows, so make the same edit on all.
-    """
-    entries = states_in(module, "gathered")
-    with ExitStack() as stack:
-        for runtime in runtimes_in(module, "gathered"):
-            for listener in runtime.before_forward:
-                if isinstance(listener, MovedBuffers) and not runtime.depth:
-                    listener.before_gathered(module)
-            units = {unit for entry in entries if entry.runtime is runtime for unit in entry.needs}
-            stack.enter_context(lend(runtime, sorted(units, key=lambda unit: unit.index)))
-        stack.enter_context(entries[0].converting())
-        yield
+def _hook_modules(
+    model: nn.Module, parts: Partition, units: dict[nn.Module, Unit], runtime: Runtime
+) -> None:
+    for module in parts.ends:
+        lazy_gather.connect(module, runtime, units[module])
+    mixed_dtypes = MixedDtypeMode(DTYPES[runtime.options.precision.compute])
+    shared = ModelState(runtime, StructureCheck(model), Compiles(model), mixed_dtypes)
+    for module, path in parts.paths.items():
+        if has_statistics(module) or next(module.parameters(), None) is not None:
+            needs = [units[owner] for owner in parts.needs[module]]
+            ModuleState(module, path, needs, shared)
 
 
 def bf16_layers(model: nn.Module) -> dict[str, str]:

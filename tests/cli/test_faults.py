@@ -106,7 +106,7 @@ def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_pa
 
     def impatiently(job, runner, *others):
         # Only from here on, so that a busy machine cannot make a step run out of time.
-        ledger = state_of(runner.model).runtime.tagger.ledger
+        ledger = state_of(runner.model).runtime.tagger.tracker
         stack.enter_context(mock.patch.object(ledger, "timeout", TIMEOUT))
         finish(job, runner, *others)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tests.cli.reference import plain_run
 from tests.cli.runs import after_step, metric, refusal, run, saved, with_stats_as_on_a_cpu
-from tests.hybrid.support import counting_averages
+from tests.hsdp.support import counting_averages
 from tsharded.cli.train.step_runner import StepRunner
 
 

@@ -20,7 +20,7 @@ from tests.hf.support import (
     trainer_for,
     with_lora,
 )
-from tests.hybrid.support import counting_averages
+from tests.hsdp.support import counting_averages
 from tests.models import build
 from tests.parity import assert_close
 from tests.scale.layouts import mesh_for

@@ -31,7 +31,7 @@ from tests.models import Block, loss_of, rows
 from tests.parity import Pair, sharded, whole
 from tests.pool import DEVICE
 from tests.scale.layouts import Layout, Run, make_model
-from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.all_gather import AllGatherWork
 from tsharded.weights.tensor import GatheredTensor
 
 PACKAGE = Path(tsharded.__file__).parent
@@ -224,7 +224,9 @@ def test_recompute_gathers_no_more_and_keeps_less(precision):
         sharded(model, precision=precision, recompute=recompute)
         (backend := Backend()).in_place(model.blocks)
         kept.append(kept_bytes(model, rows(width=WIDTH)))
-        with mock.patch.object(Gather, "gather", autospec=True, side_effect=Gather.gather) as calls:
+        with mock.patch.object(
+            AllGatherWork, "launch", autospec=True, side_effect=AllGatherWork.launch
+        ) as calls:
             results.append(train(model))
         assert (backend.graphs, backend.runs) == (1, 3 * 3)
         gathers.append(calls.call_count)

@@ -18,14 +18,16 @@ from tests.fp8.support import needs_fp8
 from tests.models import ARCHITECTURES, WIDTH, Block, Stack, build, loss_of, rows, task_loss
 from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
-from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.all_gather import AllGatherWork
 
 pytestmark = pytest.mark.ranks(2)
 
 
 def gathers(step):
     step()  # The first step has no prefetch.
-    with mock.patch.object(Gather, "gather", autospec=True, side_effect=Gather.gather) as gather:
+    with mock.patch.object(
+        AllGatherWork, "launch", autospec=True, side_effect=AllGatherWork.launch
+    ) as gather:
         step()
     return gather.call_count
 

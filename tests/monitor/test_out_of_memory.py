@@ -13,7 +13,7 @@ from tests.monitor.support import HUGE, too_much
 from tests.pool import DEVICE
 from tsharded.optim import adamw
 from tsharded.params.param import ShardedParam
-from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.all_gather import AllGatherWork
 
 KIND = torch.OutOfMemoryError if DEVICE == "cuda" else RuntimeError
 
@@ -59,7 +59,7 @@ def test_the_error_says_what_is_held_and_training_goes_on(place):
         optimizer.step()
 
     with {
-        "gather": mock.patch.object(Gather, "unflatten", too_much),
+        "gather": mock.patch.object(AllGatherWork, "finish", too_much),
         "step": mock.patch.object(adamw, "conformed", too_much),
     }.get(place) or mock.patch.object(Greedy, "fails", place):
         words = explained(step)

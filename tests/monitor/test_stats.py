@@ -17,7 +17,6 @@ from tests.pool import DEVICE
 from tests.scale.layouts import Layout, Run, make_model, mesh_for
 from tsharded.monitor import counters
 from tsharded.optim.skipped_steps import Skips
-from tsharded.runtime.schedule import Verb
 from tsharded_kernels.optim import grad_norm
 
 
@@ -87,8 +86,8 @@ def test_the_replicas_average_counts_and_a_slow_replica_is_found():
     assert tsharded.stats(model)["bytes_sent"] == within + across > within
 
     # Ranks 0 and 1 never wait for a gather, but they do for the other group.
-    waits = [{Verb.AVERAGE: 5}, {Verb.AVERAGE: 5}, {Verb.GATHER: 5}, {Verb.GATHER: 1}]
-    seconds = dict.fromkeys(Verb, 0) | waits[dist.get_rank()]
+    waits = [{"reduce": 5}, {"reduce": 5}, {"gather": 5}, {"gather": 1}]
+    seconds = {"gather": 0, "reduce": 0} | waits[dist.get_rank()]
     with mock.patch.object(counters.HostClock, "take", return_value=seconds):
         assert tsharded.stats(model)["slowest_rank"] == 3
 
@@ -123,12 +122,13 @@ def test_the_device_clock_never_waits_and_keeps_few_events():
     cuda = mock.Mock(Event=event, is_current_stream_capturing=lambda: False)
     with mock.patch.object(torch, "cuda", cuda), mock.patch.object(counters, "_PENDING", 2):
         clock = counters.DeviceClock(torch.device("cuda", 0))
-        assert (clock.now(), clock.take()) == (None, None)
+        assert (clock.running, clock.take(), clock.running) == (False, None, True)
         for _ in range(5):
-            clock.add(Verb.GATHER, clock.now())
+            with clock.timing("gather"):
+                pass
         assert not any(each.synchronize.called for each in events)
         assert sum(each.elapsed_time.called for each in events) == 3
-        assert clock.take() == {Verb.GATHER: pytest.approx(0.01)}
+        assert clock.take() == {"gather": pytest.approx(0.01)}
 
 
 def poison(layer):

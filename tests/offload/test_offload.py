@@ -22,11 +22,18 @@ from tests.optim import low_bit
 from tests.optim.low_bit import assert_same
 from tests.parity import Batch, Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
-from tests.runtime.ordering import Wait, is_implied, races, recording
-from tests.runtime.test_schedule import SCENARIOS, work_in
+from tests.runtime.ordering import (
+    most_in_flight,
+    order_of,
+    races,
+    recording,
+    streams_with_needed_waits,
+)
+from tests.runtime.test_schedule import SCENARIOS, deferring
 from tsharded._compat import _collectives
-from tsharded.comm.mesh import ShardMesh
-from tsharded.offload import copies, cpu_mesh
+from tsharded.comm.mesh import MeshAxis, ShardMesh
+from tsharded.offload import cpu_mesh
+from tsharded.offload.transfers import CopyWork
 from tsharded_kernels.launch import Kernel
 
 one_rank_of_eight = pytest.mark.usefixtures("one_rank_of_eight")
@@ -150,7 +157,7 @@ def test_no_upload_is_older_than_an_edit(order):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("failing", [0, 2, 5, 7, 10])
 def test_a_copy_that_fails_loses_nothing(failing):
-    pair, calls, start = Pair(Stack(), offload=True), iter(range(99)), copies.Copies.start
+    pair, calls, start = Pair(Stack(), offload=True), iter(range(99)), CopyWork.launch
 
     def fail(*args):
         if next(calls) == failing:
@@ -158,7 +165,7 @@ def test_a_copy_that_fails_loses_nothing(failing):
         return start(*args)
 
     pair.train(steps=1)
-    with mock.patch.object(copies.Copies, "start", fail), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(CopyWork, "launch", fail), pytest.raises(torch.OutOfMemoryError):
         plain_step(pair.model, Batch(0, 0))
     pair.model.zero_grad()
     pair.train(steps=1)
@@ -179,8 +186,8 @@ def test_a_model_and_its_gradients_can_be_copied():
 # Order
 
 
-def trace_of(step, reshard=True):
-    with recording(model := sharded(Stack(), reshard=reshard, offload=True)) as trace:
+def trace_of(step, **options):
+    with recording(model := sharded(Stack(), offload=True, **options)) as trace:
         for index in range(2):
             step(model, Batch(index, 0))
     return trace
@@ -192,21 +199,25 @@ def trace_of(step, reshard=True):
 )
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_no_copy_races_and_one_of_each_kind_is_in_flight(name, reshard):
-    trace = trace_of(SCENARIOS[name], reshard)
+    trace = trace_of(SCENARIOS[name], reshard=reshard)
     assert {step.stream for step in trace} == STREAMS
     assert races(trace) == []
-    for start, end in [("STAGE", "UNSTAGE"), ("DELIVER", "SETTLE")]:
-        verbs = [verb for verb, _ in work_in(trace, start, end)]
-        assert verbs == [start, end] * (len(verbs) // 2)
+    assert most_in_flight(trace, "upload") == most_in_flight(trace, "download") == 1
 
 
 @one_rank_of_eight
 def test_deleting_a_wait_is_caught_unless_the_others_imply_it():
-    trace = trace_of(plain_step)
-    waits = [index for index, step in enumerate(trace) if isinstance(step, Wait)]
-    needed = [index for index in waits if not is_implied(trace, index)]
-    assert {trace[index].stream for index in needed} == STREAMS
-    assert [index for index in waits if races(trace[:index] + trace[index + 1 :])] == needed
+    assert streams_with_needed_waits(trace_of(plain_step)) == STREAMS
+
+
+@one_rank_of_eight
+@pytest.mark.parametrize("shape", [(2, 4), (8, 1)], ids=["sharded", "only replicated"])
+@pytest.mark.parametrize("step", [plain_step, deferring, SCENARIOS["interrupted"]])
+def test_with_replicas_no_copy_races_and_every_wait_is_needed(step, shape):
+    trace = trace_of(step, mesh=dist.init_device_mesh(DEVICE, shape))
+    assert races(trace) == []
+    assert streams_with_needed_waits(trace) >= {"upload", "average", "download", "host"}
+    assert most_in_flight(trace, "average") == most_in_flight(trace, "download") == 1
 
 
 @one_rank_of_eight
@@ -215,15 +226,13 @@ def test_copies_run_beside_other_units():
     with recording(model) as trace:
         plain_step(model, Batch(1, 0))
 
-    def order(*verbs):
-        return " ".join(f"{verb[0]}{unit}" for verb, unit in work_in(trace, *verbs))
-
     # A unit is uploaded before the last but one runs, and then packed.
-    assert order("UPLOAD", "PACK").startswith("U0 P0 U1 P1 U2 P2 U3 P3 U4 P4 U4 P4 U3 P3 U2")
-    assert order("UPLOAD", "FREE") == "U0 U1 U2 U3 F1 U4 F2 F3 F4 " + "U4 U3 U2 F4 U1 F3 F2 F1 F0"
-    assert order("DOWNLOAD", "SETTLE", "FREE").endswith(
-        "F4 F3 D4 F2 S4 D3 F1 S3 D2 F0 S2 D1 S1 D0 S0"
-    )
+    order = order_of(trace, U="launch upload", P="prepare gather")
+    assert order.startswith("U0 P0 U1 P1 U2 P2 U3 P3 U4 P4 U4 P4 U3 P3 U2")
+    order = order_of(trace, U="launch upload", F="free")
+    assert order == "U0 U1 U2 U3 F1 U4 F2 F3 F4 " + "U4 U3 U2 F4 U1 F3 F2 F1 F0"
+    order = order_of(trace, D="launch download", S="finish download", F="free")
+    assert order.endswith("F4 F3 D4 F2 S4 D3 F1 S3 D2 F0 S2 D1 S1 D0 S0")
 
 
 # Devices
@@ -258,10 +267,10 @@ def test_only_copies_cross_between_the_host_and_another_device(fp8, master, stat
     def launch(kernel, device, *_):
         assert device.type == "meta", f"{kernel.name} would be interpreted"
 
-    ranks = ShardMesh(DeviceMesh("cpu", list(range(8))), torch.device("meta"), 0, 8)
-    host = replace(ranks, device=torch.device("cpu"))
+    axis = MeshAxis(DeviceMesh("cpu", list(range(8))), torch.device("meta"), 0, 8)
+    mesh, host = ShardMesh(axis), ShardMesh(replace(axis, device=torch.device("cpu")))
     monkeypatch.setattr("tsharded.api.on_host", lambda _: host)
-    monkeypatch.setattr(ShardMesh, "from_first", lambda _, tensor: tensor)
+    monkeypatch.setattr(MeshAxis, "broadcast", lambda _, tensor: tensor)
     monkeypatch.setattr(Kernel, "run", launch)
     monkeypatch.setattr("tsharded_kernels.launch.upload", lambda *_: None)
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: None)
@@ -269,7 +278,7 @@ def test_only_copies_cross_between_the_host_and_another_device(fp8, master, stat
         monkeypatch.setattr(_collectives, name, collective)
     model = Stack(Block(support.WIDTH, 144), Block(support.WIDTH, 144), width=support.WIDTH)
     precision = tsharded.Precision(master=master, fp8=fp8)
-    sharded(model, precision=precision, kernels="triton", offload=True, mesh=ranks)
+    sharded(model, precision=precision, kernels="triton", offload=True, mesh=mesh)
     optimizer = tsharded.AdamW(model.parameters(), state=state, max_grad_norm=1.0)
     with Apart():
         accumulate(model, 0, support.WIDTH)
@@ -281,19 +290,19 @@ def test_only_copies_cross_between_the_host_and_another_device(fp8, master, stat
     assert all(param.is_cpu and param.grad.to_local().is_cpu for param in model.parameters())
 
 
-@pytest.mark.ranks(2)
-def test_a_group_without_cpu_tensors_gets_one_beside_it():
+@pytest.mark.ranks(4)
+def test_a_mesh_without_cpu_tensors_gets_groups_beside_its_own():
+    grid = dist.init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("outer", "inner"))
+    line = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
-        group = cpu_mesh._cpu_group(dist.group.WORLD)
-        if dist.get_rank() == 0:
-            with (
-                mock.patch.object(dist, "get_process_group_ranks", return_value=[0]),
-                pytest.raises(ValueError, match="cpu:gloo,cuda:nccl"),
-            ):
-                cpu_mesh._cpu_group(dist.group.WORLD)
-    part = DTensor.from_local(torch.ones(1), DeviceMesh.from_group(group, "cpu"), [Shard(0)])
-    assert group is not dist.group.WORLD
-    assert part.full_tensor().tolist() == [1, 1]
+        meshes = [cpu_mesh._cpu_mesh(mesh) for mesh in (grid, line)]
+        with pytest.raises(ValueError, match="cpu:gloo,cuda:nccl"):
+            cpu_mesh._cpu_mesh(grid["inner"])
+    for mesh, like in zip(meshes, (grid, line), strict=True):
+        assert not set(mesh.get_all_groups()) & set(like.get_all_groups())
+        rank = torch.tensor([dist.get_rank()])
+        part = DTensor.from_local(rank, mesh, [Shard(0)] * mesh.ndim)
+        assert part.full_tensor().tolist() == [0, 1, 2, 3]
 
 
 @one_rank_of_eight

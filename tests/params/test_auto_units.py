@@ -16,7 +16,7 @@ from tests.parity import Pair
 from tests.pool import DEVICE
 from tsharded.params.auto_units import find_blocks
 from tsharded.params.partition import partition
-from tsharded.runtime.all_gather import Gather
+from tsharded.runtime.all_gather import AllGatherWork
 
 
 def paths(model):
@@ -147,7 +147,9 @@ def test_a_head_outside_the_root_may_be_read_as_a_fused_loss_does(how):
         pair = Pair(Language(), units="auto")
     pair.train(step)
     pair.model = copy.deepcopy(pair.model)
-    with mock.patch.object(Gather, "gather", autospec=True, side_effect=Gather.gather) as gather:
+    with mock.patch.object(
+        AllGatherWork, "launch", autospec=True, side_effect=AllGatherWork.launch
+    ) as gather:
         pair.backward(step)
     pair.check_gradients()
     assert isinstance(pair.model.head.weight, DTensor)

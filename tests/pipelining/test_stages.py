@@ -12,8 +12,8 @@ from tests.parity import assert_close
 from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for
 from tsharded.hooks.module import state_of
 from tsharded.pipelining import PipelineStage
-from tsharded.runtime.all_gather import Gather
-from tsharded.runtime.reduce_scatter import Reduction
+from tsharded.runtime.all_gather import AllGatherWork
+from tsharded.runtime.reduce_scatter import ReduceScatterWork
 
 pytestmark = pytest.mark.ranks(4)
 
@@ -39,7 +39,10 @@ def test_each_unit_is_gathered_once_and_reduced_once_in_a_step(schedule):
     units = sum(len(state_of(part).runtime.units) for part in run.parts)
     run.step()
     for _ in range(2):
-        with counting(Gather, "gather") as gather, counting(Reduction, "reduce") as reduce:
+        with (
+            counting(AllGatherWork, "launch") as gather,
+            counting(ReduceScatterWork, "launch") as reduce,
+        ):
             run.step()
         assert (gather.call_count, reduce.call_count) == (units, units)
         assert holds_no_weights(run)
@@ -57,7 +60,7 @@ def test_evaluation_uses_the_present_weights_and_leaves_none_gathered():
             run.schedule.eval(tokens)
         else:
             assert_close(run.schedule.eval(target=targets, losses=[]), reference(tokens))
-    assert not state_of(run.parts[0]).runtime._recent
+    assert not state_of(run.parts[0]).runtime.cache._reuse_holds
 
 
 def test_a_frozen_stage_takes_part_in_the_norm():

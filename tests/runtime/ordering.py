@@ -1,7 +1,8 @@
 """Records what a runtime puts on each stream, and proves that no two streams race.
 
 The runtime is given its real CUDA stream code, over stand-ins that only take notes. So the check
-covers which event each wait really gets, and runs on a CPU.
+covers which event each wait really gets, and runs on a CPU. It knows no transfer by name, and so
+covers a new one as it is.
 """
 
 from collections import Counter, defaultdict
@@ -12,14 +13,18 @@ from unittest import mock
 
 from tsharded.comm import streams
 from tsharded.hooks.module import state_of
-from tsharded.runtime.schedule import Stream, Verb
+from tsharded.runtime.runtime import Observer
+from tsharded.runtime.schedule import Op
+from tsharded.runtime.transfer import GatherJob
+from tsharded.runtime.weight_cache import GatheredWeights
 
 
 class Work(NamedTuple):
     stream: str
-    name: str
-    reads: tuple
-    writes: tuple
+    name: str  # Such as "launch gather".
+    unit: int | None
+    reads: list
+    writes: list
 
 
 class Record(NamedTuple):
@@ -30,35 +35,6 @@ class Record(NamedTuple):
 class Wait(NamedTuple):
     stream: str
     event: int
-
-
-# The buffers that each action (reads, writes). Letting memory go counts as a write on the compute
-# stream, and so does allocating it: the allocator hands it to that stream's next kernel. What
-# a direct reduction sends and receives is held exactly as long as the reduce input and output.
-ACCESSES = {
-    Verb.PACK: (["masters"], ["gather buffer"]),
-    Verb.GATHER: (["gather buffer"], ["gather buffer"]),
-    Verb.UNFLATTEN: (["gather buffer"], ["weights"]),
-    Verb.RELEASE: ([], ["gather buffer"]),
-    Verb.FREE: ([], ["weights"]),
-    Verb.PACK_GRADS: ([], ["reduce input", "reduce output"]),
-    Verb.REDUCE: (["reduce input"], ["reduce output"]),
-    Verb.DELIVER: (["reduce output"], ["reduce input", "reduce output"]),
-    Verb.PACK_SHARDS: ([], ["average buffer"]),
-    Verb.AVERAGE: (["average buffer"], ["average buffer"]),
-    Verb.UNPACK_SHARDS: (["average buffer"], ["average buffer"]),
-}
-
-# With offload. The host lets a downloaded gradient's device memory go, so that is the host's write.
-OFFLOAD_ACCESSES = ACCESSES | {
-    Verb.STAGE: ([], ["staged masters"]),
-    Verb.UPLOAD: (["masters"], ["staged masters"]),
-    Verb.PACK: (["staged masters"], ["gather buffer"]),
-    Verb.UNSTAGE: ([], ["staged masters"]),
-    Verb.DELIVER: (["reduce output"], ["reduce input", "reduce output", "device gradients"]),
-    Verb.DOWNLOAD: (["device gradients"], ["host gradients"]),
-    Verb.SETTLE: (["host gradients"], ["host gradients", "device gradients"]),
-}
 
 
 class _Event(NamedTuple):
@@ -81,61 +57,113 @@ class _Stream:
         self._trace.append(Wait(self.name, event.number))
 
 
+class _Recorder(Observer):
+    """Works out which memory each action touches from the contract of `Work` alone.
+
+    All of a transfer's buffers for a unit count as one. Freeing memory counts as a write, and so
+    does allocating it: the allocator hands it to the next kernel of the stream that did so.
+    """
+
+    def __init__(self, runtime):
+        super().__init__(runtime)
+        self.trace = []
+        self.current = [_Stream("compute", self.trace)]
+        self.action = None
+
+    def around_action(self, action):
+        self.action = action
+        if action.op in (Op.PREPARE, Op.FINISH, Op.RELEASE):
+            op, transfer, job = action
+            on_host = transfer.uses_host_memory and not isinstance(job, GatherJob)
+            self.note("host" if on_host and op is not Op.PREPARE else "compute")
+
+    @contextmanager
+    def switch(self, stream):
+        """Stands for `torch.cuda.stream`."""
+        assert self.action.op is Op.LAUNCH
+        self.current.append(stream)
+        self.note(stream.name)
+        yield
+        self.current.pop()
+
+    def note(self, stream):
+        op, transfer, job = self.action
+        gathers = isinstance(job, GatherJob)
+        unit = self.runtime.units[job.unit]
+        chain = unit.gather if gathers else unit.reduce
+        link, key = chain.index(transfer), job.layout if gathers else job.unit
+        reads, writes = [], [(transfer.name, key)]
+        if gathers and op is Op.PREPARE and link > 0:
+            reads.append((chain[link - 1].name, key))
+        if gathers and op is Op.LAUNCH and transfer.uses_host_memory:
+            reads.append(("masters", job.unit))
+        if gathers and transfer is chain[-1]:
+            if op is Op.FINISH:
+                writes.append(("weights", id(job.weights)))
+            elif op is not Op.PREPARE and (hold := self.runtime._works[transfer, job].hold):
+                # A direct all-gather writes into gathered weights.
+                alone = set(hold.weights.holds) == {hold}
+                assert alone or not transfer.overlaps, "the weights are in use"
+                writes.append(("weights", id(hold.weights)))
+        name = f"{op.name.lower()} {transfer.name}"
+        self.trace.append(Work(stream, name, job.unit, reads, writes))
+
+
 @contextmanager
 def recording(model):
     """Yields the list that the steps of `model` are noted in."""
-    runtime, trace = state_of(model).runtime, []
-    current, names = [_Stream("compute", trace)], iter(streams.SIDE_STREAMS)
-    pending, handlers, end_pass = [], runtime._handlers, runtime.end_pass
-    accesses = OFFLOAD_ACCESSES if runtime.options.offload else ACCESSES
+    runtime = state_of(model).runtime
+    recorder = _Recorder(runtime)
+    trace, end_pass, free = recorder.trace, runtime.end_pass, GatheredWeights._free
 
-    def note():
-        (verb, unit, stream, _), subject = pending.pop()
-        reads, writes = (tuple((name, unit) for name in names) for names in accesses[verb])
-        # A direct gather writes into gathered weights, and frees them if they were not wanted.
-        if verb in (Verb.GATHER, Verb.RELEASE) and (target := runtime._gathers[unit].target):
-            alone = set(target.holders) == {runtime._gathers[unit]}
-            assert alone or runtime.mesh.shard.size == 1, "the weights are in use"
-            writes += (("memory", id(target)),)
-        elif verb in (Verb.UNFLATTEN, Verb.FREE):
-            writes += (("memory", id(subject)),)
-        name = "host" if stream is Stream.HOST else current[-1].name
-        trace.append(Work(name, verb.name, reads, writes))
+    def note_free(weights):
+        trace.append(Work("compute", "free", weights.layout.unit, [], [("weights", id(weights))]))
+        free(weights)
 
     def leave_pass():
         """Between passes, the host may write to offloaded masters."""
         end_pass()
         if runtime.options.offload and not runtime.depth:
-            numbers = range(-len(runtime.units), len(runtime.units))
-            trace.append(Work("host", "EDIT", (), tuple(("masters", n) for n in numbers)))
-
-    @contextmanager
-    def switch(stream):
-        current.append(stream)
-        note()
-        yield
-        current.pop()
-
-    def perform(owner, action, subject):
-        if action.verb is not Verb.WAIT:
-            pending.append((action, subject))
-            if action.stream not in streams.SIDE_STREAMS:
-                note()
-        handlers[action.verb](owner, action, subject)
-        assert not pending, f"{action} did not go to a side stream"
+            masters = [("masters", unit.index) for unit in runtime.units]
+            trace.append(Work("host", "edit", None, [], masters))
 
     cuda = SimpleNamespace(
-        Stream=lambda device, priority: _Stream(next(names).name.lower(), trace),
-        current_stream=lambda device: current[-1],
-        stream=switch,
+        Stream=lambda device, priority: _Stream(recorder.action.transfer.name, trace),
+        current_stream=lambda device: recorder.current[-1],
+        stream=recorder.switch,
     )
     with (
         mock.patch.object(streams, "torch", SimpleNamespace(cuda=cuda)),
-        mock.patch.object(runtime, "_streams", streams.CudaStreams(None)),
-        mock.patch.object(runtime, "_handlers", dict.fromkeys(Verb, perform)),
-        mock.patch.object(runtime, "end_pass", leave_pass),
+        mock.patch.object(GatheredWeights, "_free", note_free),
+        mock.patch.multiple(
+            runtime,
+            _streams=streams.CudaStreams(None),
+            _host_events={},
+            observers=[*runtime.observers, recorder],
+            end_pass=leave_pass,
+        ),
     ):
         yield trace
+
+
+def work_in(trace, *names):
+    return [(step.name, step.unit) for step in trace if type(step) is Work and step.name in names]
+
+
+def order_of(trace, **letters):
+    """As "G0 U0 G1": the work that has these names, by a letter and its unit."""
+    by_name = {name: letter for letter, name in letters.items()}
+    return " ".join(f"{by_name[name]}{unit}" for name, unit in work_in(trace, *by_name))
+
+
+def most_in_flight(trace, transfer):
+    held = most = 0
+    for name, _ in work_in(trace, f"prepare {transfer}", f"release {transfer}"):
+        held += 1 if name.startswith("prepare") else -1
+        assert held >= 0
+        most = max(most, held)
+    assert held == 0
+    return most
 
 
 def clocks(trace):
@@ -165,6 +193,14 @@ def races(trace):
     return found
 
 
-def is_implied(trace, index):
-    """Whether all work is ordered just the same without the wait at `index`."""
-    return list(clocks(trace)) == list(clocks(trace[:index] + trace[index + 1 :]))
+def streams_with_needed_waits(trace):
+    """Checks that deleting any one wait gives a race, unless the other waits imply it."""
+    expected, needed = list(clocks(trace)), set()
+    for index, step in enumerate(trace):
+        if isinstance(step, Wait):
+            without = trace[:index] + trace[index + 1 :]
+            is_implied = list(clocks(without)) == expected
+            assert bool(races(without)) != is_implied, (index, step)
+            if not is_implied:
+                needed.add(step.stream)
+    return needed

@@ -8,7 +8,14 @@ from tests.hooks.autograd_uses import USES
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Batch, plain_step, sharded
 from tests.pool import DEVICE
-from tests.runtime.ordering import Wait, Work, is_implied, races, recording
+from tests.runtime.ordering import (
+    most_in_flight,
+    order_of,
+    races,
+    recording,
+    streams_with_needed_waits,
+    work_in,
+)
 
 pytestmark = [pytest.mark.usefixtures("one_rank_of_eight"), pytest.mark.both_transports]
 
@@ -42,32 +49,19 @@ def trace_of(step, reshard=True, steps=3):
     return trace
 
 
-def work_in(trace, *names):
-    pieces = [step for step in trace if isinstance(step, Work) and step.name in names]
-    return [(piece.name, piece.writes[0][1]) for piece in pieces]
-
-
 @pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_no_streams_race_and_little_is_in_flight(name, reshard):
     trace = trace_of(SCENARIOS[name], reshard)
     assert {step.stream for step in trace} == {"compute", "gather", "reduce"}
     assert races(trace) == []
-    for start, end, limit in [("PACK", "RELEASE", 2), ("PACK_GRADS", "DELIVER", 1)]:
-        held = 0
-        for verb, _ in work_in(trace, start, end):
-            held += 1 if verb == start else -1
-            assert 0 <= held <= limit
-        assert held == 0
+    assert most_in_flight(trace, "gather") <= 2
+    assert most_in_flight(trace, "reduce") == 1
 
 
 @pytest.mark.parametrize("name", ["plain", "held_back", "order_changes_and_repeats"])
 def test_deleting_a_wait_is_caught_unless_the_others_imply_it(name):
-    trace = trace_of(SCENARIOS[name])
-    waits = [index for index, step in enumerate(trace) if isinstance(step, Wait)]
-    needed = [index for index in waits if not is_implied(trace, index)]
-    assert {trace[index].stream for index in needed} == {"compute", "gather", "reduce"}
-    assert [index for index in waits if races(trace[:index] + trace[index + 1 :])] == needed
+    assert streams_with_needed_waits(trace_of(SCENARIOS[name])) == {"compute", "gather", "reduce"}
 
 
 def test_from_the_second_step_each_gather_starts_a_unit_early():
@@ -75,14 +69,14 @@ def test_from_the_second_step_each_gather_starts_a_unit_early():
     plain_step(model, Batch(0, 0))
     with recording(model) as trace:
         plain_step(model, Batch(1, 0))
-    order = " ".join(f"{verb[0]}{unit}" for verb, unit in work_in(trace, "GATHER", "UNFLATTEN"))
+    order = order_of(trace, G="launch gather", U="finish gather")
     # The root, unit 0, stays gathered until backward.
     assert order == "G0 G1 U0 G2 U1 G3 U2 U3 " + "G3 G2 U3 G1 U2 U1"
 
 
 def test_a_reduction_runs_beside_the_next_units_backward():
-    order = work_in(trace_of(plain_step, steps=1), "REDUCE", "DELIVER", "FREE")
-    assert order.index(("REDUCE", 3)) < order.index(("FREE", 2), 3) < order.index(("DELIVER", 3))
+    order = order_of(trace_of(plain_step, steps=1), R="launch reduce", D="finish reduce", F="free")
+    assert order == "F1 F2 F3 " + "F3 R3 F2 D3 R2 F1 D2 R1 F0 D1 R0 D0"
 
 
 @pytest.mark.parametrize(
@@ -95,14 +89,14 @@ def test_a_reduction_runs_beside_the_next_units_backward():
     ],
 )
 def test_no_unit_is_gathered_more_often_than_it_must_be(name, reshard, gathers):
-    assert len(work_in(trace_of(SCENARIOS[name], reshard), "GATHER")) == 3 * gathers
+    assert len(work_in(trace_of(SCENARIOS[name], reshard), "launch gather")) == 3 * gathers
 
 
 def test_a_frozen_unit_sends_no_gradients():
     model = sharded(Stack(Block(), Block().requires_grad_(False)))
     with recording(model) as trace:
         loss_of(model(rows())).backward()
-    assert work_in(trace, "REDUCE") == [("REDUCE", 1), ("REDUCE", 0)]
+    assert order_of(trace, R="launch reduce") == "R1 R0"
 
 
 def deferring(model, batch):
@@ -118,14 +112,8 @@ def test_the_replicas_average_is_ordered_and_runs_beside_the_next_units_backward
         for index in range(2):
             step(model, Batch(index, 0))
     assert races(trace) == []
-    waits = [index for index, each in enumerate(trace) if isinstance(each, Wait)]
-    needed = [index for index in waits if not is_implied(trace, index)]
-    assert "replicas" in {trace[index].stream for index in needed}
-    assert [index for index in waits if races(trace[:index] + trace[index + 1 :])] == needed
+    assert "average" in streams_with_needed_waits(trace)
+    assert most_in_flight(trace, "average") == 1
     if step is plain_step:
-        order = work_in(trace, "AVERAGE", "UNPACK_SHARDS", "PACK_GRADS")
-        assert (
-            order.index(("AVERAGE", 3))
-            < order.index(("PACK_GRADS", 2))
-            < order.index(("UNPACK_SHARDS", 3))
-        )
+        order = order_of(trace, A="launch average", E="finish average", R="launch reduce")
+        assert order.endswith("R3 A3 R2 E3 A2 R1 E2 A1 R0 E1 A0 E0")

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import tsharded
 from tests.models import Stack, loss_of, rows
 from tests.parity import sharded
+from tsharded.comm.streams import CudaStreams
 from tsharded.runtime.runtime import Runtime
-from tsharded.runtime.schedule import Stream, Verb
 
 
 def _train(**options):
@@ -32,15 +32,23 @@ def _train(**options):
     torch.cuda.synchronize()
 
 
-def _races_without(stream, after, **options):
-    run = Runtime._run
+def _races_without(stream, transfer, **options):
+    """The races that there are if `stream` never waits on account of `transfer`."""
+    perform, wait, current = Runtime._perform, CudaStreams.wait, []
 
-    def run_without_the_wait(runtime, actions, *rest):
-        wait = (Verb.WAIT, stream, after)
-        kept = [each for each in actions if (each.verb, each.stream, each.after) != wait]
-        run(runtime, tuple(kept), *rest)
+    def note_transfer(runtime, action):
+        current[:] = [action.transfer.name]
+        perform(runtime, action)
 
-    with fakegpu.expect_faults() as found, mock.patch.object(Runtime, "_run", run_without_the_wait):
+    def wait_unless_deleted(streams, waiting, event):
+        if (waiting, *current) != (stream, transfer):
+            wait(streams, waiting, event)
+
+    with (
+        fakegpu.expect_faults() as found,
+        mock.patch.object(Runtime, "_perform", note_transfer),
+        mock.patch.object(CudaStreams, "wait", wait_unless_deleted),
+    ):
         _train(**options)
     assert all(fault.startswith("race: ") for fault in found), found
     return "\n".join(found)
@@ -50,28 +58,33 @@ def _races_without(stream, after, **options):
 @pytest.mark.both_transports
 def test_gathers_and_reductions_need_both_their_waits():
     assert not _races_without(None, None)
-    assert "race: an all-gather on stream" in _races_without(Stream.GATHER, Verb.PACK)
-    assert "that an all-gather on stream" in _races_without(Stream.COMPUTE, Verb.GATHER)
-    assert "reads memory that" in _races_without(Stream.REDUCE, Verb.PACK_GRADS)
-    assert "may still be writing" in _races_without(Stream.COMPUTE, Verb.REDUCE)
+    assert "race: an all-gather on stream" in _races_without("gather", "gather")
+    assert "that an all-gather on stream" in _races_without("compute", "gather")
+    assert "reads memory that" in _races_without("reduce", "reduce")
+    assert "may still be writing" in _races_without("compute", "reduce")
 
 
 @pytest.mark.ranks(2)
 def test_offload_needs_its_waits_on_the_device_and_on_the_host():
     assert not _races_without(None, None, offload=True)
-    for stream, after, expected in [
-        (Stream.UPLOAD, Verb.STAGE, "race: an upload on stream"),
-        (Stream.COMPUTE, Verb.UPLOAD, "that an upload on stream"),
-        (Stream.HOST, Verb.UPLOAD, "the host writes memory that an upload"),
-        (Stream.DOWNLOAD, Verb.DELIVER, "race: a download on stream"),
-        (Stream.HOST, Verb.DOWNLOAD, "the host touches memory that a download"),
+    for stream, transfer, expected in [
+        ("upload", "upload", "race: an upload on stream"),
+        ("compute", "upload", "that an upload on stream"),
+        ("host", "upload", "the host writes memory that an upload"),
+        ("download", "download", "race: a download on stream"),
+        ("host", "download", "the host touches memory that a download"),
     ]:
-        assert expected in _races_without(stream, after, offload=True), (stream, after)
+        assert expected in _races_without(stream, transfer, offload=True), (stream, transfer)
 
 
 @pytest.mark.ranks(2)
 def test_the_average_over_replicas_needs_both_its_waits():
     mesh = init_device_mesh("cuda", (2, 1))
     assert not _races_without(None, None, mesh=mesh)
-    assert "race: an all-reduce" in _races_without(Stream.REPLICAS, Verb.PACK_SHARDS, mesh=mesh)
-    assert "that an all-reduce" in _races_without(Stream.COMPUTE, Verb.AVERAGE, mesh=mesh)
+    assert "race: an all-reduce" in _races_without("average", "average", mesh=mesh)
+    assert "that an all-reduce" in _races_without("compute", "average", mesh=mesh)
+
+
+@pytest.mark.ranks(4)
+def test_offload_with_replicas_has_no_race():
+    assert not _races_without(None, None, mesh=init_device_mesh("cuda", (2, 2)), offload=True)

@@ -1,1 +1,1 @@
-"""Meshes of ranks, the streams that collectives run on, and the settings of NCCL and the allocator."""
+"""Meshes of ranks, the streams that collectives run on, and settings of NCCL and the allocator."""

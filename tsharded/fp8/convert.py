@@ -8,7 +8,7 @@ from torch import nn
 
 from tsharded.comm.mesh import ShardMesh
 from tsharded.fp8.activations import ActivationQuantizer
-from tsharded.fp8.format import Fp8Cargo
+from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.linear import Fp8Forward
 from tsharded.fp8.select import Fp8Selection, conv1d_class
 from tsharded.fp8.tensor_parallel import TensorParallelForward
@@ -51,9 +51,9 @@ def apply(
         else:
             vars(layer)["forward"] = TensorParallelForward(layer, quantizer, param.split)
     scales = Scales(list(weights.values()), quantizer.scaling, mesh)
+    formats = dict.fromkeys(weights, Fp8Format(weights, scales))
     for unit in units:
-        if any(param in weights for param in unit.params):
-            unit.cargo = Fp8Cargo(unit.params, weights, scales, mesh.shard.size)
+        unit.set_formats(formats)
     return [scales.forward_starts, quantizer.forward_starts]
 
 

@@ -1,100 +1,86 @@
-"""A gather that carries one byte for each weight of the fp8 layers, and their scales."""
+"""The parameter format of fp8 layers: one byte for each weight, and the weight's scales."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from tsharded._compat import _autograd, _dtensor
 from tsharded.fp8.weight import Fp8Storage
 from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
-from tsharded.params.param import ShardedParam, as_real
-from tsharded.runtime.formats import GatheredStorage, GatherLayout, Landings, packed_dtype
-from tsharded.runtime.layout import place
+from tsharded.params.param import ShardedParam
+from tsharded.runtime.formats import ParamFormat, Payload, Slot
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.registry import KernelSet
 
 _E4M3 = torch.float8_e4m3fn
 
 
-class Fp8Cargo(GatherLayout):
-    """The scales follow the parameters, and are always in the unit's buffer."""
+class Fp8Format(ParamFormat[Fp8Storage]):
+    """Each weight has two payloads: its e4m3 codes, and the fp32 scales that dequantize them."""
 
-    def __init__(
+    def __init__(self, specs: dict[ShardedParam, WeightScaleSpec], scales: Scales) -> None:
+        self._specs = specs
+        self._scales = scales
+
+    def payloads(self, param: ShardedParam) -> list[Payload]:
+        codes = Payload(param.shape, _E4M3, param.direct)
+        return [codes, Payload(self._specs[param].sent_shape, torch.float32)]
+
+    def allocate(self, param: ShardedParam, device: torch.device) -> Fp8Storage:
+        return Fp8Storage(self._specs[param], device)
+
+    def masters_changed(self, params: Sequence[ShardedParam]) -> None:
+        self._scales.expire(self._specs[param] for param in params)
+
+    def pack(
         self,
         params: Sequence[ShardedParam],
-        weights: dict[ShardedParam, WeightScaleSpec],
-        scales: Scales,
-        world: int,
-    ) -> None:
-        super().__init__(params, world)
-        self._scales = scales
-        self._weights = {i: weights[param] for i, param in enumerate(params) if param in weights}
-        self._others = {i: param for i, param in enumerate(params) if param not in weights}
-        tensors = [(p.shape, 1 if p in weights else p.dtype.itemsize, p.direct) for p in params]
-        tensors += [(weight.sent_shape, 4, False) for weight in self._weights.values()]
-        self.layout = place(tensors, world)
+        shards: Sequence[torch.Tensor],
+        slots: Sequence[Slot],
+        kernels: KernelSet,
+    ) -> list[torch.Tensor | None]:
+        """Quantize the shards straight into their slots, and leave the scales to the runtime."""
+        by_spec = {self._specs[param]: shard for param, shard in zip(params, shards, strict=True)}
+        weight_shards, inverses = self._scales.of(by_spec, kernels)
+        code_slots = slots[::2]
+        spans = [slot.span for slot in code_slots]
+        inputs = [slot.buffer.local_input for slot in code_slots]
+        kernels.quantize_pack(weight_shards, spans, inputs)
+        return [source for inverse in inverses for source in (None, inverse)]
 
-    def allocate(self, device: torch.device) -> list[GatheredStorage]:
-        return [
-            Fp8Storage(self._weights[i], device)
-            if i in self._weights
-            else GatheredStorage(param, device)
-            for i, param in enumerate(self.params)
-        ]
-
-    def masters_changed(self) -> None:
-        self._scales.expire(self._weights.values())
-
-    def pieces(
-        self, device: torch.device, kernels: KernelSet
-    ) -> dict[WeightScaleSpec, WeightShard]:
-        """Its fp8 weights with their scales, outside a gather. Every rank must call this."""
-        shards = {w: _dtensor.shard_in(w.param.master).to(device) for w in self._weights.values()}
-        return dict(zip(shards, self._scales.of(shards, kernels)[0], strict=True))
-
-    def pack(self, shards: list[torch.Tensor], landings: Landings, kernels: KernelSet) -> None:
-        def places(indices: Any) -> tuple[list[Any], list[torch.Tensor]]:
-            return [self.layout.spans[i] for i in indices], [landings[i].slot for i in indices]
-
-        pieces, inverses = self._scales.of(
-            {w: shards[i] for i, w in self._weights.items()}, kernels
-        )
-        others = self._others.values()
-        sources = [*(as_real(shards[i]) for i in self._others), *inverses]
-        dtypes = [*map(packed_dtype, others), *[torch.float32] * len(inverses)]
-        wide = [*self._others, *range(len(self.params), len(landings))]
-        spans, slots = places(wide)
-        kernels.cast_pack(dtypes, spans)(sources, slots)
-        kernels.quantize_pack(pieces, *places(self._weights))
-
-    def unflatten(self, landings: Landings, memories: Sequence[Any], kernels: KernelSet) -> None:
-        device, in_backward = landings[0].flat.device, _autograd.running_backward() is not None
-        # What to fill, from which span, by whether it is transposed on the way.
-        copies: dict[bool, list[tuple[int, torch.Tensor]]] = {False: [], True: []}
-        for i in self._others:
-            if landings[i] is not memories[i].own_landing:
-                copies[False].append((i, memories[i].data))
-        for of_scales, (i, weight) in enumerate(self._weights.items(), len(self.params)):
-            layouts, shape = memories[i].layouts, weight.param.shape
-            layouts.data.clear()
-            layouts.scales = torch.empty(weight.grid, dtype=torch.float32, device=device)
-            copies[False].append((of_scales, layouts.scales))
-            for transposed in weight.take_layouts(in_backward):
-                if weight.param.direct and not transposed:
-                    layouts.data[False] = landings[i].flat.view(_E4M3).view(shape)
+    def unflatten(
+        self, storages: Sequence[Fp8Storage], slots: Sequence[Slot], kernels: KernelSet
+    ) -> list[torch.Tensor | None]:
+        """Give each weight the layouts that the coming pass multiplies by."""
+        device = slots[0].buffer.flat.device
+        in_backward = _autograd.running_backward() is not None
+        targets: list[torch.Tensor | None] = []
+        transposes = []
+        for storage, slot in zip(storages, slots[::2], strict=True):
+            spec = self._specs[storage.param]
+            shape = storage.param.shape
+            weight = storage.layouts
+            weight.data.clear()
+            weight.scales = torch.empty(spec.grid, dtype=torch.float32, device=device)
+            codes = None
+            for transposed in spec.take_layouts(in_backward):
+                if transposed:
+                    weight.data[True] = torch.empty(shape[::-1], dtype=_E4M3, device=device)
+                    transposes.append((slot.buffer.by_rank, slot.span, weight.data[True]))
+                elif slot.payload.direct:  # Its own buffer has all rows in order, so keep that.
+                    weight.data[False] = slot.buffer.flat.view(_E4M3).view(shape)
                 else:
-                    data = torch.empty(
-                        shape[::-1] if transposed else shape, dtype=_E4M3, device=device
-                    )
-                    layouts.data[transposed] = data
-                    copies[transposed].append((i, data))
-        for transposed, kernel in [
-            (False, kernels.unflatten),
-            (True, kernels.unflatten_transposed),
-        ]:
-            if copies[transposed]:
-                jobs = [
-                    (landings[i].buffer, self.layout.spans[i], t) for i, t in copies[transposed]
-                ]
-                kernel(*zip(*jobs, strict=True))
+                    weight.data[False] = codes = torch.empty(shape, dtype=_E4M3, device=device)
+            targets += [codes, weight.scales]
+        if transposes:
+            buffers, spans, tensors = zip(*transposes, strict=True)
+            kernels.unflatten_transposed(buffers, spans, tensors)
+        return targets
+
+    def scaled_shards(
+        self, params: Sequence[ShardedParam], device: torch.device, kernels: KernelSet
+    ) -> dict[WeightScaleSpec, WeightShard]:
+        """Return the shards with their scales, outside an all-gather. Every rank must call this."""
+        shards = {self._specs[p]: _dtensor.shard_in(p.master).to(device) for p in params}
+        weight_shards, _ = self._scales.of(shards, kernels)
+        return dict(zip(shards, weight_shards, strict=True))

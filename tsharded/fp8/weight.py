@@ -10,7 +10,7 @@ import torch
 from tsharded._compat import _dynamo, _tensors
 from tsharded.fp8.weight_scales import WeightScaleSpec
 from tsharded.pytree import map_tensors
-from tsharded.runtime.formats import GatheredStorage, freed_message
+from tsharded.weights.storage import GatheredStorage, freed_message
 from tsharded.weights.tensor import GatheredTensor
 from tsharded_kernels.fp8.scaled_tensor import Quantized
 from tsharded_kernels.fsdp.spans import Span
@@ -181,17 +181,21 @@ def _refusal(path: str) -> RuntimeError:
 class Fp8Storage(GatheredStorage):
     """Autograd saves no bytes of an fp8 weight, so freeing them is dropping them."""
 
-    editable = False
-
-    def __init__(self, weight: WeightScaleSpec, device: torch.device) -> None:
-        self.param, self.layouts = weight.param, Fp8WeightData(weight)
+    def __init__(self, spec: WeightScaleSpec, device: torch.device) -> None:
+        self.layouts = Fp8WeightData(spec)
         handle = self.layouts.new_handle()
-        self.tensor = Fp8Weight.around(handle, weight.inputs_first, weight.param.shape, device)
-        self.saved = [self.tensor, handle]
-        self.free, self.restore = self.layouts.data.clear, lambda: None
+        tensor = Fp8Weight.around(handle, spec.inputs_first, torch.Size(spec.param.shape), device)
+        super().__init__(spec.param, tensor)
+        self.saved = [tensor, handle]
 
-    def landing(self, rank: int, world: int) -> None:
-        return None
+    def free(self) -> None:
+        self.layouts.data.clear()
 
-    def refusal(self) -> RuntimeError:
+    def restore(self) -> None:
+        """`Fp8Format.unflatten` allocates, since only it knows which layouts are needed."""
+
+    def memory(self) -> list[torch.Tensor]:
+        return list(self.layouts.data.values())
+
+    def write_error(self) -> RuntimeError:
         return _refusal(self.param.path)

@@ -1,294 +1,320 @@
-"""One call of a unit: its forward, and each backward that passes through it.
+"""One call of a unit: what happens before and after its forward, and its backward.
 
-Forward installs gathered weights that hang off one autograd node, whose inputs are the masters.
-Backward *opens* the call when it reaches anything that the call computed, which brings the
-weights back. It *closes* the call at that node, which frees them and reduces their gradients.
+    pre_forward     All-gather the weights, and put them in the modules.
+    post_forward    Put the masters back, and let the weights be freed.
+    pre_backward    All-gather again, into the same storages, which autograd has saved.
+    post_backward   Let the weights be freed, and reduce their gradients.
+
+hooks/module.py calls the first two. `pre_backward` is a hook on the nodes that the forward's
+results came from. `post_backward` is the backward of `_FromMasters`, the one autograd node that
+leads from the masters to the gathered weights. With that node in the graph, `autograd.grad`,
+`retain_graph` and second-order gradients work as they do for any tensor.
 """
 
 import itertools
 import math
-import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from enum import Enum, auto
+from typing import Any, cast
 
 import torch
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _autograd, _dtensor, _dynamo, _tensors
-from tsharded.hooks import backward, sharing, threads
+from tsharded.hooks import sharing, threads
+from tsharded.params.param import ShardedParam
 from tsharded.pytree import find_tensors, map_tensors
-from tsharded.runtime.formats import GatherLayout
-from tsharded.runtime.no_sync import add
-from tsharded.runtime.reduce_scatter import Grads
+from tsharded.runtime.gradients import Grads, widened
 from tsharded.runtime.runtime import Runtime, has_hooks
-from tsharded.runtime.unit import Unit
+from tsharded.runtime.unit import Output, Unit, UnitUser
 from tsharded.shards.tensor import as_gradient
 from tsharded.weights.tensor import GatheredTensor, as_gathered, own_grad, stop_watching
+from tsharded.weights.write_back import WriteBack
 
+# Orders the starts and ends of all forwards. Backward meets them in the opposite order.
 _clock = itertools.count()
 
+# For each model, the innermost call that is in its forward and has refillable weights.
+_innermost: dict[Runtime, "UnitCall | None"] = {}
 
-class UnitCall:
-    """The graph owns this object, so it must not refer to the graph once forward has ended."""
 
-    def __init__(self, runtime: Runtime, unit: Unit, cargo: GatherLayout, tracked: bool) -> None:
-        """Gather `unit` and install its weights. Only a `tracked` call frees and refills them."""
-        self.runtime, self.unit, self.cargo = runtime, unit, cargo
+class _State(Enum):
+    IN_FORWARD = auto()
+    AWAITS_BACKWARD = auto()  # Its hooks are in a graph, which may be run any number of times.
+    DONE = auto()
+
+
+class UnitCall(UnitUser):
+    """The autograd graph owns this object, and with it the call's hold on the weights.
+
+    So it must not refer to that graph once its forward has ended. The cycle would keep the weights
+    of a discarded output in memory.
+    """
+
+    write_back: WriteBack
+
+    def __init__(self, runtime: Runtime, unit: Unit, manual: bool = False) -> None:
+        """A `manual` call lends plain weights to the user's own code, which no hook can follow."""
+        self.runtime = runtime
+        self.unit = unit
+        self._manual = manual
+        self._state = _State.IN_FORWARD
         self.start: float = next(_clock)
-        self.end: float = math.inf
-        self.first_node = _autograd.sequence_number()
-        self._hook: _autograd.NodeHook | None = None  # During forward, once anything is watched.
-        self._leaves: list[GatheredTensor] | None = None  # While the call is open.
+        self._end = math.inf
+        self._hook: _autograd.NodeHook | None = None  # It calls `pre_backward`.
+        self._outer: UnitCall | None = None
+        self._backward_weights: list[GatheredTensor] | None = None  # Only within a backward.
 
-        if runtime.rerun is not None and _autograd.running_backward() is None:
-            runtime.rerun = None
-        threads.hold_for(self, runtime.mesh.device)
-        unit.check_held()
-        self.trainable = unit.trainable()
-        self._weights = runtime.weights_for(unit, cargo, tracked)
-        runtime.acquire(unit, self._weights, self)
-
-        self.loan = self._weights.loan
-        self._installed = self._aliases()
-        if self.loan.ledger.marks_freed:
-            self.loan.ledger.aliases += map(weakref.ref, self._installed)
-        self._anchor: torch.Tensor | None = None
-        if self.trainable and not torch.is_inference_mode_enabled():
-            # Also under `no_grad`: the forward may turn gradients back on.
-            with torch.enable_grad():
-                masters = self.trainable.values()
-                self._anchor = _Gather.apply(self, self._of_trainable(self._installed), *masters)[0]
-        unit.install(self, self._installed)
-        self.loan.ledger.users += 1
-        self._first_use = _autograd.sequence_number()
-        self._outer: UnitCall | None = runtime.innermost
-        self._watched = False  # Once forward has ended, whether backward can open the call.
-        if tracked:
-            runtime.innermost = self
-
-    @classmethod
-    def of_module(cls, runtime: Runtime, unit: Unit) -> "UnitCall":
-        """The call that a module's forward starts."""
-        node = _autograd.running_node_number() if unit.untracked or unit.retired_at else None
-        if node is not None:
-            # A reentrant checkpoint makes new nodes, which may start reruns in their turn.
-            if runtime.rerun is None or node < runtime.rerun[1]:
-                runtime.rerun = node, _autograd.sequence_number()
-            for nodes, cargo in reversed(unit.untracked):
-                if node in nodes or runtime.rerun[0] in nodes:
-                    # A checkpoint reruns a forward that had its weights from `gathered`. It needs
-                    # them in the same format, and no hook would refill them if they were freed.
-                    return cls(runtime, unit, cargo, tracked=False)
-            if runtime.rerun[0] < unit.retired_at:  # That graph's hooks refill other weights.
-                return cls(runtime, unit, unit.cargo, tracked=False)
-        return cls(runtime, unit, unit.cargo, tracked=torch.is_grad_enabled())
+    @property
+    def in_forward(self) -> bool:  # type: ignore[override]
+        return self._state is _State.IN_FORWARD
 
     # Forward
 
-    def watch(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Have backward open this call before it goes back from any of `tensors`."""
-        if not self._weights.tracked or self.end < math.inf:
-            return
-        for tensor in tensors:
-            # Changing a view in place drops the view's node, but never that of its base.
-            base = _tensors.view_base(tensor)
-            for node in (tensor.grad_fn,) if base is None else (tensor.grad_fn, base.grad_fn):
-                if node is not None and _autograd.node_number(node) >= self.first_node:
-                    self._hook = self._hook or _autograd.NodeHook(self._open)
-                    self._hook.add_to(node)
+    def pre_forward(self) -> None:
+        runtime = self.runtime
+        unit = self.unit
+        threads.hold_for(self, unit.mesh.device)
+        unit.check_installed()
+        self.trainable = unit.trainable()
 
-    def watch_all(self, tensors: Sequence[torch.Tensor]) -> None:
-        """`watch` every node of this call that `tensors` come from."""
-        if self._weights.tracked:
-            for node in self._nodes(tensors):
-                self._hook = self._hook or _autograd.NodeHook(self._open)
-                self._hook.add_to(node)
+        layout = unit.plain_layout if self._manual else unit.compute_layout
+        self._hold = runtime.cache.hold_for_call(layout, self._manual)
+        self._weights = self._hold.weights
+        self.layout = self._weights.layout
+        self.write_back = self._weights.write_back
+        runtime.unshard(unit, self._hold)
 
-    def secure(self, output: Any) -> Any:
-        """`output`, made safe to use after the weights have gone."""
-        if not self._weights.tracked:
-            return self.tie_lent(output)
-        if type(output) is torch.Tensor and not self._is_weight(output):
-            return self._tie(output, [output])
+        self._forward_weights = self._new_aliases()
+        self.write_back.log.note_aliases(self._forward_weights)
+        self._anchor: torch.Tensor | None = None  # Any one output of the call's `_FromMasters`.
+        if self.trainable and not torch.is_inference_mode_enabled():
+            with torch.enable_grad():  # Also under `no_grad`: the forward may turn it back on.
+                weights = self._of_trainable(self._forward_weights)
+                self._anchor = _FromMasters.apply(self, weights, *self.trainable.values())[0]
+        self._install(self._forward_weights)
+        self._first_use = _autograd.sequence_number()
+        if self._weights.refillable:
+            self._outer = _innermost.get(runtime)
+            _innermost[runtime] = self
+
+    def protect_outputs(self, output: Output) -> Output:
+        """Return the forward's `output`, made safe to use after the weights have been freed."""
+        if not self._weights.refillable:
+            return self.force_reduction_if_manual(output)
+        if isinstance(output, torch.Tensor) and not self._is_weight(output):
+            return cast(Output, self._force_reduction(output, [output]))
+        # A module may return a weight or a view of one, as a table of positions does.
         output = map_tensors(lambda t: t.clone() if self._is_weight(t) else t, output)
         tensors = find_tensors(output)
-        if any(map(self._is_weight, tensors)):  # In an object that cannot be rebuilt.
-            self._weights.pinned = True
-        return self._tie(output, tensors)
+        if any(map(self._is_weight, tensors)):  # It is in an object that cannot be rebuilt.
+            self.runtime.cache.never_free(self._weights)
+        return self._force_reduction(output, tensors)
+
+    def force_reduction_if_manual(self, output: Output) -> Output:
+        """Do `_force_reduction` for a module that was called inside `tsharded.gathered`."""
+        if self._weights.refillable or not torch.is_grad_enabled():
+            return output
+        return self._force_reduction(output, find_tensors(output))
+
+    def register_pre_backward(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Have `pre_backward` run before backward goes on from any of `tensors`."""
+        if not (self._weights.refillable and self.in_forward):
+            return
+        for tensor in tensors:
+            self._add_hook(tensor.grad_fn)
+            # Changing a view in place drops the view's node, hook and all, but never its base's.
+            base = _tensors.view_base(tensor)
+            if base is not None:
+                self._add_hook(base.grad_fn)
+
+    def register_pre_backward_everywhere(self, tensors: Sequence[torch.Tensor]) -> None:
+        """As `register_pre_backward`, for every node of this call that `tensors` come from."""
+        if self._weights.refillable:
+            for node in self._own_nodes(tensors):
+                self._add_hook(node)
+
+    def post_forward(self) -> None:
+        """End the forward, whether or not it has succeeded."""
+        runtime = self.runtime
+        weights = self._forward_weights
+        own_nodes = range(self._first_use, _autograd.sequence_number())
+        expects_backward = self._hook is not None
+        self._state = _State.AWAITS_BACKWARD if expects_backward else _State.DONE
+        self._end = next(_clock)
+        self._forward_weights = []  # These three refer to the graph.
+        self._anchor = None
+        self._hook = None
+        if self._weights.refillable:
+            _innermost[runtime] = self._outer
+            if self._outer is None:
+                del _innermost[runtime]
+        try:
+            self.unit.check_installed()
+            self.unit.write_back(weights, in_pass=runtime.depth > 0)
+        finally:
+            self._uninstall(weights)
+            runtime.cache.after_forward(self._hold, own_nodes, expects_backward)
+
+    def _force_reduction(self, output: Output, tensors: Sequence[torch.Tensor]) -> Output:
+        """Make backward reach `post_backward`, even if this rank's `output` used no weight.
+
+        Another rank's may have, as when its tokens chose an expert. That rank will start a
+        reduce-scatter, and would wait for this one for ever.
+        """
+        anchor = self._anchor
+        if anchor is None:
+            return output
+        goal = anchor.grad_fn
+        for node in self._own_nodes(tensors):
+            for source, _ in node.next_functions:
+                if source is goal:
+                    return output
+        return map_tensors(lambda t: _Link.apply(t, anchor) if t.requires_grad else t, output)
 
     def _is_weight(self, tensor: torch.Tensor) -> bool:
         if _tensors.is_plain(tensor):
-            return _tensors.storage_id(tensor) in self._weights.storages
-        part = _dtensor.local(tensor) if isinstance(tensor, DTensor) else None
-        return isinstance(tensor, GatheredTensor) if part is None else self._is_weight(part)
+            return _tensors.storage_id(tensor) in self._weights.storage_ids
+        if isinstance(tensor, DTensor):
+            return self._is_weight(_dtensor.local(tensor))
+        return isinstance(tensor, GatheredTensor)
 
-    def tie_lent(self, output: Any) -> Any:
-        """What `secure` leaves to do for a module that was called inside `gathered`."""
-        if self._weights.tracked or not torch.is_grad_enabled():
-            return output
-        return self._tie(output, find_tensors(output))
+    def _add_hook(self, node: Node | None) -> None:
+        if self._is_own(node):
+            if self._hook is None:
+                self._hook = _autograd.NodeHook(self.pre_backward)
+            self._hook.add_to(node)
 
-    def _tie(self, output: Any, tensors: Sequence[torch.Tensor]) -> Any:
-        anchor = self._anchor
-        if anchor is not None and not self._reaches(tensors, anchor.grad_fn):
-            # Other ranks may have used a weight, and then this one must join their reduction.
-            output = map_tensors(lambda t: _Tie.apply(t, anchor) if t.requires_grad else t, output)
-        return output
+    def _is_own(self, node: Node | None) -> bool:
+        """Whether `node` was made during this call. Autograd numbers nodes as it makes them."""
+        return node is not None and _autograd.node_number(node) >= self._hold.first_node
 
-    def finish(self) -> None:
-        """End the forward, whether or not it succeeded."""
-        installed, self._watched = self._installed, self._hook is not None
-        if self._weights.tracked:
-            self.runtime.innermost = self._outer
-        self.end, self._installed, self._anchor, self._hook = next(_clock), [], None, None
-        if not self._weights.tracked and (
-            nodes := range(self._first_use, _autograd.sequence_number())
-        ):
-            self.unit.untracked.append((nodes, self.cargo))
-        try:
-            self.unit.check_held()
-            self.unit.settle(installed, self.loan, in_forward=self.runtime.depth > 0)
-        finally:
-            self._uninstall(installed)
-            self._let_go()
-
-    def _uninstall(self, tensors: list[GatheredTensor]) -> None:
-        self.unit.uninstall(tensors)
-        ledger = self.loan.ledger
-        ledger.users -= 1
-        if ledger.watched and not ledger.users:
-            stop_watching(ledger)
-
-    def _let_go(self) -> None:
-        runtime, unit = self.runtime, self.unit
-        # The root's weights are the first that backward needs, and so are a recomputed unit's.
-        keep = not runtime.options.reshard or not unit.path
-        if runtime.depth and (keep or runtime.keeping or _autograd.running_backward() is not None):
-            runtime.keep_recent(unit, self._weights)
-        if not (keep and self._watched):
-            runtime.release(unit, self._weights, self)
-
-    def _reaches(self, tensors: Sequence[torch.Tensor], goal: Any) -> bool:
-        for node in self._nodes(tensors):
-            for source, _ in node.next_functions:
-                if source is goal:
-                    return True
-        return False
-
-    def _nodes(self, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
-        pending, seen = [tensor.grad_fn for tensor in tensors], set()
-        for node in pending:  # Breadth first, as it grows.
-            if (
-                node is not None
-                and node not in seen
-                and _autograd.node_number(node) >= self.first_node
-            ):
+    def _own_nodes(self, tensors: Sequence[torch.Tensor]) -> Iterator[Node]:
+        """The nodes of this call that `tensors` come from, nearest first."""
+        pending = [tensor.grad_fn for tensor in tensors]
+        seen = set()
+        for node in pending:  # The list grows meanwhile.
+            if node is not None and node not in seen and self._is_own(node):
                 seen.add(node)
                 yield node
-                for source, _ in node.next_functions:
-                    pending.append(source)
+                pending += [source for source, _ in node.next_functions]
 
     # Backward
 
     @_dynamo.skip_all  # A compiled function may call `backward`.
-    def _open(self, _: Any) -> None:
-        if self._leaves is not None:
+    def pre_backward(self, _grads: object = None) -> None:
+        """Bring the weights back. Only the first of the call's hooks to run does anything."""
+        if self._backward_weights is not None:
             return
-        if self._outer is not None and self._outer._watched:
-            # It is first anyway, unless it returned this call's output as it was. That can
-            # differ between ranks, and the order of their gathers must not.
-            self._outer._open(None)
-        task = backward.current(self.runtime)
-        task.close_calls_after(self.end)
-        self.runtime.acquire(self.unit, self._weights, self)
+        if self._outer is not None and self._outer._state is _State.AWAITS_BACKWARD:
+            # Autograd usually gets to the enclosing unit first. But if that unit's module returned
+            # our output as it was, both hooks are on one node, and ours runs first. This can depend
+            # on a rank's data, and all ranks must all-gather in the same order.
+            self._outer.pre_backward()
+        backward = current_backward(self.runtime)
+        backward.end_calls_after(self._end)
+        self.runtime.unshard(self.unit, self._hold)
         if torch.is_grad_enabled():
-            # With `create_graph`, backward builds nodes that read the weights unannounced.
-            self._weights.pinned = True
-        # A checkpoint may rerun part of the forward now. A reentrant one leaves gradients here.
-        self._leaves = self._take_leaves()
-        for leaf, param in zip(self._leaves, self.unit.params, strict=True):
-            leaf.requires_grad = param in self.trainable
-        self.unit.install(self, self._leaves)
-        self.loan.ledger.users += 1
-        task.open_calls.append(self)
+            # With `create_graph`, this backward makes new nodes that read the weights. They have
+            # no hooks, so nothing would refill the weights for the backward through them.
+            self.runtime.cache.never_free(self._weights)
 
-    def close(self) -> list[torch.Tensor | None]:
-        """Free the weights, and return the gradients that reentrant checkpoints computed."""
-        threads.release(self)
-        leaves, self._leaves = self._leaves, None
-        if leaves is None:
-            return [None] * len(self.trainable)
-        try:
-            self.loan.settle()
-        finally:
-            self._uninstall(leaves)
-        if self.end < math.inf:  # Otherwise this backward was started by the call's own forward.
-            self.runtime.forget_recent(self.unit)
-            self.runtime.release(self.unit, self._weights, self)
-            if self._weights.pinned and not torch.is_grad_enabled():
-                self.unit.retire(self._weights)
-        grads = list(map(own_grad, self._of_trainable(leaves)))
-        if all(grad is None for grad in grads) and not self._weights.pinned:
-            self._weights.leaves = leaves, self._attributes
-        return grads
+        # Activation checkpointing may now rerun a part of the forward, so the modules need weights
+        # again. A reentrant checkpoint runs a backward of its own, whose gradients end up in these.
+        weights = self._new_aliases()
+        for weight, param in zip(weights, self.unit.params, strict=True):
+            if weight.is_floating_point():
+                weight.grad_dtype = torch.float32  # Several checkpoints may add to one gradient.
+            weight.requires_grad = param in self.trainable
+        self._backward_weights = weights
+        self._install(weights)
+        backward.open_calls.append(self)
 
-    def close_unreached(self) -> None:
-        """Close a call whose node does not run: it is frozen, or nobody wants its gradients."""
-        grads = self.close()
-        if any(grad is not None for grad in grads):
-            whole = dict(zip(self.trainable, grads, strict=True))
-            self.runtime.reduce_beside_graph(self.unit, whole)
-
-    def reduce(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """Close the call, and return what autograd should pass on to the masters."""
-        runtime, unit = self.runtime, self.unit
-        task = backward.current(runtime)
-        task.close_calls_after(self.start)
-        task.forget(self)
+    def post_backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Reduce the weights' `grads`. Returns what autograd should pass on to the masters."""
+        runtime = self.runtime
+        backward = current_backward(runtime)
+        backward.end_calls_after(self.start)
+        backward.forget(self)
         whole: Grads = dict(zip(self.trainable, grads, strict=True))
-        for param, grad in zip(self.trainable, self.close(), strict=True):
-            if grad is not None:
-                whole[param] = add(whole[param], grad, param)
+        for param, more in self.end_backward().items():
+            grad = whole[param]
+            if more is not None:
+                # A new tensor, since autograd may have other uses for either term.
+                whole[param] = more if grad is None else widened(grad, param) + more
 
+        if torch.is_grad_enabled():  # `create_graph`
+            return list(_DifferentiableReduce.apply(self, *whole.values()))
         fills_grads = _autograd.backward_fills_all_grads()
-        if torch.is_grad_enabled():
-            return list(_Reduce.apply(self, *whole.values()))
-        if fills_grads and not (runtime.syncing and has_hooks(self.trainable.values())):
-            # The usual case. Nobody sees `.grad` before backward ends, so the reduction overlaps.
-            runtime.reduce(unit, whole)
+        if fills_grads and not (runtime.reduces_grads and has_hooks(self.trainable.values())):
+            # The usual case. Nobody sees `.grad` before backward ends, so the reduce-scatter can
+            # run beside the next unit's backward, and autograd is given nothing.
+            runtime.reduce(self.unit, whole)
             return [None] * len(whole)
-        shards = runtime.reduce_now(unit, whole, backlog=fills_grads)
+        # A hook on a master, or the caller of `autograd.grad`, needs the result from autograd.
+        return self.as_gradients(runtime.reduce_now(self.unit, whole, fills_grads))
+
+    def post_backward_unreached(self) -> None:
+        """Stand in for `post_backward` when autograd will not run it.
+
+        Either the unit is frozen, or this backward was not asked for its gradients.
+        """
+        grads = self.end_backward()
+        if any(grad is not None for grad in grads.values()):
+            self.runtime.reduce_outside_graph(self.unit, grads)
+
+    def end_backward(self) -> Grads:
+        """Undo `pre_backward`, and return the gradients that reentrant checkpoints have left."""
+        threads.release(self)
+        weights = self._backward_weights
+        if weights is None:
+            return {}
+        self._backward_weights = None
+        try:
+            self.write_back.settle()
+        finally:
+            self._uninstall(weights)
+        if not self.in_forward:  # Otherwise the forward itself called backward, and goes on.
+            self.runtime.cache.after_backward(self._hold)
+        return dict(zip(self.trainable, map(own_grad, self._of_trainable(weights)), strict=True))
+
+    def as_gradients(self, shards: dict[ShardedParam, DTensor]) -> list[torch.Tensor | None]:
+        """One for each trainable master, in the order of the inputs of `_FromMasters`."""
         return [
             as_gradient(shards[param], master) if param in shards else None
             for param, master in self.trainable.items()
         ]
 
-    def _take_leaves(self) -> list[GatheredTensor]:
-        """The last backward's, unless an attribute of a master has been set since."""
-        (leaves, then), self._weights.leaves = self._weights.leaves or ([], []), None
-        now = self._attributes = [v for master in self.unit.masters for v in vars(master).values()]
-        same = leaves and len(then) == len(now) and all(map(operator.is_, then, now))
-        if same:
-            return leaves
-        leaves = self._aliases()
-        for leaf in leaves:
-            if leaf.is_floating_point():  # Several reentrant checkpoints may add to its gradient.
-                leaf.grad_dtype = torch.float32
-        return leaves
+    # Both
 
-    def _aliases(self) -> list[GatheredTensor]:
-        return list(map(as_gathered, self._weights.tensors, self.unit.masters, self.loan.exacts))
+    def _new_aliases(self) -> list[GatheredTensor]:
+        """New tensors on the weights' memory. Calls share that memory, but not a `grad_fn`."""
+        tensors = self._weights.tensors
+        return list(map(as_gathered, tensors, self.unit.masters, self.write_back.exacts))
 
-    def _of_trainable(self, tensors: list[GatheredTensor]) -> list[GatheredTensor]:
-        if len(self.trainable) == len(tensors):
-            return tensors
-        return [t for t, p in zip(tensors, self.unit.params, strict=True) if p in self.trainable]
+    def _of_trainable(self, weights: list[GatheredTensor]) -> list[GatheredTensor]:
+        if len(self.trainable) == len(weights):
+            return weights
+        pairs = zip(weights, self.unit.params, strict=True)
+        return [weight for weight, param in pairs if param in self.trainable]
+
+    def _install(self, weights: list[GatheredTensor]) -> None:
+        self.unit.install(self, weights)
+        self.write_back.log.users += 1
+
+    def _uninstall(self, weights: list[GatheredTensor]) -> None:
+        self.unit.uninstall(weights)
+        log = self.write_back.log
+        log.users -= 1
+        if log.watched and not log.users:
+            stop_watching(log)
 
 
-class _Gather(torch.autograd.Function):
-    """From masters to gathered weights.
+class _FromMasters(torch.autograd.Function):
+    """Tells autograd that the gathered weights come from the masters. It computes nothing.
 
     It is the call's first node, so backward runs it after all the call's other nodes.
     """
@@ -296,55 +322,136 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: UnitCall, weights: list[GatheredTensor], *masters: torch.Tensor
-    ) -> Any:
+    ) -> tuple[GatheredTensor, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        if call.unit.much_tied:
+        tied = call.unit.much_tied
+        if tied:
             # Autograd adds two terms in fp32 and rounds once, but would round again for a third.
-            tied = call.unit.much_tied
-            dtypes = [torch.float32 if p in tied else p.dtype for p in call.trainable]
+            dtypes = [torch.float32 if param in tied else param.dtype for param in call.trainable]
             _autograd.sum_gradients_in(ctx, dtypes)
         return tuple(weights)
 
     @staticmethod
     @_dynamo.skip_all
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        call = ctx.call
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call: UnitCall = ctx.call
         if call.unit.sends_directly:
             grads = sharing.unshared(grads, [param.direct for param in call.trainable])
-        return None, None, *call.reduce(grads)
+        return None, None, *call.post_backward(grads)
 
 
-class _Reduce(torch.autograd.Function):
-    """A reduction that can be differentiated, for second-order gradients of the parameters."""
+class _DifferentiableReduce(torch.autograd.Function):
+    """A reduction for second-order gradients of the parameters. Its backward is an all-gather."""
 
     @staticmethod
-    def forward(ctx: Any, call: UnitCall, *grads: torch.Tensor | None) -> Any:
+    def forward(
+        ctx: Any, call: UnitCall, *grads: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
         ctx.set_materialize_grads(False)
-        ctx.device = call.runtime.mesh.device  # Offloaded shards are elsewhere.
+        ctx.device = call.unit.mesh.device  # The shards may be elsewhere, in host memory.
         whole = dict(zip(call.trainable, grads, strict=True))
-        shards = call.runtime.reduce_now(call.unit, whole, backlog=False)
-        return tuple(
-            as_gradient(shards[param], master) if param in shards else None
-            for param, master in call.trainable.items()
-        )
+        shards = call.runtime.reduce_now(call.unit, whole, with_no_sync_grads=False)
+        return tuple(call.as_gradients(shards))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *shards: Any) -> Any:
-        # No division by the number of ranks: the reduction that follows takes the mean.
+    def backward(ctx: Any, *shards: DTensor | None) -> tuple[torch.Tensor | None, ...]:
+        # Nothing is divided by the number of ranks, since the reduction that follows takes a mean.
         wholes = [None if shard is None else shard.full_tensor().to(ctx.device) for shard in shards]
         needed = ctx.needs_input_grad[1:]
         return None, *(whole if need else None for whole, need in zip(wholes, needed, strict=True))
 
 
-class _Tie(torch.autograd.Function):
-    """Makes backward go from `tensor` to the node of `weight`, with no gradient."""
+class _Link(torch.autograd.Function):
+    """Makes backward go from `tensor` to the node of `weight` too, with no gradient for that."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad, None
+
+
+# By model and by autograd's number for the run. A reentrant checkpoint starts one backward inside
+# another, so a model can have several. The outermost comes first.
+_backwards: dict[tuple[Runtime, int], "BackwardPass"] = {}
+
+
+class BackwardPass:
+    """One run of autograd's engine, from the first hook of a model that it meets to its end."""
+
+    def __init__(self, runtime: Runtime, number: int) -> None:
+        self._runtime = runtime
+        self._key = (runtime, number)
+        self._is_outermost = all(other is not runtime for other, _ in _backwards)
+        self.open_calls: list[UnitCall] = []  # Between their `pre_backward` and `post_backward`.
+        if self._is_outermost:
+            runtime.no_sync_grads.forget_zeroed()
+        runtime.start_pass("backward")
+        _backwards[self._key] = self
+
+        @_dynamo.skip_all
+        def succeeded() -> None:
+            try:
+                self.end_calls_after(-math.inf)
+            except BaseException:
+                self.end(succeeded=False)
+                raise
+            self.end(succeeded=True)
+
+        _autograd.after_backward(succeeded)
+        # The engine has no callback for a failure, but it then drops this one without calling it.
+        weakref.finalize(succeeded, self._callback_dropped).atexit = False
+
+    def end_calls_after(self, time: float) -> None:
+        """Backward has got back to `time`, so it is done with the calls that started later.
+
+        This frees a frozen block's weights as soon as backward reaches the block before it.
+        """
+        later = [call for call in self.open_calls if call.start > time]
+        for call in sorted(later, key=lambda call: -call.start):
+            self.forget(call)
+            call.post_backward_unreached()
+
+    def forget(self, call: UnitCall) -> None:
+        if call in self.open_calls:
+            self.open_calls.remove(call)
+
+    def end(self, succeeded: bool) -> None:
+        """Give the modules their masters back, and wait for the last gradients."""
+        if _backwards.pop(self._key, None) is None:
+            return
+        try:
+            while self.open_calls:
+                self.open_calls.pop().end_backward()
+            if self._is_outermost:
+                self._runtime.finish_gradients(succeeded)
+        finally:
+            self._runtime.end_pass()
+
+    @_dynamo.skip_all
+    def _callback_dropped(self) -> None:
+        try:
+            if self._key in _backwards:
+                for observer in self._runtime.observers:
+                    observer.on_failed_backward()
+        finally:
+            self.end(succeeded=False)
+            threads.after_backward()  # Unlike a callback, this runs outside the engine.
+
+
+def current_backward(runtime: Runtime) -> BackwardPass:
+    """Return the backward that is running on this thread, and start its pass if that is new."""
+    number = cast(int, _autograd.running_backward())
+    return _backwards.get((runtime, number)) or BackwardPass(runtime, number)
+
+
+def end_failed_backward(runtime: Runtime) -> None:
+    """End a backward that failed, if a traceback still keeps the engine's callback alive."""
+    if _backwards and _autograd.running_backward() is None:
+        for (owner, _), backward in reversed(list(_backwards.items())):
+            if owner is runtime:
+                backward.end(succeeded=False)

@@ -150,7 +150,9 @@ def watch_inside(call: UnitCall, module: nn.Module, outputs: list[torch.Tensor])
     An eager layer hooks its own output for that, but a traced one cannot.
     """
     kept = [value for below in module.modules() for value in vars(below).values()]
-    call.watch_all([*outputs, *(v for v in kept if isinstance(v, torch.Tensor))])
+    call.register_pre_backward_everywhere(
+        [*outputs, *(v for v in kept if isinstance(v, torch.Tensor))]
+    )
 
 
 @_dynamo.skip

@@ -9,11 +9,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from tsharded._compat import _autograd, _dynamo, _modules, _tensors
-from tsharded.hooks import backward
-from tsharded.hooks.autograd import UnitCall
+from tsharded._compat import _dynamo, _modules, _tensors
+from tsharded.hooks.autograd import UnitCall, current_backward
 from tsharded.pytree import map_tensors
-from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.runtime import Phase, Runtime
 from tsharded.runtime.unit import Unit
 from tsharded.shards.operation import Operation
 from tsharded.weights.tensor import DESCRIPTIONS, name_of, run
@@ -26,34 +25,34 @@ class LazyParameters(dict[str, Any]):
 
     @_dynamo.skip_all
     def __getitem__(self, name: str) -> Any:
+        """Serves `module.weight`. Within a forward, it gathers until the end of the pass."""
         if self.owner is not None and self.owner[1].user is None:
             if torch.compiler.is_dynamo_compiling():
                 _dynamo.break_graph()
             runtime, unit = self.owner
-            # In backward only a recomputation has gradients on. A hook wants the master.
-            in_backward = _autograd.running_backward() is not None
-            if torch.is_grad_enabled() if in_backward else runtime.depth:
-                if in_backward:
-                    backward.current(runtime)  # It may not have reached a unit yet.
-                # Nothing announces its uses in backward, so it is not tracked.
-                runtime.at_pass_end.callback(
-                    UnitCall(runtime, unit, unit.exact, tracked=False).finish
-                )
+            phase = runtime.phase
+            if phase is Phase.RECOMPUTE:
+                current_backward(runtime)  # No hook may have started its pass yet.
+            # In any other part of a backward it is a hook that asks, and that wants the master.
+            if phase in (Phase.FORWARD, Phase.RECOMPUTE):
+                call = UnitCall(runtime, unit, manual=True)
+                call.pre_forward()
+                runtime.at_pass_end.callback(call.post_forward)
         return super().__getitem__(name)
 
     @_dynamo.skip_all
     def items(self) -> Any:
-        """What `parameters()` goes through. Most callers want only a dtype or a device."""
+        """Serves `parameters()`. Most callers want only a dtype or a device, so gather nothing."""
         if self.owner is None or self.owner[1].user is not None:
             return super().items()
         if torch.compiler.is_dynamo_compiling():
             _dynamo.break_graph()
         runtime, unit = self.owner
-        if not runtime.depth or _autograd.running_backward() is not None:
+        if runtime.phase is not Phase.FORWARD:
             return super().items()
         dtypes = {id(param.master): param.dtype for param in unit.params}
         return [
-            (name, _Pending.of(self, name, master, dtypes[id(master)], runtime.mesh.device))
+            (name, _Pending.of(self, name, master, dtypes[id(master)], unit.mesh.device))
             if id(master) in dtypes
             else (name, master)
             for name, master in super().items()
@@ -98,7 +97,7 @@ class _Pending(torch.Tensor):
 
 
 def prepare(modules: Iterable[nn.Module]) -> None:
-    """Before the units are built."""
+    """Give `modules` their lazy dicts. Call this before the units, which refer to those, exist."""
     for module in modules:
         _modules.set_own_parameters(module, LazyParameters(_modules.own_parameters(module)))
 

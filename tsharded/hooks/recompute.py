@@ -129,8 +129,8 @@ class _RecomputedForward:
         state = state_of(self._block)
         assert state is not None
         below = filter(None, map(state_of, self._block.modules()))
-        state.runtime.awaited = {unit for each in below for unit in each.needs}
-        state.runtime.rerun_nodes = nodes
+        units = [unit.index for each in below for unit in each.needs]
+        state.runtime.cache.recomputing(units, nodes)
         # Backward has usually gathered the weights by now. If not, this call does.
         return state.run("forward", self.__wrapped__, args, kwargs)
 

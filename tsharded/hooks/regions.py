@@ -18,8 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tsharded._compat import _dynamo, _modules
-from tsharded.hooks.method import MethodWrapper
-from tsharded.hooks.module import state_of
+from tsharded.hooks.module import MethodWrapper, ModuleState, state_of
 from tsharded.precision.casts import is_torch_layer
 
 
@@ -89,4 +88,4 @@ def _give_own_state(copy: nn.Module, original: nn.Module) -> None:
         else:
             own[name] = method.hides
     _modules.share_children(copy, original)
-    state.repeat_on(copy)
+    ModuleState(copy, state.path, state.needs, state.model)

@@ -14,6 +14,7 @@ from tsharded.hooks.module import state_of
 from tsharded.interop import _transformers, adapters
 from tsharded.interop.slots import Slot, holding, meta_like, slots_of
 from tsharded.pytree import find_tensors
+from tsharded.runtime.unit import UnitUser
 
 Init = Callable[[nn.Module], object]
 
@@ -165,25 +166,13 @@ def buffer_values(
     return {buffer: values[id(buffer)].to(device) for buffer in buffers}
 
 
-class _NoCall:
-    """Takes the place of a unit's `Call`, so that its modules run on whatever they hold."""
-
-    end = 0
-
-    def watch(self, tensors: object) -> None:
-        """No backward follows."""
-
-    def tie_lent(self, output: Any) -> Any:
-        return output
-
-
 @contextmanager
 def _ungathered(model: nn.Module) -> Iterator[None]:
     """An initialiser may call a module, as reading a parametrized weight does."""
     entries = filter(None, map(state_of, model.modules()))
     with ExitStack() as stack:
         for unit in dict.fromkeys(unit for entry in entries for unit in entry.needs):
-            unit.install(_NoCall(), masters := list(unit.masters))
+            unit.install(UnitUser(), masters := list(unit.masters))
             stack.callback(unit.uninstall, masters)
         yield
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from tsharded.fp8.format import Fp8Cargo
+from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.sampling import tally
 from tsharded.runtime.runtime import Runtime
 from tsharded_kernels.fp8.rounding import encode_twin
@@ -19,20 +19,26 @@ _KINDS = ("weight", *_SAMPLED)
 
 
 def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
-    """Over all ranks, which must all call this. It asks the next step for new samples."""
-    cargoes = [unit.cargo for unit in runtime.units if isinstance(unit.cargo, Fp8Cargo)]
-    if not cargoes:
+    """Return the figures over all ranks, which must all call this, and ask for new samples."""
+    groups = [
+        (group.format, group.params)
+        for unit in runtime.units
+        for group in unit.compute_layout.groups
+        if isinstance(group.format, Fp8Format)
+    ]
+    if not groups:
         return {}
     device = runtime.mesh.device
     nothing = torch.tensor([0, 0, 0, -math.inf, -math.inf], dtype=torch.float64, device=device)
-    paths, tallies = [], []
-    for cargo in cargoes:
-        cargo.masters_changed()
-    for cargo in cargoes:
-        pieces = cargo.pieces(device, suite(runtime.options.kernels, device))
-        for weight, piece in pieces.items():
+    paths = []
+    tallies = []
+    for format, params in groups:
+        format.masters_changed(params)  # An optimizer may have stepped since the last forward.
+    for format, params in groups:
+        shards = format.scaled_shards(params, device, suite(runtime.options.kernels, device))
+        for weight, scaled in shards.items():
             paths.append(weight.param.path.rpartition(".")[0])
-            tallies.append(_of_weight(piece) if len(piece.shard) else nothing)
+            tallies.append(_of_weight(scaled) if len(scaled.shard) else nothing)
             tallies += [weight.samples.taken.pop(kind, nothing) for kind in _SAMPLED]
             weight.samples.wanted.update(_SAMPLED)
     counts, extremes = (part.contiguous() for part in torch.stack(tallies).split(3, dim=1))
@@ -44,10 +50,12 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
     return {path: {kind: _figures(*next(rows)) for kind in _KINDS} for path in paths}
 
 
-def _of_weight(piece: WeightShard) -> torch.Tensor:
-    values = F.pad(piece.shard.float(), (0, 0, piece.skip, 0))  # Zeros count for nothing.
-    codes = encode_twin(values * piece.grain.spread(piece.grid, *values.shape), torch.float8_e4m3fn)
-    return tally(values, codes, piece.grid)
+def _of_weight(scaled: WeightShard) -> torch.Tensor:
+    values = F.pad(scaled.shard.float(), (0, 0, scaled.skip, 0))  # Zeros count for nothing.
+    codes = encode_twin(
+        values * scaled.grain.spread(scaled.grid, *values.shape), torch.float8_e4m3fn
+    )
+    return tally(values, codes, scaled.grid)
 
 
 def _figures(

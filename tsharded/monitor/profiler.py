@@ -1,25 +1,29 @@
-"""Ranges for torch's profiler that say which module the work is for."""
-
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+"""Ranges for torch's profiler that say which module the runtime's work is for."""
 
 from torch.profiler import record_function
 
-from tsharded.runtime.schedule import Action, Stream
-from tsharded.runtime.unit import Unit
+from tsharded._compat import _autograd
+from tsharded.runtime.runtime import Observer
+from tsharded.runtime.schedule import Action, Op
 
 
-def forward_range(path: str) -> AbstractContextManager[Any]:
-    return _range("forward", path)
+class ProfilerRanges(Observer):
+    def around_forward(self, path: str) -> record_function | None:
+        return _range("forward", path) if _autograd.profiling() else None
+
+    def around_action(self, action: Action) -> record_function | None:
+        if not _autograd.profiling():
+            return None
+        op, transfer, job = action
+        names = {
+            Op.PREPARE: transfer.prepare_name,
+            Op.LAUNCH: transfer.name,
+            Op.FINISH: transfer.finish_name,
+            Op.WAIT: f"wait_for_{transfer.name}",
+            Op.WAIT_ON_HOST: f"wait_for_{transfer.name}",
+        }
+        return _range(names[op], self.runtime.units[job.unit].path) if op in names else None
 
 
-def action_range(action: Action, units: Sequence[Unit]) -> AbstractContextManager[Any]:
-    what = action.verb.name
-    if action.after is not None and action.stream in (Stream.COMPUTE, Stream.HOST):
-        what += f"_for_{action.after.name}"
-    return _range(what.lower(), units[max(action.unit, ~action.unit)].path)
-
-
-def _range(what: str, path: str) -> AbstractContextManager[Any]:
+def _range(what: str, path: str) -> record_function:
     return record_function(f"tsharded::{what} {path or '(root)'}")

@@ -9,6 +9,7 @@ from torch import nn
 from tsharded import desync
 from tsharded._compat import _autograd
 from tsharded.hooks.module import runtimes_in
+from tsharded.monitor.counters import Counters
 from tsharded.monitor.drift import drifted
 from tsharded.monitor.fp8 import fp8_layers
 from tsharded.monitor.memory import held_by
@@ -49,13 +50,14 @@ def stats(model: nn.Module) -> dict[str, Any]:
 def _collect(runtime: Runtime, model: nn.Module) -> dict[str, Any]:
     own: dict[str, Any] = {
         "memory_bytes": held_by(runtime, model.buffers()),
-        **runtime.meter.take(),
+        **Counters.of(runtime).take(),
     }
     with torch.no_grad(), _autograd.no_autograd():
         for unit in runtime.units:
             unit.trainable()  # Refuses masters that have no values yet.
         skips = [skips_of(optimizer).read() for optimizer in optimizers_of(runtime)]
-        apart, layers = drifted(runtime), fp8_layers(runtime)
+        apart = drifted(runtime)
+        layers = fp8_layers(runtime)
     waited = (own["gather_wait_seconds"] or 0) + (own["reduce_wait_seconds"] or 0)
     culprits = [path for _, paths in skips for path in paths]
     reports = runtime.mesh.all_gather_object((waited, dist.get_rank(), culprits, apart))

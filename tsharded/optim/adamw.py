@@ -10,7 +10,6 @@ from torch.optim.optimizer import ParamsT
 
 from tsharded._compat import _dtensor, _tensors
 from tsharded.config.options import check_choice
-from tsharded.monitor.out_of_memory import explain
 from tsharded.optim.grad_norm import (
     Tensors,
     alike,
@@ -25,6 +24,7 @@ from tsharded.optim.skipped_steps import skips_of
 from tsharded.optim.state import conformed, first_element, format_of, name_of
 from tsharded.params.param import as_real
 from tsharded.params.pipeline_stage import pipeline_of
+from tsharded.runtime.runtime import report_error
 from tsharded_kernels.optim.grad_norm import Squares
 from tsharded_kernels.optim.operands import Hyperparams, Operands, StateFormat
 
@@ -117,7 +117,7 @@ class AdamW(torch.optim.Optimizer):
             with _tensors.no_torch_function():
                 self._update()
         except RuntimeError as error:
-            explain(error, runtimes_of(self), stepping=True)
+            report_error(error, runtimes_of(self), in_optimizer=True)
             raise
         return loss
 

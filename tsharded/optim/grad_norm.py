@@ -15,7 +15,7 @@ from tsharded._compat import _dtensor, _tensors
 from tsharded.comm.mesh import MeshAxis
 from tsharded.optim.step_checks import check_gradients_complete
 from tsharded.params.pipeline_stage import is_follower, pipeline_of
-from tsharded.runtime.reduce_scatter import dense, placed_grad
+from tsharded.runtime.gradients import dense, placed_grad
 from tsharded.shards.origin import origin
 from tsharded.weights.tensor import GatheredTensor
 from tsharded_kernels.optim.grad_norm import Squares

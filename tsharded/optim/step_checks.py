@@ -48,7 +48,7 @@ def check_gradients_complete(params: Iterable[torch.Tensor]) -> None:
         return
     held = {id(param) for param in params}
     for runtime in runtimes:
-        for param in (param for unit in runtime.lent for param in unit.params):
+        for param in (param for unit in runtime.manually_gathered for param in unit.params):
             if id(param.master) in held:
                 raise RuntimeError(
                     f"'{param.path}' is gathered, and its gathered copy would miss this step. Step "

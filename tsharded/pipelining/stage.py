@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded.api import no_sync
 from tsharded.comm.mesh import MeshAxis
+from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in
 from tsharded.params.pipeline_stage import Stage
 from tsharded.pipelining.ties import Ties, as_name_groups
@@ -130,7 +130,7 @@ class PipelineStage(pipelining.PipelineStage):
 
     def _finish_gradients(self, grad_scale_factor: int) -> None:
         for runtime in self._runtimes:
-            if not runtime.syncing and grad_scale_factor != 1:
+            if not runtime.reduces_grads and grad_scale_factor != 1:
                 raise RuntimeError(
                     "the schedule would scale gradients that tsharded.no_sync still holds. Run "
                     "it outside that block, or build it with scale_grads=False."
@@ -140,7 +140,7 @@ class PipelineStage(pipelining.PipelineStage):
     def _sum_tied_gradients(self) -> None:
         local = self._local_stages
         # Under `no_sync` the gradients are incomplete. The step that completes them sums them.
-        if all(each.syncing and each.averaging for each in self._runtimes):
+        if all(each.reduces_grads and not each.postpones for each in self._runtimes):
             local.reduced.add(self.stage_index)
             if local.ties is not None and len(local.reduced) == len(local.modules):
                 local.ties.sum_gradients()
@@ -156,14 +156,11 @@ class PipelineStage(pipelining.PipelineStage):
     @contextmanager
     def _keeping_weights(self) -> Iterator[None]:
         """Keep weights gathered for the next microbatch, until `_free_weights`."""
-        for runtime in self._runtimes:
-            runtime.keeping = True
-        try:
-            yield
-        finally:
+        with ExitStack() as stack:
             for runtime in self._runtimes:
-                runtime.keeping = False
+                stack.enter_context(runtime.cache.keep_gathered())
+            yield
 
     def _free_weights(self) -> None:
         for runtime in self._runtimes:
-            runtime.drop_recent()
+            runtime.cache.end_reuse()

@@ -128,7 +128,7 @@ def list_units(units: Sequence[Unit], copies: Mapping[str, int]) -> list[Units]:
             path=re.sub(r"\b\d+\b", "*", unit.path),
             count=1,
             parameters=sum(math.prod(param.shape) for param in unit.params),
-            gathered_bytes=sum(span.total for span in unit.cargo.layout.spans),
+            gathered_bytes=sum(span.total for span in unit.compute_layout.spans),
             transport=transports.pop() if len(transports) == 1 else "mixed",
         )
         groups[group] += [unit.path] * copies[unit.path]

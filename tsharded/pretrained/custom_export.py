@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded.api import gathered
+from tsharded.hooks.contexts import gathered
 from tsharded.hosts.group import HostGroup
 from tsharded.interop import _transformers, adapters
 from tsharded.interop.slots import holding, slots_of

@@ -1,90 +1,198 @@
-"""The weights' path: pack this rank's masters, all-gather in place, unflatten.
+"""A weight's way from its master to the matmul: pack, all-gather in place, unflatten.
 
-A parameter that goes direct is packed into its own rows of the gathered weight, and the all-gather
-fills in the rest, so it has nothing to unflatten. On a single rank every parameter goes direct,
-and packing is all that there is to do.
+A *packed* parameter is cast into this rank's row of a buffer that the whole unit shares. The
+all-gather fills the other ranks' rows, and a second kernel copies the pieces into the weight.
+
+A *direct* parameter is cast straight into this rank's rows of the gathered weight, and its own
+all-gather fills in the rest, so there is nothing to unflatten. On a single rank every parameter is
+direct, and the cast is all that there is to do.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 
 from tsharded._compat import _collectives
-from tsharded.comm.mesh import ShardMesh
-from tsharded.runtime.formats import GatherLayout, Landing, Landings
-from tsharded.runtime.unit import GatheredWeights, Unit
+from tsharded.comm.streams import Handles
+from tsharded.params.param import ShardedParam, as_real
+from tsharded.runtime.formats import (
+    AllGatherBuffer,
+    GatherLayout,
+    ParamFormat,
+    Payload,
+    Slot,
+    Slots,
+)
+from tsharded.runtime.identity import IdentitySnapshot
+from tsharded.runtime.transfer import Context, GatherJob, GatherTransfer, Work
+from tsharded.runtime.weight_cache import GatheredWeights, Hold
+from tsharded.weights.storage import DenseStorage
 from tsharded_kernels.registry import KernelSet
 
 
-class Gather:
-    """One gather of one unit. It owns its buffers, which go when this object does."""
+class PlainFormat(ParamFormat[DenseStorage]):
+    """The weight travels as it is used: whole, in the compute dtype."""
 
-    def __init__(
+    def payloads(self, param: ShardedParam) -> list[Payload]:
+        return [Payload(param.shape, param.dtype, param.direct)]
+
+    def allocate(self, param: ShardedParam, device: torch.device) -> DenseStorage:
+        return DenseStorage(param, device, editable=True)
+
+    def pack(
         self,
-        unit: Unit,
-        cargo: GatherLayout,
-        wanted: GatheredWeights,
-        mesh: ShardMesh,
+        params: Sequence[ShardedParam],
+        shards: Sequence[torch.Tensor],
+        slots: Sequence[Slot],
         kernels: KernelSet,
-    ) -> None:
-        """`wanted` are the weights that are needed now: another unit's, if this is a prefetch."""
-        self._unit, self._cargo, self._mesh, self._kernels = unit, cargo, mesh, kernels
-        # The weights that direct parameters land in. If they are in use, or turn out not to be
-        # the ones that are wanted, the same collectives run and a copy follows.
-        self.target: GatheredWeights | None = None
-        if cargo.direct:
-            if wanted.cargo is not cargo:
-                tracked = wanted.tracked and cargo is unit.cargo  # `gathered` tracks none.
-                wanted = unit.weights(cargo, mesh.device, tracked)
-            # A single rank writes on the compute stream, in order with whatever reads them.
-            if wanted.idle or mesh.shard.size == 1:
-                self.target = wanted
+    ) -> list[torch.Tensor]:
+        return [as_real(shard) for shard in shards]
 
-    def pack(self, shards: list[torch.Tensor]) -> None:
-        target = self.target
-        if target is not None:
-            target.holders.add(self)  # Nothing may free them under the collective.
-            self._unit.take(target)
-            target.restore()
-        self._landings = (target and target.landings) or self._find_landings()
-        self._cargo.pack(shards, self._landings, self._kernels)
+    def unflatten(
+        self, storages: Sequence[DenseStorage], slots: Sequence[Slot], kernels: KernelSet
+    ) -> list[torch.Tensor]:
+        return [storage.data for storage in storages]
 
-    def gather(self, async_op: bool) -> list[Any]:
-        wholes, parts = self._landings.operands
-        return _collectives.all_gather_each(wholes, parts, self._mesh.shard.group, async_op)
+    def in_place_target(self, storage: DenseStorage) -> torch.Tensor:
+        return storage.data
 
-    def unflatten(self, weights: GatheredWeights) -> None:
-        self._unit.take(weights)
-        weights.prepare()
-        if self._landings is not weights.landings:
-            self._cargo.unflatten(self._landings, weights.memories, self._kernels)
-        if weights is self.target:
-            weights.holders.discard(self)
-            self.target = None
+
+class AllGather(GatherTransfer):
+    """The last link of every gather chain."""
+
+    name = "gather"
+    prepare_name = "pack"
+    finish_name = "unflatten"
+
+    def __init__(self, single_rank: bool) -> None:
+        self.overlaps = not single_rank
+        # A cast kernel has a table of its inputs' sizes and dtypes, which takes longer to build
+        # than to launch. So each is kept for as long as its inputs are the same tensors.
+        self.casts: dict[GatherLayout, tuple[IdentitySnapshot, Callable[..., None]]] = {}
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), (not self.overlaps,)
+
+    def new_work(self, job: GatherJob, context: Context) -> "AllGatherWork":
+        return AllGatherWork(self, job, context)
+
+
+class AllGatherWork(Work):
+    def __init__(self, transfer: AllGather, job: GatherJob, context: Context) -> None:
+        self.job = job
+        self.bytes_sent = job.layout.bytes_sent
+        self.hold: Hold | None = None  # On the weights that direct payloads are written into.
+        self._layout = job.layout
+        self._casts = transfer.casts
+        self._kernels = context.kernels
+        self._cache = context.cache
+        self._filled: GatheredWeights | None = None
+
+    def prepare(self) -> None:
+        """Find a slot for each payload, and cast this rank's rows into it."""
+        job = self.job
+        layout = self._layout
+        if layout.direct:
+            self.hold = self._cache.hold_for_collective(layout, job.weights, job.expects_refillable)
+        if self.hold is None:
+            # If a graph is still reading the weights, the same collectives run into buffers of
+            # their own, and `finish` copies from there.
+            self._slots = self._find_slots(target=None)
+        else:
+            target = self.hold.weights
+            self._cache.allocate(target)
+            self._slots = target.all_slots or self._find_slots(target)
+
+        shards = job.shards()
+        sources = []
+        slots = []
+        for group in layout.groups:
+            own_shards = [shards[index] for index in group.indices]
+            own_slots = self._slots[group.payloads]
+            packed = group.format.pack(group.params, own_shards, own_slots, self._kernels)
+            for source, slot in zip(packed, own_slots, strict=True):
+                if source is not None:
+                    sources.append(source)
+                    slots.append(slot)
+        if sources:
+            self._cast_kernel(sources, slots)(sources, [slot.buffer.local_input for slot in slots])
+
+    def launch(self, async_op: bool) -> Handles:
+        outputs, inputs = self._slots.operands
+        return _collectives.all_gather_each(
+            outputs, inputs, self._layout.mesh.shard.group, async_op
+        )
+
+    def finish(self) -> None:
+        """Fill the weights with whatever the all-gather has not written into them already."""
+        weights = self.job.weights
+        assert weights is not None
+        self._cache.allocate(weights)
+        weights.note_fill()
+        if self._slots is not weights.all_slots:
+            self._unflatten(weights)
+        self._filled = weights
 
     def release(self) -> None:
-        """The collective has finished."""
-        if self.target is not None:
-            self.target.holders.discard(self)
-            if not self.target.holders:
-                self._unit.free(self.target)
+        if self.hold is not None:
+            self._cache.after_collective(self.hold, was_needed=self.hold.weights is self._filled)
 
-    def _find_landings(self) -> Landings:
-        cargo, mesh, target = self._cargo, self._mesh, self.target
-        shared: Any = self._allocate(cargo.layout.size) if cargo.layout.size else None
-        each, in_place = [shared] * len(cargo.layout.spans), shared is None
-        for index in cargo.direct:
-            own = (
-                target.memories[index].landing(mesh.shard.rank, mesh.shard.size) if target else None
-            )
-            each[index] = own or self._allocate(cargo.layout.spans[index].chunk)
-            in_place &= own is not None
-        landings = Landings(each)
-        if target and in_place:
-            target.landings = landings  # They hold no memory but the weights' own.
-        return landings
+    def _unflatten(self, weights: GatheredWeights) -> None:
+        targets: list[torch.Tensor | None] = []
+        for group in self._layout.groups:
+            storages = [weights.storages[index] for index in group.indices]
+            targets += group.format.unflatten(storages, self._slots[group.payloads], self._kernels)
+        copies = [
+            (slot.buffer.by_rank, slot.span, target)
+            for index, (slot, target) in enumerate(zip(self._slots, targets, strict=True))
+            if target is not None and slot is not weights.in_place_slots.get(index)
+        ]
+        if copies:
+            buffers, spans, tensors = zip(*copies, strict=True)
+            self._kernels.unflatten(buffers, spans, tensors)
 
-    def _allocate(self, size: int) -> Landing:
-        mesh = self._mesh
-        flat = torch.empty(mesh.shard.size * size, dtype=torch.uint8, device=mesh.device)
-        return Landing.over(flat, mesh.shard.rank, mesh.shard.size)
+    def _find_slots(self, target: GatheredWeights | None) -> Slots:
+        layout = self._layout
+        packed = self._new_buffer(layout.packed_bytes) if layout.packed_bytes else None
+        slots = []
+        for index, (payload, span) in enumerate(zip(layout.payloads, layout.spans, strict=True)):
+            if payload.direct:
+                in_place = None if target is None else self._slot_in(target, index)
+                slots.append(in_place or Slot(payload, span, self._new_buffer(span.chunk)))
+            else:
+                assert packed is not None
+                slots.append(Slot(payload, span, packed))
+        found = Slots(slots)
+        if target is not None and len(target.in_place_slots) == len(slots):
+            target.all_slots = found  # They hold no memory but the weights' own.
+        return found
+
+    def _slot_in(self, weights: GatheredWeights, index: int) -> Slot | None:
+        """The slot of a direct payload in the memory of its own weight, if its format has one."""
+        if index not in weights.in_place_slots:
+            layout = self._layout
+            param_index = layout.direct[index]
+            tensor = layout.formats[param_index].in_place_target(weights.storages[param_index])
+            if tensor is None:
+                return None
+            buffer = AllGatherBuffer.over(tensor.view(-1).view(torch.uint8), layout.mesh.shard)
+            slot = Slot(layout.payloads[index], layout.spans[index], buffer)
+            weights.in_place_slots[index] = slot
+        return weights.in_place_slots[index]
+
+    def _new_buffer(self, bytes_per_rank: int) -> AllGatherBuffer:
+        axis = self._layout.mesh.shard
+        flat = torch.empty(axis.size * bytes_per_rank, dtype=torch.uint8, device=axis.device)
+        return AllGatherBuffer.over(flat, axis)
+
+    def _cast_kernel(self, sources: list[torch.Tensor], slots: list[Slot]) -> Callable[..., None]:
+        kept = self._casts.get(self._layout)
+        if kept is not None and kept[0].are(sources):
+            return kept[1]
+        # Kernels see a complex number as two fp32 ones.
+        dtypes = [slot.payload.dtype for slot in slots]
+        dtypes = [torch.float32 if dtype.is_complex else dtype for dtype in dtypes]
+        kernel = self._kernels.cast_pack(dtypes, [slot.span for slot in slots])
+        self._casts[self._layout] = IdentitySnapshot(sources), kernel
+        return kernel

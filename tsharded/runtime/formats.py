@@ -1,128 +1,181 @@
-"""What a gather of a unit carries, and the memory that it fills. fp8 plugs in here."""
+"""The interface of parameter formats, which say in what form a weight is all-gathered.
 
-from collections.abc import Callable, Sequence
+`PlainFormat` in all_gather.py is the usual one, and fp8/format.py has another.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from tsharded._compat import _tensors
-from tsharded.params.param import ShardedParam, as_real
-from tsharded.runtime.identity import IdentitySnapshot
+from tsharded.comm.mesh import MeshAxis, ShardMesh
+from tsharded.params.param import ShardedParam
 from tsharded.runtime.layout import place
+from tsharded.weights.storage import GatheredStorage
+from tsharded_kernels.fsdp.spans import Span
 from tsharded_kernels.registry import KernelSet
 
-
-class Landing(NamedTuple):
-    """Bytes that one all-gather fills in place."""
-
-    flat: torch.Tensor
-    buffer: torch.Tensor  # The same, with a row for each rank.
-    slot: torch.Tensor  # This rank's row.
-
-    @staticmethod
-    def over(flat: torch.Tensor, rank: int, world: int) -> "Landing":
-        buffer = flat.view(world, -1)
-        return Landing(flat, buffer, buffer[rank])
+Storage = TypeVar("Storage", bound=GatheredStorage)
 
 
-class Landings(tuple[Landing, ...]):
-    """One for each span of a cargo: the unit's buffer, or its own if it goes direct."""
+class Payload(NamedTuple):
+    """A tensor that an all-gather carries for a parameter, such as its values or its scales.
 
-    @cached_property
-    def slots(self) -> list[torch.Tensor]:
-        return [landing.slot for landing in self]
-
-    @cached_property
-    def operands(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The outputs and inputs of the all-gathers."""
-        distinct = {id(landing): landing for landing in self}.values()
-        return [landing.flat for landing in distinct], [landing.slot for landing in distinct]
-
-
-class GatheredStorage:
-    """Of one gathered weight.
-
-    Autograd saves `tensor`, so freeing it means shrinking its storage to nothing, and backward
-    refills the very same storage.
+    Each rank supplies its own rows, which are dealt out as a master's are. A scalar has no rows,
+    so every rank supplies all of it.
     """
 
-    own_landing: Landing | None = None
-    editable = True
-
-    def __init__(self, param: ShardedParam, device: torch.device) -> None:
-        self.param = param
-        self.tensor = torch.empty(param.shape, dtype=param.dtype, device=device)
-        self.saved = [self.tensor]  # What a graph may have saved for it.
-        self.data = self.tensor.data  # Autograd does not see writes to this.
-        storage = _tensors.ResizableStorage(self.tensor, freed_message(param.path))
-        self.free: Callable[[], None] = storage.free
-        self.restore: Callable[[], None] = storage.restore
-
-    def landing(self, rank: int, world: int) -> Landing | None:
-        """Where a direct gather can fill the weight in place."""
-        if self.own_landing is None:
-            self.own_landing = Landing.over(self.data.view(-1).view(torch.uint8), rank, world)
-        return self.own_landing
-
-    def refusal(self) -> RuntimeError:
-        """For a write that reached the gathered weight, and cannot be replayed on the master."""
-        return RuntimeError(
-            f"'{self.param.path}' is gathered in {self.param.dtype}, and was written to in a way "
-            "that tsharded cannot repeat on its master: by a torch function, in compiled code or "
-            "under tensor parallelism. The master is unchanged. Use the weight's own methods or "
-            "its `.data` in eager code, or edit it outside forward and `tsharded.gathered`."
-        )
+    shape: tuple[int, ...]  # Of the whole tensor.
+    dtype: torch.dtype
+    # Whether it has an all-gather of its own, and not a place in the unit's buffer. Its rows must
+    # then divide evenly, as those of a parameter whose `direct` is set do.
+    direct: bool = False
 
 
-def freed_message(path: str) -> str:
-    return (
-        f"the gathered weight '{path}' was read after it was freed. Return what its module "
-        "computes from it instead of keeping it elsewhere, or run the module inside "
-        "`with tsharded.gathered(module):`."
-    )
+class AllGatherBuffer(NamedTuple):
+    """Three views of the bytes that one all-gather fills in place."""
+
+    flat: torch.Tensor
+    by_rank: torch.Tensor  # With one row for each rank.
+    local_input: torch.Tensor  # This rank's row.
+
+    @staticmethod
+    def over(flat: torch.Tensor, axis: MeshAxis) -> "AllGatherBuffer":
+        by_rank = flat.view(axis.size, -1)
+        return AllGatherBuffer(flat, by_rank, by_rank[axis.rank])
+
+
+class Slot(NamedTuple):
+    """Where one payload lies: at `span` in each rank's row of `buffer`."""
+
+    payload: Payload
+    span: Span
+    buffer: AllGatherBuffer
+
+    def whole(self, kernels: KernelSet) -> torch.Tensor:
+        """Copy the payload into a new tensor, once the all-gather has finished."""
+        shape, dtype, _ = self.payload
+        tensor = torch.empty(shape, dtype=dtype, device=self.buffer.flat.device)
+        kernels.unflatten([self.buffer.by_rank], [self.span], [tensor])
+        return tensor
+
+
+class ParamFormat(ABC, Generic[Storage]):
+    """How some parameters travel in an all-gather, and what their modules are given.
+
+    `pack` and `unflatten` get all of a unit's parameters that have this format at once, so that one
+    kernel launch can serve them all. Their `slots`, and their results, have one item for each
+    payload: those of the first parameter, then those of the second, and so on.
+    """
+
+    @abstractmethod
+    def payloads(self, param: ShardedParam) -> list[Payload]:
+        """Return what travels for `param`. It must be the same on every rank."""
+
+    @abstractmethod
+    def allocate(self, param: ShardedParam, device: torch.device) -> Storage:
+        """Return new memory for the gathered weight."""
+
+    @abstractmethod
+    def pack(
+        self,
+        params: Sequence[ShardedParam],
+        shards: Sequence[torch.Tensor],
+        slots: Sequence[Slot],
+        kernels: KernelSet,
+    ) -> Sequence[torch.Tensor | None]:
+        """Return this rank's rows of each payload, made from its `shards` of the masters.
+
+        The runtime casts the rows of all formats into their slots in one launch. For a payload
+        that the format always writes into its slot itself, it returns None.
+        """
+
+    @abstractmethod
+    def unflatten(
+        self, storages: Sequence[Storage], slots: Sequence[Slot], kernels: KernelSet
+    ) -> Sequence[torch.Tensor | None]:
+        """Return the tensor that each payload belongs in, now that the all-gather has finished.
+
+        The runtime then fills those of all formats in one launch. For a payload that the format
+        has read from its slot itself, as with `Slot.whole`, it returns None.
+        """
+
+    def in_place_target(self, storage: Storage) -> torch.Tensor | None:
+        """Return the weight's own memory, if its one direct payload may be all-gathered there."""
+        return None
+
+    def masters_changed(self, params: Sequence[ShardedParam]) -> None:
+        """Forget anything that was derived from these masters earlier in the running pass."""
+
+
+class FormatGroup(NamedTuple):
+    """The parameters of a unit that have one format."""
+
+    format: ParamFormat
+    params: list[ShardedParam]
+    indices: list[int]  # Of those parameters in the unit.
+    payloads: slice  # Of their payloads in the unit's layout.
 
 
 class GatherLayout:
-    """Each parameter of a unit, in its compute dtype.
+    """All that one all-gather of a unit carries, and where each payload lies in its buffers."""
 
-    `layout` has a span for each parameter, and then for whatever else travels.
-    """
+    def __init__(
+        self,
+        unit: int,
+        path: str,
+        params: Sequence[ShardedParam],
+        formats: Sequence[ParamFormat],
+        mesh: ShardMesh,
+        is_plain: bool = False,
+    ) -> None:
+        self.unit = unit  # Its index in the model.
+        self.path = path
+        self.params = tuple(params)
+        self.formats = tuple(formats)
+        self.mesh = mesh
+        self.is_plain = is_plain  # Whether every parameter has the plain format.
+        self.masters = [param.master for param in params]
 
-    def __init__(self, params: Sequence[ShardedParam], world: int) -> None:
-        self.params, self.masters = tuple(params), [param.master for param in params]
-        self.layout = place([(p.shape, p.dtype.itemsize, p.direct) for p in params], world)
-        self.direct = [index for index, param in enumerate(params) if param.direct]
-        self._complex = any(param.dtype.is_complex for param in params)
-        self._shards = IdentitySnapshot()  # Those that `_cast` was made for.
-        self._cast: Any = None
+        self.groups: list[FormatGroup] = []
+        self.payloads: list[Payload] = []
+        self.direct: dict[int, int] = {}  # From a direct payload's index to its parameter's.
+        for format in dict.fromkeys(formats):
+            indices = [index for index, own in enumerate(formats) if own is format]
+            start = len(self.payloads)
+            for index in indices:
+                for payload in format.payloads(params[index]):
+                    if payload.direct:
+                        self.direct[len(self.payloads)] = index
+                    self.payloads.append(payload)
+            members = [params[index] for index in indices]
+            payloads = slice(start, len(self.payloads))
+            self.groups.append(FormatGroup(format, members, indices, payloads))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cast": None}
+        sizes = [(each.shape, each.dtype.itemsize, each.direct) for each in self.payloads]
+        placed = place(sizes, mesh.shard.size)
+        self.spans = placed.spans
+        self.packed_bytes = placed.size  # Of each rank's row in the unit's buffer.
+        direct_bytes = sum(self.spans[index].chunk for index in self.direct)
+        self.bytes_sent = (self.packed_bytes + direct_bytes) * (mesh.shard.size - 1)
 
-    def allocate(self, device: torch.device) -> list[GatheredStorage]:
-        """One for each parameter."""
-        return [GatheredStorage(param, device) for param in self.params]
+    def allocate(self) -> list[GatheredStorage]:
+        """Return new memory for each parameter."""
+        pairs = zip(self.formats, self.params, strict=True)
+        return [format.allocate(param, self.mesh.device) for format, param in pairs]
 
     def masters_changed(self) -> None:
-        """Forget anything that was derived from the masters earlier in this pass."""
-
-    def pack(self, shards: list[torch.Tensor], landings: Landings, kernels: KernelSet) -> None:
-        """`shards` are this rank's masters, or copies of them, on the device."""
-        if not self._shards.are(shards):
-            self._cast = kernels.cast_pack(list(map(packed_dtype, self.params)), self.layout.spans)
-            self._shards = IdentitySnapshot(shards)
-        self._cast(list(map(as_real, shards)) if self._complex else shards, landings.slots)
-
-    def unflatten(self, landings: Landings, memories: Sequence[Any], kernels: KernelSet) -> None:
-        copies = [
-            (landing.buffer, span, memory.data)
-            for landing, span, memory in zip(landings, self.layout.spans, memories, strict=True)
-            if landing is not memory.own_landing
-        ]
-        if copies:
-            kernels.unflatten(*zip(*copies, strict=True))
+        for group in self.groups:
+            group.format.masters_changed(group.params)
 
 
-def packed_dtype(param: ShardedParam) -> torch.dtype:
-    return torch.float32 if param.dtype.is_complex else param.dtype
+class Slots(tuple[Slot, ...]):
+    """The slot of each payload of a layout, in one all-gather."""
+
+    @cached_property
+    def operands(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The outputs and the inputs of the collectives: one of each for every buffer."""
+        buffers = {id(slot.buffer): slot.buffer for slot in self}.values()
+        return [buffer.flat for buffer in buffers], [buffer.local_input for buffer in buffers]

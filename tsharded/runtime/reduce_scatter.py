@@ -1,227 +1,276 @@
-"""The gradients' path, from each rank's whole gradients to the mean of this rank's rows.
+"""A gradient's way back: from each rank's whole gradient to the mean of this rank's rows.
 
-Packed: upcast and scale into one buffer, and reduce-scatter it. Direct: all-to-all autograd's own
-tensors, and sum what arrives in fp32, which is as accurate for half the bytes. Either way, a bf16
-master's gradient is rounded once, after the sum. All of a unit's collectives are one NCCL group.
+*Packed* gradients are upcast to fp32, divided by the number of ranks and copied into one buffer,
+which is reduce-scattered. A *direct* gradient is sent as autograd made it, by an all-to-all, and a
+kernel sums what arrives in fp32: as accurate, for half the bytes. Either way a bf16 master's
+gradient is rounded once, after the sum. All collectives of a unit are one NCCL launch.
 
 A single rank sends nothing: one kernel converts autograd's tensors into `.grad`.
+
+Note [Unused parameters]
+A parameter that no rank has used must keep `.grad = None`, or an optimizer would decay it. So each
+rank sends zeros for what it has not used, and a flag for each parameter that says whether it has.
+A rank that has used all of them need not read the flags, so a usual step never waits for the GPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any, cast
+from math import prod
+from typing import Self
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _collectives, _dtensor, _nccl_group
-from tsharded.comm.mesh import ShardMesh
+from tsharded.comm.mesh import MeshAxis
+from tsharded.comm.streams import Handles
 from tsharded.params.param import ShardedParam, as_real
 from tsharded.runtime.all_to_all_buffer import AllToAllBuffer
+from tsharded.runtime.gradients import dense
 from tsharded.runtime.layout import pack
-from tsharded.shards.row_writes import split_like
+from tsharded.runtime.transfer import Context, GradJob, GradTransfer, Work
 from tsharded_kernels.registry import KernelSet
 
-# Whole gradients. Every rank lists the same parameters, with None for those it did not use.
-Grads = dict[ShardedParam, torch.Tensor | None]
+FP32_BYTES = 4
 
-_LOCAL_SUMS = 16  # Kernels that a plan keeps. With experts, every step may use other parameters.
+# How many kernels a single rank keeps. With experts, every step may use other parameters.
+_LOCAL_KERNELS = 1024
 
 
-class Plan:
-    """What all reductions of the same parameters have in common.
+class ReduceScatter(GradTransfer):
+    """The first link of every reduce chain."""
 
-    `.grad` must stay None for a parameter that no rank used, so every rank gets every rank's
-    "used" flags. They follow the packed gradients, or go direct if there are none.
-    """
+    name = "reduce"
+    prepare_name = "pack_grads"
+    finish_name = "deliver"
 
-    def __init__(
-        self,
-        params: list[ShardedParam],
-        allow_direct: bool,
-        mesh: ShardMesh,
-        kernels: KernelSet,
-        inbox: AllToAllBuffer,
-    ) -> None:
-        self.inbox = inbox
-        self.mesh, self.kernels = mesh, kernels
-        self.local = params if mesh.shard.size == 1 else []
-        sent = [] if mesh.shard.size == 1 else params
-        self.direct = [param for param in sent if param.direct and allow_direct]
-        self.packed = [param for param in sent if not (param.direct and allow_direct)]
-        self.params = self.packed + self.direct + self.local
-        sizes = tuple((p.shape, 8 if p.dtype.is_complex else 4) for p in self.packed)
-        self.layout = pack((*sizes, ((), 4 * len(params))), mesh.shard.size)
-        # Every slot has a scalar whole, but a ring adds up each slot in another order. Their copies
-        # would drift apart, so they take an all-reduce, which gives all ranks the same bits.
+    def __init__(self, single_rank: bool) -> None:
+        super().__init__()
+        self.overlaps = not single_rank
+        self._buffer = AllToAllBuffer()
+        self._layouts: dict[tuple[object, ...], ReduceLayout] = {}
+        self._local_kernels: dict[tuple[object, ...], Callable[..., None]] = {}
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), (not self.overlaps,)
+
+    def new_work(self, job: GradJob, context: Context) -> Work:
+        if not self.overlaps:
+            return _SingleRankWork(job, context.kernels, self._local_kernels)
+        key = (job.are_fp32_sums, *job.params)
+        if key not in self._layouts:
+            self._layouts[key] = ReduceLayout(job, context.kernels)
+        return ReduceScatterWork(job, self._layouts[key], context.kernels, self._buffer)
+
+    def drained(self) -> None:
+        self._buffer.free()
+
+
+class ReduceLayout:
+    """What all reductions of the same parameters have in common."""
+
+    def __init__(self, job: GradJob, kernels: KernelSet) -> None:
+        ranks = job.mesh.shard.size
+        # A direct gradient travels in the compute dtype, which would round the sums of `no_sync`.
+        self.direct = [param for param in job.params if param.direct and not job.are_fp32_sums]
+        self.packed = [param for param in job.params if not param.direct or job.are_fp32_sums]
+        self.params = self.packed + self.direct
+
+        sizes = [(p.shape, FP32_BYTES * (2 if p.dtype.is_complex else 1)) for p in self.packed]
+        flags = ((), FP32_BYTES * len(self.params))  # As a scalar, so that every rank gets all.
+        placed = pack((*sizes, flags), ranks)
+        self.spans = placed.spans
+        self.length = placed.size // FP32_BYTES  # Of each rank's row of the packed buffer.
+        self.starts = [span.offset // FP32_BYTES for span in self.spans]
+
+        # Every rank's row has a scalar parameter whole, but a ring adds up each row in another
+        # order. The ranks' copies of that parameter would drift apart, so scalars also take an
+        # all-reduce, which gives all ranks the same bits. Two terms have only one order.
         self.scalars = [
-            slice(span.offset // 4, (span.offset + span.total) // 4)
-            for param, span in zip(self.packed, self.layout.spans, strict=False)
-            if not param.shape and mesh.shard.size > 2
+            slice(start, start + span.total // FP32_BYTES)
+            for param, start, span in zip(self.packed, self.starts, self.spans, strict=False)
+            if not param.shape and ranks > 2
         ]
-        self.sum = kernels.grad_sum(mesh.shard.size, 1 / mesh.shard.size)
-        self.narrow = kernels.grad_sum(1, 1)  # For packed gradients of bf16 masters.
-        self._local_sums: dict[tuple[Any, ...], Callable[..., None]] = {}
 
-    def local_sum(self, grads: dict[ShardedParam, torch.Tensor]) -> Callable[..., None]:
-        """The kernel for a single rank's gradients. Each serves one list of shapes and dtypes."""
-        key = tuple([(param, grad.dtype) for param, grad in grads.items()])
-        if key not in self._local_sums:
-            if len(self._local_sums) == _LOCAL_SUMS:
-                self._local_sums.clear()
-            self._local_sums[key] = self.kernels.grad_sum(1, 1)
-        return self._local_sums[key]
+        self.sum_ranks = kernels.grad_sum(ranks, 1 / ranks)
+        self.round_to_masters = kernels.grad_sum(1, 1)
+
+        direct_bytes = sum(prod(p.shape) * p.dtype.itemsize for p in self.direct) // ranks
+        other_bytes = placed.size if self.packed else self.spans[-1].chunk
+        self.bytes_sent = (direct_bytes + other_bytes) * (ranks - 1)
 
 
-class Reduction:
-    """One reduction of one unit's gradients."""
+class ReduceScatterWork(Work):
+    def __init__(
+        self, job: GradJob, layout: ReduceLayout, kernels: KernelSet, buffer: AllToAllBuffer
+    ) -> None:
+        self.bytes_sent = layout.bytes_sent
+        self._job = job
+        self._axis: MeshAxis = job.mesh.shard
+        self._layout = layout
+        self._kernels = kernels
+        self._buffer = buffer
+        self._used = tuple([job.whole_grads[param] is not None for param in layout.params])
 
-    def __init__(self, grads: Grads, plan: Plan, accumulate: bool) -> None:
-        self._grads, self._plan, self.params = grads, plan, plan.params
-        self._used = tuple([grads[param] is not None for param in plan.params])
-        self.accumulate = accumulate  # Into `.grad`; otherwise the caller takes `shards`.
-        self.shards: dict[ShardedParam, DTensor] = {}
+    def prepare(self) -> None:
+        """Pack the packed gradients, and let go of the whole tensors that they came from."""
+        layout = self._layout
+        device = self._axis.device
+        ranks = self._axis.size
+        grads = self._job.whole_grads
+        self._job.whole_grads = {}
 
-    def pack(self) -> None:
-        plan = self._plan
-        if plan.local:
-            return
-        grads, self._grads = self._grads, {}
-        device, world, length = plan.mesh.device, plan.mesh.shard.size, plan.layout.size // 4
-        # All is allocated now, so that the reduce stream's wait covers the memory's last use.
-        self._sent = [_as_sent(grads[param], param, device) for param in plan.direct]
-        self._input: Any = None
-        if plan.packed:
-            self._input = torch.empty((world, length), dtype=torch.float32, device=device)
-            self._output = torch.empty(length, dtype=torch.float32, device=device)
-            packed = [None if (grad := grads[p]) is None else dense(grad) for p in plan.packed]
-            packed.append(flags_of(self._used, 1, device))
-            plan.kernels.grad_pack(packed, plan.layout.spans, 1 / world, self._input)
-            if plan.scalars:
-                self._scalars = torch.cat([self._input[0, cells] for cells in plan.scalars])
+        self._sent = [_as_sent(grads[param], param, device) for param in layout.direct]
+        if layout.packed:
+            self._input = torch.empty((ranks, layout.length), dtype=torch.float32, device=device)
+            self._output = torch.empty(layout.length, dtype=torch.float32, device=device)
+            packed = [grads[param] for param in layout.packed]
+            terms = [None if grad is None else dense(grad) for grad in packed]
+            terms.append(used_flags(self._used, 1, device))
+            # Each term is divided first and then summed, since NCCL's own average is unreliable.
+            self._kernels.grad_pack(terms, layout.spans, 1 / ranks, self._input)
+            if layout.scalars:
+                self._scalars = torch.cat([self._input[0, cells] for cells in layout.scalars])
         else:
-            self._sent.append(flags_of(self._used, world, device))
-        self._received = plan.inbox.room_for(self._sent, plan) if self._sent else []
+            self._sent.append(used_flags(self._used, ranks, device))
+        self._received = self._buffer.room_for(self._sent, layout) if self._sent else []
 
-    def reduce(self, async_op: bool) -> list[Any]:
-        mesh = self._plan.mesh
-        # Only gloo's collectives are asynchronous here, and it has no groups.
-        with nullcontext() if async_op else _nccl_group.one_launch(mesh.shard.group, mesh.device):
-            return self._start_collectives(async_op)
-
-    def _start_collectives(self, async_op: bool) -> list[Any]:
-        group = self._plan.mesh.shard.group
-        handles = _collectives.all_to_all_each(self._received, self._sent, group, async_op)
-        if self._input is not None:
-            # A sum of scaled terms, because NCCL's AVG is unreliable in the versions supported.
-            handles += _collectives.reduce_scatter(
-                self._output, self._input.view(-1), group, async_op
-            )
-        if self._plan.scalars:
-            handles.append(dist.all_reduce(self._scalars, group=group, async_op=async_op))
+    def launch(self, async_op: bool) -> Handles:
+        group = self._axis.group
+        # Only gloo is asked to be asynchronous, and it cannot join collectives into one launch.
+        with nullcontext() if async_op else _nccl_group.one_launch(group, self._axis.device):
+            handles = _collectives.all_to_all_each(self._received, self._sent, group, async_op)
+            if self._layout.packed:
+                whole = self._input.view(-1)
+                handles += _collectives.reduce_scatter(self._output, whole, group, async_op)
+            if self._layout.scalars:
+                handles.append(dist.all_reduce(self._scalars, group=group, async_op=async_op))
         return handles
 
-    def deliver(self) -> None:
-        plan = self._plan
-        if plan.local:
-            self._deliver_local()
-            return
-        del self._input, self._sent
-        flags = None if plan.packed else self._received[-1]
-        used: Sequence[object] = self._used
-        if not all(used):  # The only case in which the host waits for the device.
-            start = plan.layout.spans[-1].offset // 4
-            used = (self._output[start:] if flags is None else flags.sum(0))[: len(used)].tolist()
-        pairs = zip(plan.params, used, strict=True)
-        unwanted = {
-            param for param, any_rank in pairs if not (any_rank and param.master.requires_grad)
-        }
-        if plan.packed:
-            self._deliver_packed(unwanted)
-        if plan.direct:
-            self._deliver_sums(plan.direct, self._received[: len(plan.direct)], plan.sum, unwanted)
+    def finish(self) -> None:
+        """Add this rank's rows of each mean to its gradient."""
+        layout = self._layout
+        # Free the inputs first, so that new gradient shards can take their memory.
+        del self._sent
+        if layout.packed:
+            del self._input
 
-    def _deliver_local(self) -> None:
-        grads, self._grads = self._grads, {}
-        wanted = {
+        unwanted = self._find_unwanted()
+        if layout.packed:
+            self._deliver_packed(unwanted)
+        if layout.direct:
+            received = self._received[: len(layout.direct)]
+            _deliver_sums(self._job, layout.direct, received, layout.sum_ranks, unwanted)
+
+    def _find_unwanted(self) -> set[ShardedParam]:
+        """The parameters that no rank has used, or that have been frozen since their forward."""
+        layout = self._layout
+        used: list[float] | tuple[bool, ...] = self._used
+        if not all(used):  # See Note [Unused parameters].
+            start = layout.starts[-1]
+            flags = self._output[start:] if layout.packed else self._received[-1].sum(0)
+            used = flags[: len(used)].tolist()
+        pairs = zip(layout.params, used, strict=True)
+        return {param for param, by_any in pairs if not (by_any and param.master.requires_grad)}
+
+    def _deliver_packed(self, unwanted: set[ShardedParam]) -> None:
+        job = self._job
+        layout = self._layout
+        if layout.scalars:
+            places = [self._output[cells] for cells in layout.scalars]
+            torch._foreach_copy_(places, self._scalars.split([len(place) for place in places]))
+
+        masters = [_dtensor.shard_in(param.master) for param in layout.packed]
+        means = [
+            self._output[start : start + master.numel() * (2 if master.is_complex() else 1)]
+            for master, start in zip(masters, layout.starts, strict=False)
+        ]
+        if any(master.dtype is torch.bfloat16 for master in masters):
+            # Every gradient gets memory of its own. One view would keep the whole fp32 buffer.
+            _deliver_sums(job, layout.packed, means, layout.round_to_masters, unwanted)
+            return
+
+        # The output is in the masters' dtype already, so a first gradient is just a view of it.
+        totals = []
+        terms = []
+        for param, master, mean in zip(layout.packed, masters, means, strict=True):
+            if param in unwanted:
+                continue
+            if mean.dtype != master.dtype or master.ndim != 1:
+                mean = mean.view(master.dtype).view_as(master)
+            total = job.shard_of(param)
+            if total is None:
+                job.set_shard(param, mean)
+            else:
+                totals.append(total)
+                terms.append(mean)
+        if totals:
+            torch._foreach_add_(totals, terms)
+
+
+class _SingleRankWork(Work):
+    """With nothing to send, all the work is in `finish`."""
+
+    def __init__(
+        self, job: GradJob, kernels: KernelSet, kept: dict[tuple[object, ...], Callable[..., None]]
+    ) -> None:
+        self._job = job
+        self._kernels = kernels
+        self._kept = kept
+
+    def prepare(self) -> None:
+        grads = self._job.whole_grads
+        self._job.whole_grads = {}
+        self._grads = {
             param: dense(grad)
             for param, grad in grads.items()
             if grad is not None and param.master.requires_grad
         }
-        if wanted:
-            kernel = self._plan.local_sum(wanted)
-            self._deliver_sums(list(wanted), list(wanted.values()), kernel, unwanted=set())
 
-    def _deliver_packed(self, unwanted: set[ShardedParam]) -> None:
-        plan = self._plan
-        if plan.scalars:
-            places = [self._output[cells] for cells in plan.scalars]
-            torch._foreach_copy_(places, self._scalars.split(list(map(len, places))))
-        likes, parts = [_dtensor.shard_in(param.master) for param in plan.packed], []
-        for like, span in zip(likes, plan.layout.spans, strict=False):
-            start = span.offset // 4
-            parts.append(self._output[start : start + like.numel() * (1 + like.is_complex())])
-        if any(like.dtype is torch.bfloat16 for like in likes):
-            # All get memory of their own, since one view would keep the whole fp32 buffer.
-            self._deliver_sums(plan.packed, parts, plan.narrow, unwanted)
+    def launch(self, async_op: bool) -> Handles:
+        return []
+
+    def finish(self) -> None:
+        if not self._grads:
             return
-        totals, terms = [], []
-        for param, like, shard in zip(plan.packed, likes, parts, strict=True):
+        # A kernel serves one list of shapes and dtypes.
+        key = tuple([(param, grad.dtype) for param, grad in self._grads.items()])
+        if key not in self._kept:
+            if len(self._kept) == _LOCAL_KERNELS:
+                self._kept.clear()
+            self._kept[key] = self._kernels.grad_sum(1, 1)
+        grads = list(self._grads.values())
+        _deliver_sums(self._job, list(self._grads), grads, self._kept[key], unwanted=set())
+
+
+def _deliver_sums(
+    job: GradJob,
+    params: list[ShardedParam],
+    terms: list[torch.Tensor],
+    kernel: Callable[..., None],
+    unwanted: set[ShardedParam],
+) -> None:
+    """Have `kernel` add each parameter's `terms` to its gradient, or write them to a new one."""
+    shards = []
+    adds = []
+    for param in params:
+        shard = None if param in unwanted else job.shard_of(param)
+        adds.append(shard is not None)
+        if shard is None:
+            # The kernel writes to every parameter of its table, so an unwanted one needs room too.
+            shard = torch.empty_like(_dtensor.shard_in(param.master), device=job.mesh.device)
             if param not in unwanted:
-                if shard.dtype != like.dtype or like.ndim != 1:
-                    shard = shard.view(like.dtype).view_as(like)
-                if (total := self._total(param)) is not None:
-                    totals.append(total)
-                    terms.append(shard)
-                else:
-                    self._hand_over(param, shard)
-        if totals:
-            torch._foreach_add_(totals, terms)
-
-    def _deliver_sums(
-        self,
-        params: list[ShardedParam],
-        received: list[torch.Tensor],
-        kernel: Callable[..., None],
-        unwanted: set[ShardedParam],
-    ) -> None:
-        shards, adds, device = [], [], self._plan.mesh.device
-        for param in params:
-            shard = None if param in unwanted else self._total(param)
-            adds.append(shard is not None)
-            if shard is None:
-                shard = torch.empty_like(_dtensor.shard_in(param.master), device=device)
-                if param not in unwanted:
-                    self._hand_over(param, shard)
-            elif not shard.is_contiguous():  # The user has assigned it.
-                self._hand_over(param, shard := shard.contiguous())
-            shards.append(as_real(shard) if param.dtype.is_complex else shard)
-        kernel(received, shards, adds)
-
-    def _total(self, param: ShardedParam) -> torch.Tensor | None:
-        """The shard to add to, if there is one."""
-        adds = self.accumulate and param.master.grad is not None
-        return _dtensor.local(placed_grad(param.master)) if adds else None
-
-    def _hand_over(self, param: ShardedParam, shard: torch.Tensor) -> None:
-        grad = _dtensor.distribute_like(shard, param.master)
-        if self.accumulate:
-            param.master.grad = grad
-        else:
-            self.shards[param] = grad
-
-
-def dense(grad: torch.Tensor) -> torch.Tensor:
-    """As kernels take it."""
-    if grad.is_sparse or grad.is_complex():
-        grad = as_real(grad.to_dense())
-    return grad.contiguous()
+                job.set_shard(param, shard)
+        elif not shard.is_contiguous():  # The user has assigned this gradient.
+            shard = shard.contiguous()
+            job.set_shard(param, shard)
+        shards.append(as_real(shard) if param.dtype.is_complex else shard)
+    kernel(terms, shards, adds)
 
 
 def _as_sent(grad: torch.Tensor | None, param: ShardedParam, device: torch.device) -> torch.Tensor:
-    """Usually `grad` itself. Every rank must send the same dtype, and zeros for nothing."""
+    """Return a direct gradient in the dtype that all ranks send. Usually it is `grad` itself."""
     if grad is None:
         return torch.zeros(param.shape, dtype=param.dtype, device=device)
     if grad.dtype == param.dtype and not grad.is_sparse and grad.is_contiguous():
@@ -230,17 +279,6 @@ def _as_sent(grad: torch.Tensor | None, param: ShardedParam, device: torch.devic
 
 
 @lru_cache(maxsize=256)
-def flags_of(used: tuple[bool, ...], copies: int, device: torch.device) -> torch.Tensor:
+def used_flags(used: tuple[bool, ...], copies: int, device: torch.device) -> torch.Tensor:
+    """Return `copies` rows of flags on the device. The cache saves a usual step their upload."""
     return torch.tensor([used] * copies, dtype=torch.float32, device=device)
-
-
-def placed_grad(param: torch.Tensor) -> torch.Tensor:
-    """`param.grad`, split as `param` is. A loss on the DTensor itself may leave it otherwise."""
-    grad = param.grad
-    assert grad is not None
-    if isinstance(param, DTensor) and not isinstance(grad, DTensor):  # A hook has returned it.
-        param.grad = grad = split_like(param, grad)
-    elif not _dtensor.same_split(grad, param):
-        placements = cast(DTensor, param).placements
-        param.grad = grad = cast(DTensor, grad).redistribute(placements=placements)
-    return grad

@@ -1,8 +1,13 @@
-"""Carries out the schedule's actions for one sharded model."""
+"""All-gathers and reduces for one sharded model, when the hooks ask for it.
 
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import ExitStack
+The runtime decides nothing itself. `WeightCache` says whether weights need an all-gather, and frees
+them. `Schedule` says what to do next. Each unit's transfers say how. This file connects the three,
+and puts the work on streams.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -10,37 +15,55 @@ from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _autograd, _dtensor, _tensors
 from tsharded.comm.mesh import ShardMesh
+from tsharded.comm.streams import COMPUTE, HOST
 from tsharded.config.options import Options
-from tsharded.monitor.counters import Meter
-from tsharded.monitor.out_of_memory import explain
-from tsharded.monitor.profiler import action_range
 from tsharded.params.param import ShardedParam
-from tsharded.runtime.all_gather import Gather
-from tsharded.runtime.all_to_all_buffer import AllToAllBuffer
-from tsharded.runtime.formats import GatherLayout
+from tsharded.runtime.gradients import Grads
 from tsharded.runtime.no_sync import NoSyncGrads
-from tsharded.runtime.reduce_scatter import Grads, Plan, Reduction
-from tsharded.runtime.schedule import Action, Actions, Schedule, Stream, Verb
+from tsharded.runtime.schedule import Action, Op, Schedule
 from tsharded.runtime.tags import CollectiveTagger
-from tsharded.runtime.unit import GatheredWeights, Unit
+from tsharded.runtime.transfer import Context, GatherJob, GradJob, GradTransfer, Transfer, Work
+from tsharded.runtime.unit import Unit
+from tsharded.runtime.weight_cache import Hold, WeightCache
 from tsharded.shards import in_use
-from tsharded.shards.origin import origin
 from tsharded_kernels.registry import suite
 
-_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+class Phase(Enum):
+    """What the calling thread is doing with a model."""
+
+    IDLE = auto()
+    FORWARD = auto()
+    BACKWARD = auto()
+    RECOMPUTE = auto()  # In a backward, with autograd recording, as when it reruns a forward.
 
 
-def live_runtimes() -> list["Runtime"]:
-    return list(_runtimes)
+class Observer:
+    """Watches a runtime without changing what it does. Those in monitor/ are examples."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self.runtime = runtime
+
+    def around_action(self, action: Action) -> AbstractContextManager[object] | None:
+        return None
+
+    def around_forward(self, path: str) -> AbstractContextManager[object] | None:
+        """For the all-gathers and the forward of a module that is a unit."""
+        return None
+
+    def on_launch(self, work: Work) -> None: ...
+
+    def on_error(
+        self, error: BaseException, runtimes: Sequence["Runtime"], in_optimizer: bool
+    ) -> None:
+        """`error` is on its way to the user, from work for `runtimes`. This one is their first."""
+
+    def on_failed_backward(self) -> None:
+        """A backward has failed. Autograd shows its error to no callback."""
 
 
 class Runtime:
-    """Whether a collective is issued depends only on the calls made here, which all ranks share.
-
-    When memory goes may also depend on garbage collection, which they do not.
-    """
-
-    _schedule_type, _reduction_type = Schedule, Reduction
+    """Every rank must make the same calls here. See Note [Collective order] in schedule.py."""
 
     def __init__(
         self,
@@ -48,39 +71,35 @@ class Runtime:
         options: Options,
         mesh: ShardMesh,
         before_forward: Sequence[Callable[[str], None]],
+        observer_types: Sequence[type[Observer]],
     ) -> None:
         """Each of `before_forward` is given the module's path as an outermost forward starts."""
-        self.units, self.options, self.mesh = tuple(units), options, mesh
+        self.units = tuple(units)
+        self.options = options
+        self.mesh = mesh  # Of the model as a whole. Its transfers go by each unit's own.
         self.before_forward = tuple(before_forward)
-        self.backlog = NoSyncGrads()
-        self.tagger = CollectiveTagger(mesh, self.units)
-        self.syncing = True  # False inside `no_sync`.
-        self.averaging = True  # False inside `no_sync(replicas_only=True)`.
-        self.keeping = False  # While set, gathered weights outlive their pass, as in a pipeline.
-        self.lent: list[Unit] = []  # Inside `gathered`.
-        self.awaited: set[Unit] = set()  # Gathered for a recomputation, and so for its backward.
-        self.rerun_nodes = range(0)  # The numbers of the nodes that its first run made.
-        # The node that last reran a forward, and the number of the first node made since.
-        self.rerun: tuple[int, int] | None = None
-        self.innermost: Any = None  # The tracked call whose forward is running.
-        self.at_pass_end = ExitStack()
-        self.depth = 0  # Of passes, one inside another, as a backward in a forward is.
-        self._schedule = self._schedule_type(single_rank=mesh.shard.size == 1)
-        self._handlers = _handlers_of(type(self))
-        self._streams = mesh.shard.new_streams()
-        self._kernels = suite(options.kernels, mesh.device)
-        self._events: dict[tuple[Verb | None, int], Any] = {}
-        self._routes: dict[int, tuple[Unit, GatherLayout]] = {}
-        self._gathers: dict[int, Gather] = {}
-        self._reduction: Reduction | None = None
-        self._inbox = AllToAllBuffer()
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._recent: dict[Unit, GatheredWeights] = {}
-        self.meter = Meter(mesh)
-        self._places: dict[str, tuple[Unit, int]] = {}
+        self.cache = WeightCache(len(units), options.reshard)
+        self.tagger = CollectiveTagger(mesh)
+        self.no_sync_grads = NoSyncGrads()
+
+        # Others read these, and only the methods below change them.
+        self.depth = 0  # How many passes are running, one inside another.
+        self.reduces_grads = True  # False inside `no_sync`.
+        self.postpones = False  # True inside `no_sync(replicas_only=True)`.
+        self.manually_gathered: list[Unit] = []  # Inside `tsharded.gathered`.
+        # Until one of those three blocks has been entered, an optimizer's step need not check.
         self.may_be_stepped_early = False
-        _runtimes.add(self)
-        in_use.runtimes.add(self)
+        self.at_pass_end = ExitStack()
+
+        self._schedule = Schedule()
+        self._streams = mesh.shard.new_streams()
+        self._context = Context(suite(options.kernels, mesh.device), self.cache, self.tagger)
+        self._works: dict[tuple[Transfer, object], Work] = {}  # By transfer and job.
+        self._events: dict[Work, object] = {}  # For the launches that compute has not waited for.
+        self._host_events: dict[Transfer, object] = {}  # For each one's latest launch.
+        self._by_path: dict[str, tuple[Unit, int]] = {}
+        self.observers = [observer_type(self) for observer_type in observer_types]
+        in_use.owners.add(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
         if any(unit.user is not None for unit in self.units):
@@ -88,249 +107,286 @@ class Runtime:
                 "cannot copy a sharded model while its weights are gathered. Copy it outside "
                 "forward, backward and `tsharded.gathered`."
             )
-        return self.units, self.options, self.mesh, self.before_forward
+        observer_types = [type(observer) for observer in self.observers]
+        return self.units, self.options, self.mesh, self.before_forward, observer_types
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        type(self).__init__(self, *state)
+        # `deepcopy` may not have finished the units yet, so `__init__` must not look into them.
+        Runtime.__init__(self, *state)
 
     # Passes
 
+    @property
+    def phase(self) -> Phase:
+        """This asks autograd each time. A stored flag would be wrong after a nested backward."""
+        if _autograd.running_backward() is not None:
+            return Phase.RECOMPUTE if torch.is_grad_enabled() else Phase.BACKWARD
+        return Phase.FORWARD if self.depth else Phase.IDLE
+
     def start_pass(self, kind: Hashable) -> None:
-        if not self.depth:
-            self.drop_recent()
+        """Start a forward or a backward. Passes of one `kind` are expected to repeat each other."""
+        if self.depth == 0:
             # A pass that finds its weights there prefetches nothing, so it has its own history.
-            self._schedule.pass_starts((kind, bool(self._recent)))
+            has_weights = self.cache.pass_starts()
+            self._schedule.pass_starts((kind, has_weights))
         self.depth += 1
 
     def end_pass(self) -> None:
         self.depth -= 1
         if self.depth == 0:
-            self.awaited = set()
             with self.at_pass_end:
-                self.drop_recent()
+                self.cache.pass_ends()
                 self._run(self._schedule.pass_ends())
 
     # Weights
 
-    def weights_for(self, unit: Unit, cargo: GatherLayout, tracked: bool) -> GatheredWeights:
-        recent = self._recent.get(unit)
-        if recent is not None and recent.tracked == tracked and recent.cargo is cargo:
-            return recent
-        gather = self._gathers.get(_number(unit, cargo))
-        if gather and gather.target and gather.target.tracked == tracked:
-            return gather.target
-        return unit.weights(cargo, self.mesh.device, tracked)
+    def unshard(self, unit: Unit, hold: Hold) -> None:
+        """Fill the weights of `hold` before the unit computes, and prefetch for the next unit."""
+        weights = hold.weights
+        self.cache.unit_starts(unit.index)
+        gathers = self.cache.needs_all_gather(hold)
+        actions = self._schedule.unit_starts(unit, weights.layout, gathers)
 
-    def acquire(self, unit: Unit, weights: GatheredWeights, holder: Any) -> None:
-        """Have `weights` filled before the unit computes, and keep them so for `holder`."""
-        if self._recent and self.options.reshard:
-            self.drop_recent(but=unit)
-        gathers = holder not in weights.holders and self._recent.get(unit) is not weights
-        if gathers and unit in self.awaited and not self.options.reshard:
-            # The forward that is being recomputed may still have them. No other holder counts,
-            # since it may have been collected as garbage on some ranks only.
-            starts = (getattr(other, "first_node", -1) for other in weights.holders)
-            gathers = not any(start in self.rerun_nodes for start in starts)
-        number = _number(unit, weights.cargo)
-        self._routes[number] = unit, weights.cargo
-        self._run(self._schedule.unit_starts(number, gathers), weights, (unit, None))
-        weights.holders.add(holder)
+        launched = []
+        for op, transfer, job in actions:
+            assert isinstance(job, GatherJob)
+            if job.layout is weights.layout:
+                job.weights = weights
+            else:  # A prefetch. Its unit will most likely be called as this one is.
+                is_for_compute = job.layout is self.units[job.unit].compute_layout
+                job.expects_refillable = weights.refillable and is_for_compute
+            if op is Op.LAUNCH and not transfer.uses_host_memory:
+                launched.append(job.layout)
+        self._run(actions, lambda: self.tagger.announce_all_gathers(unit.path, launched))
+        self.cache.add(hold)
 
-    def release(self, unit: Unit, weights: GatheredWeights, holder: Any) -> None:
-        weights.holders.discard(holder)
-        if not weights.holders:
-            self._run(self._schedule.unit_ends(unit.index), weights)
+    @contextmanager
+    def gathering_manually(self, units: Sequence[Unit]) -> Iterator[None]:
+        """Note that the user has these units' weights, which an optimizer's step would miss."""
+        outer = self.manually_gathered
+        self.manually_gathered = [*outer, *units]
+        self.may_be_stepped_early = True
+        try:
+            yield
+        finally:
+            self.manually_gathered = outer
 
     def masters_changed(self, units: Sequence[Unit]) -> None:
-        """Within a pass: let go of all that was made from the masters of `units`."""
-        self._run(self._schedule.drop_prefetch())
+        """Forget all that this pass has made from the masters of `units`, and every prefetch."""
+        self._run(self._schedule.drop_prefetches())
         for unit in units:
-            self._let_go(unit)
-            unit.cargo.masters_changed()
+            self._forget_copies(unit)
 
-    def find_master(self, tensor: torch.Tensor) -> tuple[Unit, int] | None:
-        """The unit of the parameter that `tensor` is named after, and its index there."""
-        if not self._places:
-            for unit in self.units:
-                self._places |= {param.path: (unit, i) for i, param in enumerate(unit.params)}
-        source = origin(tensor)
-        return source and self._places.get(source.path)
-
-    def master_will_change(self, unit: Unit) -> None:
-        """As `masters_changed`, but another unit's prefetch goes on.
-
-        An optimizer that steps in gradient hooks would otherwise have every unit gathered twice.
-        """
-        if self.options.offload or unit.index in self._gathers or ~unit.index in self._gathers:
-            self._run(self._schedule.drop_prefetch())
-        self._let_go(unit)
-        unit.cargo.masters_changed()
-
-    def keep_recent(self, unit: Unit, weights: GatheredWeights) -> None:
-        """Let later uses in this pass skip their gather; under `reshard`, only the very next."""
-        if self._recent.get(unit) is not weights:
-            self._let_go(unit)
-            self._recent[unit] = weights
-            weights.holders.add(self)
-
-    def forget_recent(self, unit: Unit) -> None:
-        if not self.keeping:
-            self._let_go(unit)
-
-    def _let_go(self, unit: Unit) -> None:
-        if (weights := self._recent.pop(unit, None)) is not None:
-            self.release(unit, weights, self)
-
-    def drop_recent(self, but: Unit | None = None) -> None:
-        for unit in [unit for unit in self._recent if unit is not but]:
-            if unit not in self.awaited:
-                self.forget_recent(unit)
+    def _forget_copies(self, unit: Unit) -> None:
+        self.cache.forget(unit.index)
+        unit.compute_layout.masters_changed()
 
     # Gradients
 
     def reduce(self, unit: Unit, grads: Grads) -> None:
-        """Add the mean of `grads` over the ranks to `.grad`, by the end of backward."""
-        if self.syncing:
-            self._start_reduction(unit, grads, backlog=True, accumulate=True)
+        """Add the mean of `grads` over the ranks to `.grad`, by the end of this backward."""
+        if self.reduces_grads:
+            self._start_reduction(unit, grads, with_no_sync_grads=True, accumulate=True)
         else:
             with _autograd.no_autograd():
-                self.backlog.keep(unit, grads)
+                self.no_sync_grads.add(unit, grads)
 
-    def reduce_beside_graph(self, unit: Unit, grads: Grads) -> None:
+    def reduce_now(
+        self, unit: Unit, grads: Grads, with_no_sync_grads: bool
+    ) -> dict[ShardedParam, DTensor]:
+        """Return the mean of `grads` over the ranks, without those that no rank has."""
+        job = self._start_reduction(unit, grads, with_no_sync_grads, accumulate=False)
+        self._run(self._schedule.gradients_needed())
+        with _autograd.no_autograd():
+            return {p: _dtensor.distribute_like(shard, p.master) for p, shard in job.shards.items()}
+
+    def reduce_outside_graph(self, unit: Unit, grads: Grads) -> None:
         """As `reduce`, for gradients that no node of the running backward passes to the masters.
 
-        Their hooks would miss these, and a hook that masks rows would let those rows train.
+        The masters' hooks would miss those, and a hook that masks some rows would let them train.
+        So if there are hooks, a small backward of its own takes the gradients through them.
         """
-        if not (self.syncing and has_hooks(unit.masters)):
+        if not (self.reduces_grads and has_hooks(unit.masters)):
             self.reduce(unit, grads)
-        elif shards := self.reduce_now(unit, grads, backlog=True):
+            return
+        shards = self.reduce_now(unit, grads, with_no_sync_grads=True)
+        if shards:
             # Given the masters themselves, backward would run with their class's methods off.
             with torch.enable_grad(), _tensors.no_torch_function():
                 root = _Deliver.apply(list(shards.values()), *(param.master for param in shards))
             root.backward()
 
-    def reduce_now(self, unit: Unit, grads: Grads, backlog: bool) -> dict[ShardedParam, DTensor]:
-        """The mean of `grads` over the ranks. Those that no rank has are left out."""
-        reduction = self._start_reduction(unit, grads, backlog, accumulate=False)
+    def finish_gradients(self, succeeded: bool) -> None:
+        """End a backward: unless `no_sync` says otherwise, every `.grad` is complete after this."""
+        if not succeeded:
+            # The user may have seen the error by now, and reset `.grad`. Leave it alone.
+            for job in self._schedule.reductions_in_flight():
+                job.accumulate = False
+        completes = succeeded and self.reduces_grads
+        if completes:
+            for unit in self.no_sync_grads.units():  # Those that this backward did not reach.
+                self.reduce_outside_graph(unit, {})
         self._run(self._schedule.gradients_needed())
-        return reduction.shards
+        if completes and not self.postpones:
+            self._resume_postponed()
+        self.no_sync_grads.remember_grads()
+        for unit in self.units:
+            for transfer in unit.reduce:
+                transfer.after_backward(unit.masters)
+
+    @contextmanager
+    def no_sync(self, only_postpone: bool) -> Iterator[None]:
+        """Keep whole gradients on each rank, or skip only the transfers that can be postponed."""
+        before = self.reduces_grads, self.postpones
+        if only_postpone:
+            self.postpones = True
+        else:
+            self.reduces_grads = False
+        self.may_be_stepped_early = True
+        try:
+            yield
+        finally:
+            self.reduces_grads, self.postpones = before
 
     def unreduced(self) -> list[ShardedParam]:
         """The parameters whose `.grad` is not yet the mean over all ranks."""
-        return self.backlog.waiting()
-
-    def finish_gradients(self, succeeded: bool) -> None:
-        if succeeded and self.syncing:
-            for unit in self.backlog.units():  # Those that this backward did not reach.
-                self.reduce_beside_graph(unit, {})
-        if not succeeded and self._reduction is not None:
-            # The error may be reported first, so `.grad` could have been reset by now.
-            self._reduction.accumulate = False
-        self._run(self._schedule.gradients_needed())
-        self.backlog.remember_grads()
+        params = self.no_sync_grads.waiting()
+        for unit in self.units:
+            for transfer in unit.reduce:
+                postponed = transfer.postponed.get(unit.index, ())
+                params += [param for param in postponed if param.master.grad is not None]
+        return params
 
     def _start_reduction(
-        self, unit: Unit, grads: Grads, backlog: bool, accumulate: bool
-    ) -> Reduction:
-        """With `backlog`, what `no_sync` kept back for the unit is added first."""
-        totals = self.backlog.take(unit, grads) if backlog else grads
-        # Those sums are fp32, which only the packed path carries.
-        key = (totals is grads, *totals)
-        if (plan := self._plans.get(key)) is None:
-            plan = Plan(list(totals), totals is grads, self.mesh, self._kernels, self._inbox)
-            self._plans[key] = plan
-        reduction = self._reduction_type(totals, plan, accumulate)
-        self.meter.reductions[plan] += 1
-        self._run(self._schedule.gradients_ready(unit.index), reduction, (unit, plan))
-        return reduction
+        self, unit: Unit, grads: Grads, with_no_sync_grads: bool, accumulate: bool
+    ) -> GradJob:
+        totals = self.no_sync_grads.take(unit, grads) if with_no_sync_grads else grads
+        beside_masters = not unit.reduce[-1].uses_host_memory
+        job = GradJob(unit.plain_layout, totals, accumulate, beside_masters)
+        job.are_fp32_sums = totals is not grads
+        # A postponed transfer runs later on `.grad` itself, so that must be where it can reach.
+        actions = self._schedule.gradients_ready(unit, job, self.postpones and job.in_grad)
+        self._run(
+            actions,
+            lambda: self.tagger.announce_reduction(unit.path, job.params, job.are_fp32_sums),
+        )
+        return job
+
+    def _resume_postponed(self) -> None:
+        """Run the postponed transfers of the units that this backward did not reach."""
+        for unit in self.units:
+            for link, transfer in enumerate(unit.reduce):
+                if unit.index in transfer.postponed:
+                    job = GradJob(unit.plain_layout, {}, accumulate=True, beside_masters=True)
+                    self._run(self._schedule.gradients_ready(unit, job, link=link))
+        self._run(self._schedule.gradients_needed())
 
     # Actions
 
-    def _run(
-        self, actions: Actions, subject: Any = None, news: tuple[Unit, Plan | None] | None = None
-    ) -> None:
-        """`subject` is the weights to fill or free, or the reduction to start.
-
-        Actions that start collectives come with `news`, which all ranks must agree on.
-        """
+    def _run(self, actions: Sequence[Action], announce: Callable[[], None] | None = None) -> None:
+        """Carry out `actions`, once `announce` has made sure that all ranks mean the same ones."""
         if not actions:
             return
         with _autograd.no_autograd(), self.tagger.waiting:
             try:
-                if news is not None:
-                    self.tagger.announce(actions, *news)
-                profiling = _autograd.profiling()
+                if announce is not None:
+                    announce()
                 for action in actions:
-                    if profiling:
-                        with action_range(action, self.units):
-                            self._handlers[action.verb](self, action, subject)
-                    else:
-                        self._handlers[action.verb](self, action, subject)
-            except BaseException as error:  # Most likely out of memory; the caller may go on.
-                explain(error, [self])
+                    self._perform_observed(action)
+            except BaseException as error:  # Most likely out of memory, and the user may go on.
+                report_error(error, [self])
                 self._abandon()
                 raise
 
-    def _shards(self, cargo: GatherLayout) -> list[torch.Tensor]:
-        """This rank's masters, on the device."""
-        return list(map(_dtensor.shard_in, cargo.masters))
+    def _perform_observed(self, action: Action) -> None:
+        contexts = [observer.around_action(action) for observer in self.observers]
+        if not any(contexts):
+            self._perform(action)
+            return
+        with ExitStack() as stack:
+            for context in filter(None, contexts):
+                stack.enter_context(context)
+            self._perform(action)
 
-    def _pack(self, action: Action, weights: GatheredWeights) -> None:
-        unit, cargo = self._routes[action.unit]
-        gather = self._gathers[action.unit] = Gather(unit, cargo, weights, self.mesh, self._kernels)
-        gather.pack(self._shards(cargo))
-        self.meter.gathers[cargo] += 1
-        self._mark_for_collective(action)
+    def _perform(self, action: Action) -> None:
+        """See Note [Streams] in schedule.py."""
+        op, transfer, job = action
+        match op:
+            case Op.PREPARE:
+                self._works[transfer, job] = transfer.new_work(job, self._context)
+                self._works[transfer, job].prepare()
+            case Op.LAUNCH:
+                self._launch(transfer, self._works[transfer, job])
+            case Op.WAIT:
+                self._streams.wait(COMPUTE, self._events.pop(self._works[transfer, job]))
+            case Op.WAIT_ON_HOST:
+                self._streams.wait(HOST, self._host_events[transfer])
+            case Op.FINISH:
+                self._works[transfer, job].finish()
+            case Op.RELEASE:
+                work = self._works.pop((transfer, job))
+                self._events.pop(work, None)  # It is left if the host has waited instead.
+                work.release()
+            case Op.POSTPONE:
+                assert isinstance(transfer, GradTransfer)
+                assert isinstance(job, GradJob)
+                transfer.postpone(job.unit, job.params)
+            case Op.DRAIN:
+                transfer.drained()
 
-    def _mark_for_collective(self, action: Action) -> None:
-        """Record the event that the collective's stream will wait for, if there is one."""
-        if self.mesh.shard.size > 1:
-            self._events[action[:2]] = self._streams.mark()
-
-    def _gather(self, action: Action, _: Any) -> None:
-        collective = self._gathers[action.unit].gather
-        self._events[action[:2]] = self._streams.launch(action.stream, collective)
-
-    def _unflatten(self, action: Action, weights: GatheredWeights) -> None:
-        self._gathers[action.unit].unflatten(weights)
-
-    def _release(self, action: Action, _: Any) -> None:
-        self._gathers.pop(action.unit).release()
-
-    def _free(self, action: Action, weights: GatheredWeights) -> None:
-        self.units[action.unit].free(weights)
-
-    def _pack_grads(self, action: Action, reduction: Reduction) -> None:
-        self._reduction = reduction
-        reduction.pack()
-        self._mark_for_collective(action)
-
-    def _reduce(self, action: Action, reduction: Reduction) -> None:
-        self._events[action[:2]] = self._streams.launch(action.stream, reduction.reduce)
-
-    def _deliver(self, action: Action, following: Reduction | None) -> None:
-        assert self._reduction is not None
-        self._reduction.deliver()
-        self._reduction = None
-        if following is None:
-            self._inbox.free()
-
-    def _wait(self, action: Action, _: Any) -> None:
-        start = self.meter.clock.now() if action.stream is Stream.COMPUTE else None
-        self._streams.wait(action.stream, self._events.pop((action.after, action.unit)))
-        if start is not None:
-            self.meter.clock.add(action.after, start)
+    def _launch(self, transfer: Transfer, work: Work) -> None:
+        self._streams.wait(transfer.name, self._streams.mark())
+        self._events[work] = self._streams.launch(transfer.name, work.launch)
+        if transfer.uses_host_memory:
+            self._host_events[transfer] = self._events[work]
+        for observer in self.observers:
+            observer.on_launch(work)
 
     def _abandon(self) -> None:
-        """Let all buffers go, once no collective uses them, and start the schedule afresh."""
-        events, self._events = self._events, {}
-        self._schedule = self._schedule_type(single_rank=self.mesh.shard.size == 1)
+        """After an error: let all buffers go once no stream uses them, and start afresh."""
+        works = self._works
+        events = self._events
+        self._works = {}
+        self._events = {}
+        self._schedule = Schedule()
+        for event in self._host_events.values():
+            self._streams.wait(HOST, event)
         for event in events.values():
-            self._streams.wait(Stream.COMPUTE, event)
-        for gather in self._gathers.values():
-            gather.release()
-        self._inbox.free()
-        self._gathers, self._reduction = {}, None
+            self._streams.wait(COMPUTE, event)
+        for work in works.values():
+            work.release()
+        for unit in self.units:
+            transfers: list[Transfer] = [*unit.gather, *unit.reduce]
+            for transfer in transfers:
+                transfer.drained()
+
+    # Writes that go straight to a master. These methods serve `in_use.Owner`.
+
+    @property
+    def may_have_copies(self) -> bool:
+        return bool(self.depth or self.manually_gathered or self.cache.keeps_gathered)
+
+    def master_at(self, path: str) -> torch.Tensor | None:
+        if not self._by_path:
+            for unit in self.units:
+                self._by_path |= {param.path: (unit, i) for i, param in enumerate(unit.params)}
+        if path not in self._by_path:
+            return None
+        unit, index = self._by_path[path]
+        return unit.masters[index]
+
+    def before_write(self, path: str) -> None:
+        unit, _ = self._by_path[path]
+        self._run(self._schedule.masters_will_change(unit))
+        self._forget_copies(unit)
+
+    def after_write(self, path: str) -> None:
+        unit, index = self._by_path[path]
+        unit.master_changed(index)
+
+    def announce_edit(self, path: str) -> None:
+        unit, index = self._by_path[path]
+        self.tagger.announce_edit([unit.params[index]])
 
 
 class _Deliver(torch.autograd.Function):
@@ -342,7 +398,7 @@ class _Deliver(torch.autograd.Function):
         return torch.zeros((), device="cpu")
 
     @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> Any:
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[DTensor | None, ...]:
         return None, *ctx.shards
 
 
@@ -351,11 +407,14 @@ def has_hooks(masters: Iterable[torch.Tensor]) -> bool:
         return any(map(_autograd.has_grad_hooks, masters))
 
 
-def _handlers_of(kind: type[Runtime]) -> dict[Verb, Callable[[Runtime, Action, Any], None]]:
-    names = {verb: f"_{verb.name.lower()}" for verb in Verb}
-    return {verb: getattr(kind, name) for verb, name in names.items() if hasattr(kind, name)}
+def live_runtimes() -> list[Runtime]:
+    return [owner for owner in in_use.owners if isinstance(owner, Runtime)]
 
 
-def _number(unit: Unit, cargo: GatherLayout) -> int:
-    """To the schedule, a unit's other cargo is another unit: neither's prefetch serves both."""
-    return unit.index if cargo is unit.cargo else ~unit.index
+def report_error(
+    error: BaseException, runtimes: Sequence[Runtime], in_optimizer: bool = False
+) -> None:
+    """Let observers add to an error what they know, such as where the memory has gone."""
+    if runtimes:
+        for observer in runtimes[0].observers:
+            observer.on_error(error, runtimes, in_optimizer)

@@ -1,216 +1,173 @@
-"""A unit: parameters that are gathered and freed together, and the memory that they fill."""
+"""A unit: parameters that are all-gathered and freed together, and the modules that hold them."""
 
-import operator
-import weakref
-from collections import deque
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _autograd, _dtensor, _modules, _tensors
+from tsharded.comm.mesh import ShardMesh
 from tsharded.params.param import ShardedParam
-from tsharded.runtime.formats import GatherLayout, Landings
+from tsharded.runtime.all_gather import PlainFormat
+from tsharded.runtime.formats import GatherLayout, ParamFormat
 from tsharded.runtime.identity import IdentitySnapshot
-from tsharded.weights.tensor import mark_freed, mark_restored
+from tsharded.runtime.transfer import GatherTransfer, GradTransfer
 from tsharded.weights.write_back import WriteBack
 
-Tensors = Sequence[torch.Tensor]
-
-_requires_grad = operator.attrgetter("requires_grad")
-_REMEMBERED_CALLS = 64  # More `gathered` blocks than any forward leaves waiting for a backward.
+Output = TypeVar("Output")
 
 
-class GatheredWeights:
-    """A unit's gathered tensors, which are filled and freed together."""
+class UnitUser:
+    """Whoever has put tensors into a unit's modules, so that a call of those need not gather.
 
-    alive: ClassVar[weakref.WeakSet["GatheredWeights"]] = weakref.WeakSet()  # For counting memory.
+    That is a `UnitCall` (hooks/autograd.py). This base class itself serves code that shows the
+    modules other tensors for a while, and wants nothing done around their calls.
+    """
 
-    def __init__(self, cargo: GatherLayout, device: torch.device, tracked: bool) -> None:
-        self.cargo = cargo
-        self._versions: list[int] = []
-        self._freed = False
-        with _autograd.no_autograd():
-            self.memories = cargo.allocate(device)
-        self.tensors = [memory.tensor for memory in self.memories]
-        self.loan = WriteBack(self.memories, is_freed=tracked)
-        self.storages = {_tensors.storage_id(tensor) for tensor in self.tensors}
-        # Pinned weights may be read at times that no hook announces. They are never freed, and
-        # go when the last reference to them does.
-        self.pinned = not tracked
-        self.tracked = tracked
-        self.landings: Landings | None = None  # If a gather can fill all of them in place.
-        # Aliases that an earlier backward is done with, and the masters' attributes that they have.
-        self.leaves: tuple[list[Any], list[Any]] | None = None
-        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.alive.add(self)
+    layout: GatherLayout | None = None
+    write_back: WriteBack | None = None
+    in_forward = False
 
-    @property
-    def idle(self) -> bool:
-        """Whether nothing reads them, so that a collective may write into them."""
-        return not self.holders and not (self.pinned and self._versions)
+    def register_pre_backward(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A module of the unit has returned `tensors`."""
 
-    def restore(self) -> None:
-        if self._freed:
-            self._freed = False
-            try:
-                for memory in self.memories:
-                    memory.restore()
-            except BaseException:  # Out of memory: all or none must have it.
-                self.free()
-                raise
-            mark_restored(self.loan.ledger)
+    def force_reduction_if_manual(self, output: Output) -> Output:
+        """A module of the unit is about to return `output` to the user."""
+        return output
 
-    def prepare(self) -> None:
-        """Before they are filled."""
-        self.restore()
-        self.loan.refilled()
-        versions = list(map(_tensors.version, self.cargo.masters))
-        if versions != self._versions:
-            changes = zip(self.memories, self._versions, versions, strict=False)
-            stale = [t for memory, then, now in changes if then != now for t in memory.saved]
-            # A graph that saved the old values now refuses to run, as it would unsharded.
-            torch.autograd.graph.increment_version(stale)
-            self._versions = versions
-            self.loan.note_versions()
 
-    def free(self) -> None:
-        if self.pinned or self._freed:
-            return
-        self._freed = True
-        mark_freed(self.loan.ledger)
-        for memory in self.memories:
-            memory.free()
+class _Installed(NamedTuple):
+    user: UnitUser | None  # None for the masters.
+    tensors: Sequence[torch.Tensor]
+    shown: Sequence[torch.Tensor]  # The same, with a DTensor around tensor parallelism's parts.
 
 
 class Unit:
-    def __init__(self, index: int, path: str, params: Sequence[ShardedParam], world: int) -> None:
+    """It describes its own data path: a mesh, a format for each parameter, and two chains."""
+
+    def __init__(
+        self,
+        index: int,
+        path: str,
+        params: Sequence[ShardedParam],
+        mesh: ShardMesh,
+        gather: Sequence[GatherTransfer],
+        reduce: Sequence[GradTransfer],
+    ) -> None:
         self.index = index
-        self.path = path  # Empty for the root.
+        self.path = path  # Of its module. Empty for the root.
         self.params = tuple(params)
-        self.exact = GatherLayout(params, world)  # For `gathered`.
-        self.cargo = self.exact  # For the unit's own calls, which may make do with less.
-        self.masters = self.exact.masters
-        self.sends_directly = world > 1 and any(param.direct for param in params)
+        self.mesh = mesh
+        self.gather = tuple(gather)
+        self.reduce = tuple(reduce)
+
+        # `tsharded.gathered` always gets plain tensors. The unit's own calls may get other formats.
+        plain = [PlainFormat()] * len(params)
+        self.plain_layout = GatherLayout(index, path, params, plain, mesh, is_plain=True)
+        self.compute_layout = self.plain_layout
+        self.masters = self.plain_layout.masters
+
+        self.sends_directly = mesh.shard.size > 1 and any(param.direct for param in params)
         self.much_tied = {p for p in params if len(p.places) > 2 and p.dtype.is_floating_point}
-        self.user: Any = None  # Whoever's tensors the modules hold now; None for the masters.
+
+        self.user: UnitUser | None = None  # Whose tensors the modules hold now.
         places = [(*place, index) for index, param in enumerate(params) for place in param.places]
-        self._places = _modules.ParamBindings(places)
-        self._splits = {index: param.split for index, param in enumerate(params) if param.split}
-        self._has_run = False
-        # Each user, its tensors, and those as the modules see them.
-        self._installed: list[tuple[Any, Tensors, Tensors]] = [(None, self.masters, self.masters)]
-        self._put()
-        self._flags: list[bool] = []  # With `_shards`, what `_trainable` was found from.
-        self._shards = IdentitySnapshot()
+        self._bindings = _modules.ParamBindings(places)
+        self._tp_specs = {index: param.split for index, param in enumerate(params) if param.split}
+        self._tp_writes_checked = False
+        # A stack, since calls nest: a backward may run inside `gathered`, or inside a forward.
+        self._installed = [_Installed(None, self.masters, self.masters)]
+        self._show_innermost()
+
         self._trainable: dict[ShardedParam, torch.Tensor] = {}
-        self._shared: weakref.ref[GatheredWeights] | None = None
-        self._spare: GatheredWeights | None = None
-        # The autograd nodes that were made during its latest untracked calls, by their numbers.
-        # They are not dropped with their graphs, since ranks collect garbage at different times.
-        self.untracked: deque[tuple[range, GatherLayout]] = deque(maxlen=_REMEMBERED_CALLS)
-        self.retired_at = 0  # Nodes before this one may have weights that new calls do not share.
+        self._checked_flags: list[bool] = []
+        self._checked_shards = IdentitySnapshot()
 
-    def __getstate__(self) -> dict[str, Any]:
-        fresh: deque[Any] = deque(maxlen=_REMEMBERED_CALLS)
-        return vars(self) | {"_shared": None, "_spare": None, "untracked": fresh, "retired_at": 0}
-
-    def weights(self, cargo: GatherLayout, device: torch.device, tracked: bool) -> GatheredWeights:
-        """Memory to gather into.
-
-        All calls that autograd tracks share theirs. Then any number of forwards hold one copy,
-        and a recomputed forward saves the storages that the original's backward refills.
-        """
-        if not tracked:
-            return GatheredWeights(cargo, device, tracked=False)
-        weights = self._shared() if self._shared else None
-        if weights is None:
-            weights = GatheredWeights(cargo, device, tracked=True)
-            self._shared = weakref.ref(weights)
-        return weights
-
-    def take(self, weights: GatheredWeights) -> None:
-        """`weights` are about to have memory, which must go if their graph does."""
-        if self._spare is weights:
-            self._spare = None
-
-    def free(self, weights: GatheredWeights) -> None:
-        """Without their memory, they are worth keeping for the next step."""
-        weights.free()
-        if not weights.pinned:
-            self._spare = weights
-
-    def retire(self, weights: GatheredWeights) -> None:
-        """Keep later calls from sharing `weights`."""
-        if self._shared and self._shared() is weights:
-            self._shared, self.retired_at = None, _autograd.sequence_number()
-
-    def install(self, user: Any, tensors: Sequence[torch.Tensor]) -> None:
-        shown = list(tensors) if self._splits else tensors
-        for index, split in self._splits.items():
-            if _tensors.is_plain(tensors[index]):  # An fp8 layer sees to the split itself.
-                with torch.inference_mode(False), torch.enable_grad():  # For a version counter.
-                    shown[index] = split.wrap(tensors[index])  # type: ignore[index]
-        self._installed.append((user, tensors, shown))
-        self._put()
-
-    def uninstall(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._installed = [entry for entry in self._installed if entry[1] is not tensors]
-        self._put()
-
-    def show_splits_as(self, cls: type[DTensor]) -> None:
-        """Set the class of the installed weights that tensor parallelism has split."""
-        user, tensors, shown = self._installed[-1]
-        for index in self._splits if user is not None else ():
-            if shown[index] is not tensors[index]:
-                shown[index].__class__ = cls
-
-    def settle(self, tensors: Sequence[Any], loan: WriteBack, in_forward: bool) -> None:
-        """As a call or a `gathered` block ends: keep or refuse the writes to its `tensors`."""
-        for index in self._splits:
-            # A write to a DTensor moves no version counter of the tensor inside it.
-            shown = next(entry[2][index] for entry in self._installed if entry[1] is tensors)
-            if shown is not tensors[index] and (
-                _tensors.version(shown) or (not in_forward and loan.has_unseen_write(index))
-            ):
-                loan.note_write(index)
-        loan.settle()
-        if self._splits and in_forward and not self._has_run:
-            self._has_run = True
-            loan.refuse_unseen_writes()
-
-    def master_changed(self, index: int) -> None:
-        """The gathered weights that are in use must show a write that was made to a master."""
-        loans = (getattr(user, "loan", None) for user, _, _ in self._installed)
-        with _autograd.no_autograd():
-            for loan in dict.fromkeys(filter(None, loans)):
-                loan.master_changed(index)
+    def set_formats(self, formats: Mapping[ShardedParam, ParamFormat]) -> None:
+        """Give `formats` to those of its parameters that are listed, for the unit's own calls."""
+        if any(param in formats for param in self.params):
+            pairs = zip(self.params, self.compute_layout.formats, strict=True)
+            chosen = [formats.get(param, before) for param, before in pairs]
+            self.compute_layout = GatherLayout(
+                self.index, self.path, self.params, chosen, self.mesh
+            )
 
     def trainable(self) -> dict[ShardedParam, torch.Tensor]:
-        """The masters that want a gradient, once all are checked to be ready for a gather."""
+        """Return the masters that need a gradient, after checking that all can be gathered."""
         with _tensors.no_torch_function():
-            flags = list(map(_requires_grad, self.masters))
-            shards = list(map(_dtensor.shard_in, self.masters))
-            if flags != self._flags or not self._shards.are(shards):
+            flags = [master.requires_grad for master in self.masters]
+            shards = [_dtensor.shard_in(master) for master in self.masters]
+            if flags != self._checked_flags or not self._checked_shards.are(shards):
                 for param in self.params:
-                    param.check_ready()
+                    param.check_ready()  # This may give a master a new shard.
                 self._trainable = {p: p.master for p in self.params if p.master.requires_grad}
-                self._flags, self._shards = (
-                    flags,
-                    IdentitySnapshot(list(map(_dtensor.shard_in, self.masters))),
-                )
+                self._checked_flags = flags
+                self._checked_shards = IdentitySnapshot(list(map(_dtensor.shard_in, self.masters)))
         return self._trainable
 
-    def check_held(self) -> None:
-        """The modules must hold what they were last given."""
-        if (index := self._places.first_not_held(self._installed[-1][2])) is not None:
+    # What the modules hold
+
+    def install(self, user: UnitUser, tensors: Sequence[torch.Tensor]) -> None:
+        """Put `tensors` wherever the modules had the parameters, until `uninstall`."""
+        shown = list(tensors)
+        for index, spec in self._tp_specs.items():
+            if _tensors.is_plain(tensors[index]):  # Any other format sees to the split itself.
+                with torch.inference_mode(False), torch.enable_grad():  # For a version counter.
+                    shown[index] = spec.wrap(tensors[index])
+        self._installed.append(_Installed(user, tensors, shown))
+        self._show_innermost()
+
+    def uninstall(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._installed = [each for each in self._installed if each.tensors is not tensors]
+        self._show_innermost()
+
+    def check_installed(self) -> None:
+        """Refuse to go on if the user has replaced a tensor that the modules were given."""
+        index = self._bindings.first_not_held(self._installed[-1].shown)
+        if index is not None:
             raise RuntimeError(
                 f"'{self.params[index].path}' was replaced or removed after tsharded.shard(). "
                 "Change the model before sharding it, and load weights in place: with "
                 "tsharded.load_full_state_dict, or load_state_dict without assign=True."
             )
 
-    def _put(self) -> None:
-        self.user, _, tensors = self._installed[-1]
-        self._places.put(tensors)
+    def show_tp_weights_as(self, cls: type[DTensor]) -> None:
+        """Set the class of the installed weights that tensor parallelism has split."""
+        _, tensors, shown = self._installed[-1]
+        for index in self._tp_specs:
+            if shown[index] is not tensors[index]:
+                shown[index].__class__ = cls
+
+    def _show_innermost(self) -> None:
+        self.user, _, shown = self._installed[-1]
+        self._bindings.put(shown)
+
+    # Writes
+
+    def write_back(self, tensors: Sequence[torch.Tensor], in_pass: bool) -> None:
+        """Keep or refuse the writes to installed `tensors`, as their forward or block ends."""
+        user, _, shown = next(each for each in self._installed if each.tensors is tensors)
+        write_back = cast(WriteBack, cast(UnitUser, user).write_back)
+        for index in self._tp_specs:
+            if shown[index] is tensors[index]:
+                continue
+            # A write to a DTensor moves no version counter of the tensor inside it, and one through
+            # its `.data` moves none at all. Looking at the values waits for the device, which only
+            # `gathered` can afford every time.
+            if _tensors.version(shown[index]) or (
+                not in_pass and write_back.has_unseen_write(index)
+            ):
+                write_back.note_write(index)
+        write_back.settle()
+        if self._tp_specs and in_pass and not self._tp_writes_checked:
+            self._tp_writes_checked = True
+            write_back.refuse_unseen_writes()
+
+    def master_changed(self, index: int) -> None:
+        """Make the installed weights show a write that went to the master itself."""
+        users = [each.user for each in self._installed if each.user is not None]
+        with _autograd.no_autograd():
+            for write_back in dict.fromkeys(user.write_back for user in users):
+                if write_back is not None:
+                    write_back.master_changed(index)

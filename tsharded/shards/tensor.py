@@ -320,29 +320,17 @@ def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
     """Run a foreach or fused write: in one call as an optimizer's is, or else target by target."""
     unmarked = all(map({_COPIED_VIEW, HELD}.isdisjoint, map(vars, targets)))
     if not operation.kind.foreach or (unmarked and not Rerun.active):
-        masters = in_use.in_use(each for each in targets if isinstance(each, ShardedTensor))
+        masters = in_use.masters_with_copies(
+            each for each in targets if isinstance(each, ShardedTensor)
+        )
         try:
-            return _write_and_notify(masters, operation.run)
+            return in_use.write_to(masters, operation.run)
         except RuntimeError as error:
             if not (operation.kind.foreach and _is_mixing(error)):
                 raise
     for target, single in operation.one_by_one():
         _write(single, target)
     return targets
-
-
-def _write_and_notify(masters: Sequence[Any], write: Callable[[], Any]) -> Any:
-    """Run `write`, and tell the runtimes of `masters` before and after.
-
-    A forward may write to the masters of a unit that is already prefetched, or even gathered.
-    Without this, the unit would go on computing with the old values.
-    """
-    for runtime, unit, _ in masters:
-        runtime.master_will_change(unit)
-    result = write()
-    for _, unit, index in masters:
-        unit.master_changed(index)
-    return result
 
 
 def _write(operation: Operation, target: torch.Tensor) -> Any:
@@ -355,13 +343,13 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
         if operation.kind.name != "zero" or target.shape != kept.stand_in.shape:
             raise held_error(target)
         torch.autograd.graph.increment_version(kept.stand_in)  # `.data` has its own counter.
-    masters = in_use.in_use([root]) if isinstance(root, ShardedTensor) else []
+    masters = in_use.masters_with_copies([root]) if isinstance(root, ShardedTensor) else []
     if masters and Rerun.active:
         return target  # The block's first run has made this write.
     if root is target and is_native(operation):
-        return _write_and_notify(masters, lambda: write_natively(operation, target))
+        return in_use.write_to(masters, lambda: write_natively(operation, target))
     in_use.announce_edit(root)
-    return _write_and_notify(masters, lambda: write_to_shards(operation, target, root, take_view))
+    return in_use.write_to(masters, lambda: write_to_shards(operation, target, root, take_view))
 
 
 def _write_to_plain(operation: Operation, target: torch.Tensor) -> Any:

@@ -13,12 +13,12 @@ from torch.compiler import is_compiling
 
 from tsharded._compat import _dynamo, _tensors
 from tsharded.precision.function_mode import read_attribute
-from tsharded.runtime.formats import freed_message
 from tsharded.shards import in_use
 from tsharded.shards.exact import EXACT, Exact, derive, exact_of, outlived, replay
 from tsharded.shards.operation import Operation, Rerun, kind_of
-from tsharded.shards.origin import reshaping_error
+from tsharded.shards.origin import path_of, reshaping_error
 from tsharded.shards.tensor import ShardedTensor
+from tsharded.weights.storage import freed_message
 from tsharded.weights.write_back import ExactWeight, WriteLog
 
 _VIEWS = (
@@ -49,12 +49,15 @@ class Alias(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        if self._exact is None:
+            # Its format takes no writes. This shares the version counter, so one is noticed.
+            return self.detach()
         data = super().data
         if not is_compiling() and _intercepts(self):
             _follow_view(data, self, Watched)
             if isinstance(exact := self._exact, ExactWeight) and exact.usable:
                 # A kernel may write through it, and no version counter would show that.
-                exact.ledger.exposed.add(exact.index)
+                exact.log.exposed.add(exact.index)
         return data
 
     @data.setter
@@ -145,8 +148,12 @@ class Freed(torch.Tensor):
                 return func(*args, **kwargs or {})
             tensors = Operation(func, args, kwargs or {}).tensors()
             culprit = next((tensor for tensor in tensors if type(tensor) is cls), None)
-        path = "?" if culprit is None else vars(culprit)[EXACT].param.path
-        raise RuntimeError(freed_message(path))
+        raise RuntimeError(freed_message("?" if culprit is None else _path_of(culprit)))
+
+
+def _path_of(alias: torch.Tensor) -> str:
+    exact = vars(alias)[EXACT]
+    return path_of(alias) if exact is None else exact.param.path
 
 
 def name_of(func: Any) -> str:
@@ -163,24 +170,26 @@ def as_gathered(tensor: torch.Tensor, master: torch.Tensor, exact: Exact | None)
     return alias  # type: ignore[return-value]
 
 
-def mark_freed(ledger: WriteLog) -> None:
+def mark_freed(log: WriteLog) -> None:
     alive = []
-    for reference in ledger.aliases:
-        if isinstance(alias := reference(), Alias | Freed) and vars(alias)[EXACT] is not None:
+    for reference in log.aliases:
+        alias = reference()
+        # A format's own subclass, such as an fp8 weight, has no storage that could be read.
+        if alias is not None and type(alias) in (Alias, GatheredTensor, Watched, Freed):
             alias.__class__ = Freed
             alive.append(reference)
-    ledger.aliases = alive
+    log.aliases = alive
 
 
-def mark_restored(ledger: WriteLog) -> None:
-    for reference in ledger.aliases:
+def mark_restored(log: WriteLog) -> None:
+    for reference in log.aliases:
         if (alias := reference()) is not None:
             alias.__class__ = GatheredTensor if "_master" in vars(alias) else Alias
 
 
-def stop_watching(ledger: WriteLog) -> None:
+def stop_watching(log: WriteLog) -> None:
     """The call is over. What was computed from its weights may become part of another model."""
-    watched, ledger.watched = ledger.watched, []
+    watched, log.watched = log.watched, []
     for reference in watched:
         if type(tensor := reference()) is Watched:
             if isinstance(tensor._exact, ExactWeight):
@@ -188,7 +197,7 @@ def stop_watching(ledger: WriteLog) -> None:
             else:
                 outlived[tensor] = vars(tensor).pop(EXACT)
                 tensor.__class__ = torch.Tensor  # type: ignore[assignment]
-                del vars(tensor)["_ledger"]
+                del vars(tensor)["_log"]
 
 
 # What autograd has accumulated in a gathered weight itself.
@@ -252,20 +261,20 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
 
 
 def _log_of(alias: Any) -> WriteLog:
-    return vars(alias).get("_ledger") or alias._exact.ledger
+    return vars(alias).get("_log") or alias._exact.log
 
 
 def _follow_view(view: torch.Tensor, source: Alias, cls: type[Alias]) -> None:
     exact = source._exact
     if exact is None or view.dtype != source.dtype or view.layout is not torch.strided:
         return
-    ledger = _log_of(source)
+    log = _log_of(source)
     view.__class__ = cls
-    vars(view).update(_exact=exact, _ledger=ledger)
-    if ledger.marks_freed and isinstance(exact, ExactWeight):
-        ledger.aliases.append(weakref.ref(view))
+    vars(view).update(_exact=exact, _log=log)
+    if isinstance(exact, ExactWeight):
+        log.note_aliases([view])
     if cls is Watched:
-        ledger.watched.append(weakref.ref(view))
+        log.watched.append(weakref.ref(view))
 
 
 def _follow_result(result: torch.Tensor, operation: Operation, thorough: bool) -> None:
@@ -273,16 +282,16 @@ def _follow_result(result: torch.Tensor, operation: Operation, thorough: bool) -
     if not thorough and not kind.pointwise:
         return
     aliases = [t for t in operation.tensors() if isinstance(t, Alias) and t._exact is not None]
-    if not aliases or not (ledger := _log_of(aliases[0])).users:
+    if not aliases or not (log := _log_of(aliases[0])).users:
         return
     # A conversion to any other format is a rounding that the code asks for.
-    shown = (aliases[0].dtype, *ledger.dtypes, torch.float32, torch.float64)
+    shown = (aliases[0].dtype, *log.dtypes, torch.float32, torch.float64)
     if kind.name in _CONVERSIONS and result.dtype not in shown:
         return
     if (exact := derive(operation, result, any_shape=thorough)) is not None:
         result.__class__ = Watched
-        vars(result).update(_exact=exact, _ledger=ledger)
-        ledger.watched.append(weakref.ref(result))
+        vars(result).update(_exact=exact, _log=log)
+        log.watched.append(weakref.ref(result))
 
 
 def _intercepts(alias: Alias) -> bool:

@@ -22,7 +22,7 @@ from tsharded.cli.train.readout import AsyncScalars, Timestamp, has_a_queue
 from tsharded.cli.train.spikes import Spikes
 from tsharded.config.compatibility import native_16_bit_format
 from tsharded.hooks.module import runtimes_in
-from tsharded.monitor.out_of_memory import explain
+from tsharded.runtime.runtime import report_error
 
 MAX_SKIPS = 25  # In a row. fp16's loss scale can halve 16 times before it reaches 1.
 _MAX_LAST_SKIPS = 3  # In a row at the end of a run. Fewer may be the fault of their batches.
@@ -137,7 +137,7 @@ class StepRunner:
         try:
             loss = self._forward_and_backward(self._next_batch)
         except RuntimeError as error:  # The loss, which is the largest tensor, is not the model's.
-            explain(error, runtimes_in(self.model, "train"))
+            report_error(error, runtimes_in(self.model, "train"))
             raise
         self._scaler.step(self.optimizer)
         self._scaler.update()

@@ -9,7 +9,7 @@ import random
 import warnings
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ from tsharded._compat._dispatch import backward
 from tsharded._compat._dtensor import local
 from tsharded._compat._tensors import no_torch_function
 from tsharded._compat.foreign import te_class_names
-from tsharded.api import no_sync, shard
+from tsharded.api import shard
 from tsharded.config.options import Precision
 from tsharded.fp8.select import choose
+from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in, state_of
 from tsharded.optim.adamw import AdamW
 from tsharded.params import validate
@@ -228,20 +229,19 @@ def _run_microbatches(
     Returns the timeline's position after the first `in_flight` forwards, and after each later one.
     """
     (runtime,) = runtimes_in(model, "plan")
-    runtime.keeping = config.stages > 1
-    losses = deque(_loss(model, batch) for _ in range(in_flight))
-    forward_ends = [timeline.position]
-    for remaining in reversed(range(count)):
-        if remaining:
-            with no_sync(model, replicas_only=config.stages == 1):
+    with runtime.cache.keep_gathered() if config.stages > 1 else nullcontext():
+        losses = deque(_loss(model, batch) for _ in range(in_flight))
+        forward_ends = [timeline.position]
+        for remaining in reversed(range(count)):
+            if remaining:
+                with no_sync(model, replicas_only=config.stages == 1):
+                    backward(losses.popleft())
+            else:
                 backward(losses.popleft())
-        else:
-            backward(losses.popleft())
-        if len(losses) < remaining:
-            losses.append(_loss(model, batch))
-            forward_ends.append(timeline.position)
-    runtime.keeping = False
-    runtime.drop_recent()
+            if len(losses) < remaining:
+                losses.append(_loss(model, batch))
+                forward_ends.append(timeline.position)
+    runtime.cache.end_reuse()
     return forward_ends
 
 

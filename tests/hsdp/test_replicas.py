@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import tsharded
-from tests.hybrid.support import counting_averages
+from tests.hsdp.support import counting_averages
 from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.scale.layouts import mesh_for
@@ -93,8 +93,3 @@ def test_training_goes_on_after_a_backward_that_failed():
         loss_of(pair.model(hidden)).backward()
     pair.model.zero_grad()
     pair.train()
-
-
-def test_offload_is_refused():
-    with pytest.raises(ValueError, match=r"offload=True.*one dimension"):
-        sharded(Stack(), mesh=mesh(), offload=True)

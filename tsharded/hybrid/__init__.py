@@ -1,1 +1,0 @@
-"""Hybrid sharding: groups that each shard the whole model, and average their gradients."""
