@@ -1,19 +1,18 @@
 """Times one kernel's job beside ATen's operators, a plain copy and its compiled twin."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from perf.fp8_jobs import FP8_JOBS
-from perf.jobs import JOBS, Call, Job, Shapes
+from perf.jobs import JOBS, Benchmark, Call, Job
 from perf.journal import failure
 from perf.shapes import BLOCKS
 from perf.timing import DEVICE, ON_GPU, measure
-from tsharded_kernels.registry import SUITES
+from tsharded_kernels.registry import KERNEL_SETS
 
 
-def jobs() -> dict[str, Callable[[Shapes, int], Job]]:
+def jobs() -> dict[str, Benchmark]:
     has_fp8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
     return JOBS | (FP8_JOBS if has_fp8 else {})
 
@@ -21,7 +20,7 @@ def jobs() -> dict[str, Callable[[Shapes, int], Job]]:
 def build(name: str, block: str, world: int) -> Job:
     """With new random values, so that no result of an earlier job is right if left in memory."""
     with DEVICE:
-        return jobs()[name](BLOCKS[block].shapes(), world)
+        return jobs()[name].build(BLOCKS[block].shapes(), world)
 
 
 def check(call: Call, job: Job) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def check(call: Call, job: Job) -> dict[str, Any]:
 
 
 def beside_aten(job: Job) -> dict[str, Any]:
-    call = job.call(SUITES["triton"])
+    call = job.call(KERNEL_SETS["triton"])
     verdict = check(call, job)
     ours = measure(call)
     aten = measure(job.aten)
@@ -57,6 +56,6 @@ def beside_aten(job: Job) -> dict[str, Any]:
 
 def compiled_twin(job: Job) -> dict[str, Any]:
     torch.compiler.reset()
-    twin = job.traceable or job.call(SUITES["torch"])
+    twin = job.traceable or job.call(KERNEL_SETS["torch"])
     timing = measure(torch.compile(twin, backend="inductor" if ON_GPU else "eager", fullgraph=True))
     return {"compiled twin us": timing.device * 1e6, "twin waits for host": timing.waits_for_host}

@@ -1,14 +1,15 @@
 """Each fp8 kernel's job on one rank, with the ATen operators that eager torchao uses for it."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from perf.jobs import Call, Job, Shapes, returning
+from perf.jobs import Benchmark, Call, Job, Shapes, returning
 from tsharded.runtime.layout import pack
+from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, unflatten_transposed
 from tsharded_kernels.fp8.rounding import Scaling, encode_twin
 from tsharded_kernels.fp8.scaled_tensor import SIDE, ScaleGranularity
+from tsharded_kernels.fp8.scales import SCALES
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.registry import KernelSet
 
@@ -32,7 +33,7 @@ def pack_job(shapes: Shapes, world: int) -> Job:
     def call(kernels: KernelSet) -> Call:
         scales, inverses = torch.zeros(2, len(shards), device=device)
         grids = scales.view(-1, 1, 1)
-        pieces = [
+        weights = [
             WeightShard(s, ScaleGranularity.TENSOR, 0, grid)
             for s, grid in zip(shards, grids, strict=True)
         ]
@@ -40,9 +41,9 @@ def pack_job(shapes: Shapes, world: int) -> Job:
 
         def run() -> None:
             scales.zero_()
-            kernels.shard_amax(pieces, device)
-            kernels.scales(scales, inverses, _SCALING)
-            kernels.quantize_pack(pieces, layout.spans, [slot] * len(pieces))
+            kernels[shard_amax.SHARD_AMAX](weights, device)
+            kernels[SCALES](scales, inverses, _SCALING)
+            kernels[quantize_pack.QUANTIZE_PACK](weights, layout.spans, [slot] * len(weights))
 
         return returning(slot, run)
 
@@ -59,40 +60,49 @@ def transpose_job(shapes: Shapes, world: int) -> Job:
     def call(kernels: KernelSet) -> Call:
         ours = [whole.new_empty(whole.shape[::-1]) for whole in wholes]
         buffers = [whole.view(world, -1) for whole in wholes]
-        return returning(ours, kernels.unflatten_transposed, buffers, spans, ours)
+        return returning(
+            ours, kernels[unflatten_transposed.UNFLATTEN_TRANSPOSED], buffers, spans, ours
+        )
 
     size = 2 * sum(whole.numel() for whole in wholes)
     return Job(size, call, lambda: [whole.t().contiguous() for whole in wholes])
 
 
-def quantize_job(grain: ScaleGranularity, shapes: Shapes, world: int) -> Job:
+def quantize_job(granularity: ScaleGranularity, shapes: Shapes, world: int) -> Job:
     """The MLP's hidden activation in both layouts, at as many tokens as the model is wide."""
     x = torch.randn(max(shapes)[::-1], dtype=torch.bfloat16)
 
     def call(kernels: KernelSet) -> Call:
         def run() -> object:
-            both = kernels.quantize(x, grain, _SCALING, True, True)
+            both = kernels[quantize.QUANTIZE](x, granularity, _SCALING, True, True)
             return [result.data.view(torch.uint8) for result in both if result is not None]
 
         return run
 
     def aten() -> object:
-        if grain is ScaleGranularity.BLOCK_1x128:
+        if granularity is ScaleGranularity.BLOCK_1x128:
             plain = _cast(x.view(len(x), -1, SIDE), (2,))
             other = _cast(x.view(-1, SIDE, x.shape[1]), (1,))
         else:
             plain, other = (
-                _cast(x, (0, 1) if grain is ScaleGranularity.TENSOR else (dim,)) for dim in (1, 0)
+                _cast(x, (0, 1) if granularity is ScaleGranularity.TENSOR else (dim,))
+                for dim in (1, 0)
             )
         return [plain.view(x.shape), other.view(x.shape).t().contiguous()]
 
-    return Job((4 if grain is ScaleGranularity.BLOCK_1x128 else 6) * x.numel(), call, aten)
+    return Job((4 if granularity is ScaleGranularity.BLOCK_1x128 else 6) * x.numel(), call, aten)
 
 
-FP8_JOBS: dict[str, Callable[[Shapes, int], Job]] = {
-    "fp8 amax and pack": pack_job,
-    "fp8 unflatten, transposed": transpose_job,
-    "fp8 quantize, tensorwise": partial(quantize_job, ScaleGranularity.TENSOR),
-    "fp8 quantize, rowwise": partial(quantize_job, ScaleGranularity.ROW),
-    "fp8 quantize, blockwise": partial(quantize_job, ScaleGranularity.BLOCK_1x128),
+FP8_JOBS = {
+    "fp8 amax and pack": Benchmark(pack_job, [shard_amax.KERNEL, quantize_pack.KERNEL]),
+    "fp8 unflatten, transposed": Benchmark(transpose_job, [unflatten_transposed.KERNEL]),
+    "fp8 quantize, tensorwise": Benchmark(
+        partial(quantize_job, ScaleGranularity.TENSOR), [quantize.AMAX_KERNEL, quantize.KERNEL]
+    ),
+    "fp8 quantize, rowwise": Benchmark(
+        partial(quantize_job, ScaleGranularity.ROW), [quantize.AMAX_KERNEL, quantize.KERNEL]
+    ),
+    "fp8 quantize, blockwise": Benchmark(
+        partial(quantize_job, ScaleGranularity.BLOCK_1x128), [quantize.KERNEL]
+    ),
 }

@@ -14,6 +14,7 @@ from perf.no_gpu import compile_for
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import BLOCKS
 from tsharded_kernels.launch import Kernel
+from tsharded_kernels.multi_tensor import MultiTensorKernel
 
 WORLD = 8
 
@@ -64,7 +65,14 @@ def main() -> None:
     torch.set_num_threads(1)
     compile_for(90)
     stub = mock.patch.object(Kernel, "run", Kernel.run_compiled)
-    with fake_group(WORLD), idle_collectives(), stub, warnings.catch_warnings(action="ignore"):
+    tiling = mock.patch.object(MultiTensorKernel, "tiling_on", lambda kernel, _: kernel.tiling)
+    with (
+        fake_group(WORLD),
+        idle_collectives(),
+        stub,
+        tiling,
+        warnings.catch_warnings(action="ignore"),
+    ):
         rows = measure(options.layers, options.repeats)
     print_table(rows)
     save("host", torch.device("cpu"), options.out, ranks=WORLD, layers=options.layers, rows=rows)

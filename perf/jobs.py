@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 
 from tsharded.runtime.layout import pack
+from tsharded_kernels.fsdp import cast_pack, grad_pack, grad_sum, unflatten
+from tsharded_kernels.launch import Kernel
+from tsharded_kernels.optim import adamw, adamw_low_bit, grad_norm
 from tsharded_kernels.optim.operands import MOMENTS, Hyperparams, Operands, StateFormat, state_shape
 from tsharded_kernels.registry import KernelSet
 
@@ -21,6 +24,16 @@ class Job(NamedTuple):
     call: Callable[[KernelSet], Call]  # By the kernels, or by their twins.
     aten: Call
     traceable: Call | None = None  # For `torch.compile`, if it cannot trace the twin.
+
+
+class Benchmark(NamedTuple):
+    """`perf.kernels` times its job, and `perf.sweep` tries other tilings of its kernels on it."""
+
+    build: Callable[[Shapes, int], Job]  # For a block's shapes, and a number of ranks.
+    kernels: Sequence[Kernel]
+    # For a kernel that can take any block size: the bytes of its narrowest elements. Without
+    # this, only warps are swept.
+    itemsize: int | None = None
 
 
 def _shards(shapes: Shapes, world: int) -> list[torch.Tensor]:
@@ -46,8 +59,8 @@ def cast_job(shapes: Shapes, world: int) -> Job:
 
     def call(kernels: KernelSet) -> Call:
         slot = torch.zeros_like(flat)
-        cast = kernels.cast_pack([torch.bfloat16] * len(shards), layout.spans)
-        return returning(slot, cast, shards, [slot] * len(shards))
+        spec = cast_pack.CastPackSpec([torch.bfloat16] * len(shards), layout.spans)
+        return returning(slot, kernels[cast_pack.CAST_PACK], spec, shards, [slot] * len(shards))
 
     aten = returning(flat, torch._foreach_copy_, targets, [shard.view(-1) for shard in shards])
     return Job(6 * _elements(shapes) // world, call, aten)
@@ -61,7 +74,9 @@ def unflatten_job(shapes: Shapes, world: int) -> Job:
 
     def call(kernels: KernelSet) -> Call:
         ours = list(map(torch.empty_like, theirs))
-        return returning(ours, kernels.unflatten, [buffer] * len(ours), layout.spans, ours)
+        return returning(
+            ours, kernels[unflatten.UNFLATTEN], [buffer] * len(ours), layout.spans, ours
+        )
 
     aten = returning(theirs, lambda: torch.split_with_sizes_copy(buffer, sizes, 1, out=theirs))
     return Job(4 * _elements(shapes), call, aten)
@@ -75,7 +90,7 @@ def grad_pack_job(shapes: Shapes, world: int) -> Job:
     def call(kernels: KernelSet) -> Call:
         ours = torch.empty_like(theirs)
         # FSDP2 leaves its scaling to NCCL.
-        return returning(ours, kernels.grad_pack, grads, layout.spans, 1.0, ours)
+        return returning(ours, kernels[grad_pack.GRAD_PACK], grads, layout.spans, 1.0, ours)
 
     return Job(6 * _elements(shapes), call, lambda: torch._chunk_cat(grads, 0, world, out=theirs))
 
@@ -87,7 +102,9 @@ def grad_sum_job(shapes: Shapes, world: int) -> Job:
 
     def call(kernels: KernelSet) -> Call:
         ours = list(map(torch.empty_like, theirs))
-        return returning(ours, kernels.grad_sum(world, 1.0), received, ours, [False] * len(ours))
+        spec = grad_sum.GradSumSpec(world, 1.0)
+        adds = [False] * len(ours)
+        return returning(ours, kernels[grad_sum.GRAD_SUM], spec, received, ours, adds)
 
     def aten() -> object:
         pairs = zip(received, theirs, strict=True)
@@ -98,11 +115,12 @@ def grad_sum_job(shapes: Shapes, world: int) -> Job:
 
 def norm_job(shapes: Shapes, world: int) -> Job:
     grads = _shards(shapes, world)
-    return Job(
-        4 * _elements(shapes) // world,
-        lambda kernels: lambda: kernels.sum_squares(grads, grads[0].device).sqrt().float(),
-        lambda: torch.nn.utils.get_total_norm(grads),
-    )
+
+    def call(kernels: KernelSet) -> Call:
+        sum_squares = kernels[grad_norm.SUM_SQUARES]
+        return lambda: sum_squares(grads, grads[0].device).sqrt().float()
+
+    return Job(4 * _elements(shapes) // world, call, lambda: torch.nn.utils.get_total_norm(grads))
 
 
 SETTINGS = Hyperparams(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
@@ -140,7 +158,7 @@ def _fused_adamw(operands: Operands, factor: torch.Tensor) -> Call:
     return aten
 
 
-def small_adamw_job(shapes: Shapes, world: int) -> Job:
+def low_bit_adamw_job(shapes: Shapes, world: int) -> Job:
     """bf16 masters and 8-bit moments, beside ATen's step in fp32. Vectors are left out."""
     shapes = [shape for shape in shapes if len(shape) > 1]
     factor, skip = torch.ones(()), torch.zeros(())
@@ -150,7 +168,8 @@ def small_adamw_job(shapes: Shapes, world: int) -> Job:
 
     def call(kernels: KernelSet) -> Call:
         operands = fresh_operands(start, grads, StateFormat(corrected=True, coded=True))
-        return returning(operands.params, kernels.small_adamw, operands, SETTINGS, factor, skip)
+        update = kernels[adamw_low_bit.ADAMW_LOW_BIT]
+        return returning(operands.params, update, operands, SETTINGS, factor, skip)
 
     aten = _fused_adamw(fresh_operands(start, grads, StateFormat()), factor)
     return Job(97 * _elements(shapes) // world // 8, call, aten)
@@ -166,7 +185,7 @@ def adamw_job(shapes: Shapes, world: int) -> Job:
 
     def call(kernels: KernelSet) -> Call:
         operands = fresh()
-        return returning(operands.params, kernels.adamw, operands, SETTINGS, factor, skip)
+        return returning(operands.params, kernels[adamw.ADAMW], operands, SETTINGS, factor, skip)
 
     traced = list(zip(*_columns(fresh()), strict=True))
 
@@ -182,12 +201,12 @@ def adamw_job(shapes: Shapes, world: int) -> Job:
     return Job(28 * _elements(shapes) // world, call, _fused_adamw(fresh(), factor), traceable)
 
 
-JOBS: dict[str, Callable[[Shapes, int], Job]] = {
-    "cast and pack": cast_job,
-    "unflatten": unflatten_job,
-    "gradient pack": grad_pack_job,
-    "gradient sum": grad_sum_job,
-    "gradient norm": norm_job,
-    "AdamW": adamw_job,
-    "small AdamW": small_adamw_job,
+JOBS = {
+    "cast and pack": Benchmark(cast_job, [cast_pack.KERNEL], itemsize=2),
+    "unflatten": Benchmark(unflatten_job, [unflatten.KERNEL], itemsize=1),
+    "gradient pack": Benchmark(grad_pack_job, [grad_pack.KERNEL], itemsize=2),
+    "gradient sum": Benchmark(grad_sum_job, [grad_sum.KERNEL], itemsize=2),
+    "gradient norm": Benchmark(norm_job, [grad_norm.KERNEL], itemsize=4),
+    "AdamW": Benchmark(adamw_job, [adamw.KERNEL], itemsize=4),
+    "small AdamW": Benchmark(low_bit_adamw_job, [adamw_low_bit.KERNEL], itemsize=2),
 }

@@ -1,7 +1,6 @@
 """Times each kernel at other block sizes and warps. With --write, the winners become defaults."""
 
 import argparse
-import dataclasses
 import json
 import os
 import sys
@@ -18,37 +17,15 @@ from perf.report import SIMULATOR, Row, print_table
 from perf.runner import Batch
 from perf.stage import Stage, conclude, parser_for, patience
 from perf.timing import ON_GPU, SIMULATED, measure
-from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, unflatten_transposed
-from tsharded_kernels.fsdp import cast_pack, grad_pack, grad_sum, unflatten
-from tsharded_kernels.launch import TILINGS, Kernel, TileKernel, Tiling
-from tsharded_kernels.optim import adamw, grad_norm
-from tsharded_kernels.optim import adamw_low_bit as small_adamw
-from tsharded_kernels.registry import SUITES
+from tsharded_kernels.launch import TILINGS, Kernel, Tiling
+from tsharded_kernels.registry import KERNEL_SETS
 
 
 class Subject(NamedTuple):
     kernel: Kernel
     jobs: list[str]  # One tiling serves them all, so their times are added.
-    itemsize: int  # The bytes of its narrowest elements.
+    itemsize: int | None  # See `Benchmark`.
 
-
-_RECIPES = [f"fp8 quantize, {recipe}" for recipe in ("tensorwise", "rowwise", "blockwise")]
-
-# Those that take most of a step's time come first.
-SUBJECTS = [
-    Subject(quantize.KERNEL, _RECIPES, 1),
-    Subject(quantize.AMAX_KERNEL, _RECIPES[:2], 2),
-    Subject(adamw.KERNEL, ["AdamW"], 4),
-    Subject(grad_sum.KERNEL, ["gradient sum"], 2),
-    Subject(cast_pack.KERNEL, ["cast and pack"], 2),
-    Subject(unflatten_transposed.KERNEL, ["fp8 unflatten, transposed"], 1),
-    Subject(quantize_pack.KERNEL, ["fp8 amax and pack"], 1),
-    Subject(shard_amax.KERNEL, ["fp8 amax and pack"], 4),
-    Subject(grad_norm.KERNEL, ["gradient norm"], 4),
-    Subject(small_adamw.KERNEL, ["small AdamW"], 2),
-    Subject(unflatten.KERNEL, ["unflatten"], 1),
-    Subject(grad_pack.KERNEL, ["gradient pack"], 2),
-]
 
 SIZE = ("llama-8b", 8) if ON_GPU and not SIMULATED else ("minute", 2)
 MARGIN = 0.98  # A winner must beat the default by more than noise.
@@ -57,10 +34,20 @@ _COMPILE_SECONDS = 60
 _WORKER = ["-m", "perf.sweep"]
 
 
+def subjects() -> list[Subject]:
+    """The kernels that have a benchmark on this device, in the order of tilings.json."""
+    found: dict[str, Subject] = {}
+    for job, benchmark in bandwidth.jobs().items():
+        for kernel in benchmark.kernels:
+            subject = found.setdefault(kernel.name, Subject(kernel, [], benchmark.itemsize))
+            subject.jobs.append(job)
+    return [found[name] for name in settings()["tilings"] if name in found]
+
+
 def candidates(subject: Subject) -> Iterator[Tiling]:
-    """A thread takes one to eight 16-byte accesses. A tile's side is fixed by its scales."""
-    if isinstance(subject.kernel, TileKernel):
-        yield from (dataclasses.replace(subject.kernel.tiling, warps=w) for w in (8, 16, 32))
+    """Tilings in which a thread takes one to eight 16-byte accesses, or only other warps."""
+    if subject.itemsize is None:
+        yield from (subject.kernel.tiling._replace(warps=warps) for warps in (8, 16, 32))
         return
     for warps in (2, 4, 8, 16):
         for accesses in (1, 2, 4, 8):
@@ -71,9 +58,7 @@ def candidates(subject: Subject) -> Iterator[Tiling]:
 def trials() -> dict[str, tuple[Subject, Tiling]]:
     """Each kernel's default comes first. Without a GPU, one other keeps this code in use."""
     found = {}
-    for subject in SUBJECTS:
-        if subject.jobs[0] not in bandwidth.jobs():
-            continue
+    for subject in subjects():
         default = subject.kernel.tiling
         others = [tiling for tiling in candidates(subject) if tiling != default]
         for tiling in [default, *(others if ON_GPU else others[-1:])]:
@@ -84,11 +69,11 @@ def trials() -> dict[str, tuple[Subject, Tiling]]:
 
 def do(name: str, compile_only: bool = False) -> dict[str, Any]:
     (kernel, jobs, _), tiling = trials()[name]
-    row = {"kernel": kernel.name, **dataclasses.asdict(tiling), "default": tiling == kernel.tiling}
+    row = {"kernel": kernel.name, **tiling._asdict(), "default": tiling == kernel.tiling}
     row["us"] = 0.0
     with mock.patch.object(kernel, "tiling", tiling):
         for job in (bandwidth.build(name, *SIZE) for name in jobs):
-            call = job.call(SUITES["triton"])
+            call = job.call(KERNEL_SETS["triton"])
             if compile_only:
                 call()
             else:

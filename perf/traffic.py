@@ -13,6 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from perf.operators import Watcher
 from tsharded_kernels.launch import Kernel
+from tsharded_kernels.multi_tensor import MultiTensorKernel
 
 # For each of the interpreter's accesses: where its pointers and its mask are among the
 # arguments, and how often it touches memory.
@@ -123,5 +124,7 @@ def counting() -> Iterator[Traffic]:
             )
         run = traffic.opaque(Kernel.run, lambda kernel, *_: kernel.name)
         stack.enter_context(mock.patch.object(Kernel, "run", run))
-        stack.enter_context(mock.patch.object(Kernel, "tiling_on", lambda kernel, _: kernel.tiling))
+        stack.enter_context(
+            mock.patch.object(MultiTensorKernel, "tiling_on", lambda kernel, _: kernel.tiling)
+        )
         yield stack.enter_context(traffic)

@@ -15,6 +15,7 @@ from tsharded.runtime.gradients import dense
 from tsharded.runtime.layout import pack
 from tsharded.runtime.reduce_scatter import FP32_BYTES, used_flags
 from tsharded.runtime.transfer import Context, GradJob, GradTransfer, Work
+from tsharded_kernels.fsdp.grad_pack import GRAD_PACK
 
 
 class ReplicaAllReduce(GradTransfer):
@@ -58,7 +59,7 @@ class ReplicaAllReduceWork(Work):
         layout = pack(tuple(((length,), FP32_BYTES) for length in lengths), 1)
         self._spans = layout.spans
         self._buffer = torch.empty(layout.size // FP32_BYTES, dtype=torch.float32, device=device)
-        self._context.kernels.grad_pack(terms, layout.spans, 1 / replicas, self._buffer[None])
+        self._context.kernels[GRAD_PACK](terms, layout.spans, 1 / replicas, self._buffer[None])
         # A ring all-reduce is a reduce-scatter and an all-gather.
         self.bytes_sent = 2 * layout.size * (replicas - 1) // replicas
 

@@ -7,7 +7,7 @@ import torch
 
 
 def chunks(matrix: torch.Tensor) -> Iterator[tuple[slice, slice]]:
-    """Whole rows, or parts of one row that start at multiples of 2^16."""
+    """Cut a matrix into runs of whole rows, or parts of one row that start at multiples of 2^16."""
     rows, width = matrix.shape
     if not rows * width:
         return
@@ -23,7 +23,7 @@ def chunks(matrix: torch.Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 def flat_chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-    """The same pieces of contiguous tensors of one size."""
+    """Cut contiguous tensors of one size at the same places."""
     rows = [tensor.view(1, tensor.numel()) for tensor in tensors]
     for place in chunks(rows[0]):
         yield [row[place] for row in rows]

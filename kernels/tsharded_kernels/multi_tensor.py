@@ -1,32 +1,148 @@
-"""Device code that every kernel shares: find a program's tensor, and read or write one block.
+"""Kernels that cover a list of tensors in one launch, and how a program finds its tensor.
 
-Addresses are 64-bit integers until the access itself. A block is *whole* if it is full and all
-its addresses are multiples of 16. Whole blocks use unmasked vector accesses; the others go in
-masked steps of `EDGE` elements, which keeps their registers from costing the main path.
+Note [Tables and arguments]
+What is the same in every step goes in a table on the device, with a row for each tensor: sizes,
+offsets, formats, and the addresses of what the optimizer updates. The table is uploaded once, and
+then found by its contents. The address of anything that a step allocates (a gradient, a buffer, a
+gathered weight, an offloaded shard's copy) goes in the launch's own arguments. The caching
+allocator does not repeat its addresses, so with one of those in a table, most launches would pin
+and upload a new table.
 """
+
+import itertools
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.launch import INTERPRETED
+from tsharded_kernels._triton import INTERPRETED, current_stream, python_int
+from tsharded_kernels.launch import Kernel, Tiling
 
-FP32, BF16, FP16, FP64, BYTE = (tl.constexpr(code) for code in range(5))
-FORMATS = tl.constexpr(5)
+# The most tensors in one launch. Every launch pads its arguments to that many, so each kernel is
+# compiled for one length, and a longer list takes several launches.
+UNIT_ROWS = 32  # For kernels over the tensors of one unit.
+MODEL_ROWS = 128  # For kernels over those of a whole model.
 
-CODES: dict[torch.dtype, int] = {
-    torch.float32: FP32.value,
-    torch.bfloat16: BF16.value,
-    torch.float16: FP16.value,
-    torch.float64: FP64.value,
-}
+# The interpreter pays for each operation and hardly for each element.
+INTERPRETER_TILING = Tiling(block=1 << 18, edge=1 << 13)
+
+Row = tuple[int, Sequence[int]]  # A tensor's length, and its value in each column of a table.
+
+
+class MultiTensorKernel(Kernel):
+    """A kernel with one program for each `BLOCK` elements of each tensor in a `Table`.
+
+    Its first parameters are the table, the number of rows, and a tuple of `max_rows` integers for
+    each column that varies: see Note [Tables and arguments]. Its last two are `BLOCK` and `EDGE`.
+    """
+
+    def __init__(self, source: triton.KernelInterface, max_rows: int = UNIT_ROWS) -> None:
+        super().__init__(source)
+        self.max_rows = max_rows
+
+    def tiling_on(self, device: torch.device) -> Tiling:
+        return INTERPRETER_TILING if device.type == "cpu" else self.tiling
+
+
+class TileKernel(MultiTensorKernel):
+    """A kernel with one program for each square tile of each matrix in a `Table`.
+
+    The table's lengths count tiles, so `BLOCK` is 1. `EDGE` is the tile's side, which decides what
+    shares a scale, and so must be the same under the interpreter.
+    """
+
+    def tiling_on(self, device: torch.device) -> Tiling:
+        return self.tiling
+
+
+class _Part(NamedTuple):
+    """The rows of a table that one launch takes."""
+
+    cells: bytes
+    rows: int
+    programs: int
+
+
+class Table:
+    """A kernel's rows of 64-bit integers. It can be kept, and launched with other addresses.
+
+    Before each row's own columns it stores the number of the row's first program, for `locate`.
+    """
+
+    def __init__(
+        self, kernel: MultiTensorKernel, device: torch.device, rows: Iterable[Row]
+    ) -> None:
+        self._kernel = kernel
+        self._device = device
+        self._tiling = kernel.tiling_on(device)
+        self._parts: list[_Part] = []
+        self._rows = 0
+        block = self._tiling.block
+        rows = iter(rows)
+        while batch := list(itertools.islice(rows, kernel.max_rows)):
+            cells: list[int] = []
+            programs = 0
+            for length, columns in batch:
+                # An empty row shares its first program with the next, which is the one found.
+                cells += (programs, *columns)
+                programs += -(-length // block)
+            self._parts.append(_Part(as_cells(cells), len(batch), programs))
+            self._rows += len(batch)
+
+    def launch(self, varying: Sequence[Iterable[int]], *args: Any, slots: int = 1) -> None:
+        """Launch over all rows, `slots` times along the grid's second axis.
+
+        Each column of `varying` has an integer for each row, which the kernel reads with `pick`.
+        `args` are the kernel's parameters between those columns and `BLOCK`.
+        """
+        kernel = self._kernel
+        columns = list(map(tuple, varying))
+        for column in columns:
+            if len(column) != self._rows:
+                raise ValueError(f"this table of {kernel.name} is for {self._rows} tensors")
+        args += (self._tiling.block, self._tiling.edge)
+        first = 0
+        for cells, rows, programs in self._parts:
+            if programs:
+                padding = (0,) * (kernel.max_rows - rows)
+                padded = [column[first : first + rows] + padding for column in columns]
+                table = upload(cells, self._device)
+                kernel.run(self._device, (programs, slots), table, rows, *padded, *args)
+            first += rows
+
+
+def as_cells(values: Sequence[int]) -> bytes:
+    return array("q", values).tobytes()
+
+
+def upload(cells: bytes, device: torch.device) -> torch.Tensor:
+    """A table on the device, to be read only. Only its first use copies it, and without a wait."""
+    stream = None if device.type == "cpu" else current_stream(device.index)
+    return _uploaded(cells, device, stream)
+
+
+@lru_cache(maxsize=4096)
+def _uploaded(cells: bytes, device: torch.device, stream: int | None) -> torch.Tensor:
+    """Copy a table to the device. Each stream gets a copy of its own, so none needs an event."""
+    table = torch.frombuffer(bytearray(cells), dtype=torch.int64)
+    if device.type == "cpu":
+        return table
+    # torch's pinned allocator does not reuse this block until the copy has run.
+    return table.pin_memory().to(device, non_blocking=True)
 
 
 @triton.jit
 def locate(
     table: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """This program's row past its first column, the row's index, and its own first element."""
+    """Find this program's row of a table of `COLUMNS` columns, by bisection.
+
+    Returns a pointer to the row, the row's index, and the first element of this program's block.
+    """
     program = tl.program_id(0)
     low = 0
     high = rows
@@ -46,8 +162,9 @@ def pick(column: tl.tuple, index: tl.tensor) -> tl.tensor:
     Triton can index a tuple only by a constant. So this halves it with a branch for each bit of
     the index, which all threads of a program take alike.
     """
-    if INTERPRETED:  # It runs in Python, and would pay for every branch.
-        value = column[index.handle.data.item()].to(tl.int64)
+    if INTERPRETED:  # The interpreter runs in Python, and would pay for every branch.
+        element = column[python_int(index)]
+        value = element.to(tl.int64)
     else:
         value = _pick_from(column, index, 0)
     return value
@@ -67,114 +184,3 @@ def _pick_from(part: tl.tuple, index: tl.tensor, FIRST: tl.constexpr) -> tl.tens
     else:
         value = _pick_from(part[HALF:], index, FIRST + HALF)
     return value
-
-
-@triton.jit
-def advance(address: tl.tensor, elements: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT == FP64:
-        address += elements * 8
-    elif FORMAT == FP32:
-        address += elements * 4
-    elif FORMAT == BYTE:
-        address += elements
-    else:
-        address += elements * 2
-    return address
-
-
-@triton.jit
-def pointer(address: tl.tensor, FORMAT: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    if FORMAT == FP32:
-        first = address.to(tl.pointer_type(tl.float32))
-    elif FORMAT == BF16:
-        first = address.to(tl.pointer_type(tl.uint16))
-    elif FORMAT == FP16:
-        first = address.to(tl.pointer_type(tl.float16))
-    elif FORMAT == FP64:
-        first = address.to(tl.pointer_type(tl.float64))
-    else:
-        first = address.to(tl.pointer_type(tl.uint8))
-    if ALIGNED:
-        first = tl.multiple_of(first, 16)
-    return first
-
-
-@triton.jit
-def widen(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """What was loaded through `pointer`, as fp32. Bytes stay bytes."""
-    if FORMAT == BF16:
-        values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    elif FORMAT != BYTE:
-        values = values.to(tl.float32)
-    return values
-
-
-@triton.jit
-def read(
-    address: tl.tensor,
-    count: tl.tensor,
-    FORMAT: tl.constexpr,
-    SIZE: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> tl.tensor:
-    """`SIZE` elements as fp32 (bytes stay bytes), with zeros from `count` on."""
-    pointers = pointer(address, FORMAT, WHOLE) + tl.arange(0, SIZE)
-    if WHOLE:
-        values = tl.load(pointers)
-    else:
-        values = tl.load(pointers, mask=tl.arange(0, SIZE) < count, other=0)
-    return widen(values, FORMAT)
-
-
-@triton.jit
-def _bf16_bits(values: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        # The interpreter's own cast does not round to nearest even, as the hardware's does.
-        bits = values.to(tl.uint32, bitcast=True).to(tl.int64)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        result = tl.where(values != values, 0x7FC0, rounded).to(tl.uint16)
-    else:
-        result = values.to(tl.bfloat16).to(tl.uint16, bitcast=True)
-    return result
-
-
-@triton.jit
-def write(
-    address: tl.tensor,
-    values: tl.tensor,
-    count: tl.tensor,
-    FORMAT: tl.constexpr,
-    SIZE: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> None:
-    """Store the first `count` of `SIZE` values, rounded to nearest even."""
-    pointers = pointer(address, FORMAT, WHOLE) + tl.arange(0, SIZE)
-    if FORMAT == BF16:
-        values = _bf16_bits(values)
-    elif FORMAT == FP16:
-        values = values.to(tl.float16)
-    if WHOLE:
-        tl.store(pointers, values)
-    else:
-        tl.store(pointers, values, mask=tl.arange(0, SIZE) < count)
-
-
-@triton.jit
-def convert(
-    source: tl.tensor,
-    target: tl.tensor,
-    count: tl.tensor,
-    FROM: tl.constexpr,
-    TO: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> None:
-    """Move min(`count`, `BLOCK`) elements from one format to another."""
-    if (count >= BLOCK) & (((source | target) & 15) == 0):
-        write(target, read(source, count, FROM, BLOCK, True), count, TO, BLOCK, True)
-    else:
-        done = 0
-        while done < tl.minimum(count, BLOCK):
-            values = read(advance(source, done, FROM), count - done, FROM, EDGE, False)
-            write(advance(target, done, TO), values, count - done, TO, EDGE, False)
-            done += EDGE

@@ -29,7 +29,8 @@ from tests.pool import DEVICE
 from tests.runtime.ordering import races, recording
 from tsharded.fp8.weight import layouts_of
 from tsharded.weights.tensor import GatheredTensor
-from tsharded_kernels.registry import SUITES, KernelSet
+from tsharded_kernels.fp8.shard_amax import SHARD_AMAX
+from tsharded_kernels.registry import KERNEL_SETS
 
 pytestmark = [needs_fp8, pytest.mark.both_transports, pytest.mark.pairwise]
 
@@ -110,11 +111,17 @@ def counting():
 
         return call
 
-    spies = {
-        key: KernelSet(*map(counted, KernelSet._fields, suite)) for key, suite in SUITES.items()
-    }
+    class Spy:
+        def __init__(self, kernels):
+            self._kernels = kernels
+            self.name = kernels.name
+
+        def __getitem__(self, operation):
+            return counted(operation.name, self._kernels[operation])
+
+    spies = {name: Spy(kernels) for name, kernels in KERNEL_SETS.items()}
     reduce = counted("all_reduce", dist.all_reduce)
-    with mock.patch.dict(SUITES, spies), mock.patch.object(dist, "all_reduce", reduce):
+    with mock.patch.dict(KERNEL_SETS, spies), mock.patch.object(dist, "all_reduce", reduce):
         yield calls
 
 
@@ -158,8 +165,8 @@ def test_only_a_weight_that_is_not_gathered_again_is_transposed_apart(reshard, c
 @pytest.mark.ranks(2)
 def test_a_submodule_takes_only_its_own_scales():
     model, x = in_fp8(stack()), rows(width=WIDTH)
-    spy = mock.Mock(wraps=SUITES["torch"].shard_amax)
-    with mock.patch.dict(SUITES, torch=SUITES["torch"]._replace(shard_amax=spy)):
+    spy = mock.Mock(wraps=KERNEL_SETS["torch"][SHARD_AMAX])
+    with mock.patch.dict(KERNEL_SETS, torch=KERNEL_SETS["torch"]._replace(shard_amax=spy)):
         other = in_fp8(stack(), kernels="torch")
     other.load_state_dict(model.state_dict())
     assert torch.equal(other.blocks[1](x), model.blocks[1](x))

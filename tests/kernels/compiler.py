@@ -1,12 +1,12 @@
-"""Compiles, with no GPU, each kernel variant that training launches, and prints them as JSON.
+"""Compiles, with no GPU, variants of kernels, and describes their machine code as JSON.
 
 It is a program of its own, because it replaces Triton's driver for the whole process.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from unittest import mock
 
@@ -18,9 +18,11 @@ import tsharded
 from perf.fake_ranks import fake_group
 from perf.no_gpu import compile_for
 from tests.fp8.support import linear
+from tests.kernels.examples import all_operations, arguments_for
 from tests.models import Block, Stack, loss_of, rows
 from tsharded.config.options import FORMATS, FP8_FORMATS
 from tsharded_kernels.launch import Kernel
+from tsharded_kernels.multi_tensor import MultiTensorKernel
 
 
 def models():
@@ -43,12 +45,8 @@ def fp8_model():
     return nn.Sequential(*layers)
 
 
-def launches(world, with_fp8):
-    found = []
-    with (
-        fake_group(world),
-        mock.patch.object(Kernel, "run", lambda kernel, _, __, *args: found.append((kernel, args))),
-    ):
+def train(world, with_fp8):
+    with fake_group(world):
         for precision in FORMATS:
             for model in models():
                 tsharded.shard(model, precision=precision, kernels="triton", transport="direct")
@@ -64,6 +62,22 @@ def launches(world, with_fp8):
             model = tsharded.shard(fp8_model(), precision=precision, kernels="triton")
             for tokens in (1, 16):
                 loss_of(model(torch.ones(tokens, 16))).backward()
+
+
+def launches(capability, training):
+    """Each kernel with its arguments, from the examples and perhaps from real training too."""
+    found = []
+    with (
+        mock.patch.object(Kernel, "run", lambda kernel, _, __, *args: found.append((kernel, args))),
+        mock.patch.object(MultiTensorKernel, "tiling_on", lambda kernel, _: kernel.tiling),
+    ):
+        for operation in all_operations().values():
+            for arguments in arguments_for(operation):
+                operation.launcher(*arguments)
+        if training:
+            train(8, with_fp8=capability >= 89)
+        if training and capability == 90:
+            train(2, with_fp8=False)
     return found
 
 
@@ -84,19 +98,22 @@ def describe(compiled):
     }
 
 
-def main(capability):
-    variants, launched = {}, []
-    compile_for(capability, lambda metadata, *how: launched.append((metadata.hash, *how)))
-    found = launches(8, with_fp8=capability >= 89)
-    found += launches(2, with_fp8=False) if capability == 90 else []
-    for kernel, given in found:
-        if capability == 89 and ".fp8" not in kernel.source.fn.__module__:
-            continue  # For the others it is like sm_80.
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, help="such as 90")
+    parser.add_argument("kernels", nargs="+", help="their names, as in tilings.json")
+    parser.add_argument("--training", action="store_true", help="add all that training launches")
+    options = parser.parse_args()
+    variants = {}
+    launched = []
+    compile_for(options.capability, lambda metadata, *how: launched.append((metadata.hash, *how)))
+    for kernel, given in launches(options.capability, options.training):
+        if kernel.name not in options.kernels:
+            continue
         # Our shortcut must reach the driver just as Triton's own dispatch does, and with code that
         # assumes nothing of the integers in a tuple.
-        tiling = kernel.tiling
         args = [(2**40 + 3,) * len(arg) if type(arg) is tuple else arg for arg in given]
-        compiled = kernel.source[3, 2](*args, tiling.block, tiling.edge, **kernel.options)
+        compiled = kernel.source[3, 2](*args, **kernel.options)
         kernel.run_compiled(None, (3, 2), *given)
         kernel.run_compiled(None, (3, 2), *args)
         assert launched[0] == launched[2], kernel.name
@@ -107,4 +124,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

@@ -1,33 +1,30 @@
-"""Every kernel variant that the runtime launches compiles, and its machine code is sound."""
+"""The kernels compile for real GPUs, and their machine code is sound."""
 
-import importlib
 import json
-import pkgutil
 
 import pytest
 
-import tsharded_kernels
+from tests.kernels.examples import all_kernels
 from tests.programs import output_of
-from tsharded_kernels.launch import MODEL_ROWS, Kernel
+from tsharded_kernels.multi_tensor import MODEL_ROWS
+
+pytestmark = pytest.mark.cpu
 
 NOT_STREAMING = {"_count_step", "_scales"}
 REDUCTIONS = {"_sum_squares", "_shard_amax", "_amax"}
+FP8_CASTS = {"_quantize", "_quantize_pack"}
 
 
-def all_kernels(with_fp8):
-    for found in pkgutil.walk_packages(tsharded_kernels.__path__, "tsharded_kernels."):
-        if with_fp8 or ".fp8" not in found.name:
-            values = vars(importlib.import_module(found.name)).values()
-            yield from (value.name for value in values if isinstance(value, Kernel))
+def fp8_kernels():
+    kernels = all_kernels().items()
+    return {name for name, kernel in kernels if ".fp8" in kernel.source.fn.__module__}
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize("architecture", [80, 89, 90, 100])
-def test_compiles_with_wide_accesses_and_no_spills(architecture):
-    output = output_of("-m", "tests.kernels.compiler", architecture, CUDA_VISIBLE_DEVICES="")
-    variants = json.loads(output.splitlines()[-1])
-    skipped = set(all_kernels(with_fp8=False)) if architecture == 89 else set()
-    assert {each["name"] for each in variants} == set(all_kernels(architecture >= 89)) - skipped
+def assert_compile_well(names, architecture, *flags):
+    """With no spills, 16-byte accesses, and fp8 casts that round once."""
+    command = ["-m", "tests.kernels.compiler", architecture, *names, *flags]
+    variants = json.loads(output_of(*command, CUDA_VISIBLE_DEVICES="").splitlines()[-1])
+    assert {variant["name"] for variant in variants} == names
     for variant in variants:
         assert (variant["architecture"], variant["stack"]) == (architecture, 0), variant
         if variant["name"] not in NOT_STREAMING:
@@ -36,7 +33,27 @@ def test_compiles_with_wide_accesses_and_no_spills(architecture):
         if variant["name"] == "_sum_squares":
             # Without its branches, `pick` costs each program a read of every address.
             assert variant["branches"] >= MODEL_ROWS // 2, variant
-        if "quantize" in variant["name"]:
+        if variant["name"] in FP8_CASTS:
             # A cast by way of fp16 would round twice.
             casts = {cast.replace("e5m2", "e4m3") for cast in variant["fp8_casts"]}
             assert casts == {"cvt.rn.satfinite.e4m3x2.f32"}, variant
+
+
+def test_every_kernel_compiles_for_sm_90():
+    assert_compile_well(set(all_kernels()), 90)
+
+
+def test_the_fp8_casts_compile_for_sm_89():
+    """They have assembly of their own there."""
+    assert_compile_well(FP8_CASTS, 89)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100])
+def test_every_variant_that_training_launches_compiles(architecture):
+    names = set(all_kernels())
+    if architecture == 80:  # It has no fp8.
+        names -= fp8_kernels()
+    elif architecture == 89:  # For the other kernels it is like sm_80.
+        names = fp8_kernels()
+    assert_compile_well(names, architecture, "--training")

@@ -11,15 +11,20 @@ from tests.fp8.support import needs_fp8
 from tests.kernels.samples import assert_same_bits, device, values
 from tests.pool import DEVICE
 from tsharded.runtime.layout import pack
+from tsharded_kernels.fp8.quantize import QUANTIZE
+from tsharded_kernels.fp8.quantize_pack import QUANTIZE_PACK
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fp8.scales import SCALES
+from tsharded_kernels.fp8.shard_amax import SHARD_AMAX
+from tsharded_kernels.fp8.unflatten_transposed import UNFLATTEN_TRANSPOSED
 from tsharded_kernels.fp8.weight_shard import WeightShard
-from tsharded_kernels.registry import SUITES
+from tsharded_kernels.registry import KERNEL_SETS
 
 pytestmark = [needs_fp8, pytest.mark.cuda]
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-GRAINS = [ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity.BLOCK_1x128]
+GRANULARITIES = [ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity.BLOCK_1x128]
 KINDS = ["usual", "zero", "tiny", "subnormal", "huge", "outliers", "infinite", "nan", "anything"]
 
 
@@ -42,16 +47,19 @@ def assert_same_fp8(actual, expected):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("grain", GRAINS, ids=lambda grain: grain.name)
-def test_quantize_equals_its_twin(grain, kind):
-    rng = random.Random(f"{grain}{kind}")
+@pytest.mark.parametrize("granularity", GRANULARITIES, ids=lambda granularity: granularity.name)
+def test_quantize_equals_its_twin(granularity, kind):
+    rng = random.Random(f"{granularity}{kind}")
     for layouts in [(True, True), rng.choice([(True, False), (False, True)])]:
         x = matrix(rng, (rng.choice([1, 16, 37, 129, 256]), rng.choice([16, 128, 272])), kind)
-        usual = grain is ScaleGranularity.TENSOR
+        usual = granularity is ScaleGranularity.TENSOR
         scaling = Scaling(rng.choice([E4M3, E5M2]) if usual else E4M3, not usual, 1e-12)
-        folds = grain is ScaleGranularity.ROW and layouts[0] and rng.random() < 0.5
+        folds = granularity is ScaleGranularity.ROW and layouts[0] and rng.random() < 0.5
         fold = matrix(rng, (1, x.shape[1]), "outliers", torch.float32).abs() / 4 if folds else None
-        results = [SUITES[name].quantize(x, grain, scaling, *layouts, fold) for name in SUITES]
+        results = [
+            KERNEL_SETS[name][QUANTIZE](x, granularity, scaling, *layouts, fold)
+            for name in KERNEL_SETS
+        ]
         for wanted, ours, twin in zip(layouts, *results, strict=True):
             assert (ours is not None) == (twin is not None) == wanted
             if wanted:
@@ -66,17 +74,19 @@ def test_quantize_equals_its_twin(grain, kind):
 def test_every_bf16_value_rounds_as_torch_rounds_it(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).to(DEVICE)
     x = torch.where(every.abs() <= torch.finfo(dtype).max, every, 0).view(256, 256)
-    result, _ = SUITES["triton"].quantize(
+    result, _ = KERNEL_SETS["triton"][QUANTIZE](
         x, ScaleGranularity.TENSOR, Scaling(dtype, False, 1e-12), True, False
     )
     assert result.scales.item() == 1
     assert_same_fp8(result.data, x.float().to(dtype))
 
 
-@pytest.mark.parametrize("grain", GRAINS, ids=lambda grain: grain.name)
-def test_padding_is_zero(grain):
+@pytest.mark.parametrize("granularity", GRANULARITIES, ids=lambda granularity: granularity.name)
+def test_padding_is_zero(granularity):
     x = torch.ones(3, 16, dtype=torch.bfloat16, device=DEVICE)
-    plain, transposed = SUITES["triton"].quantize(x, grain, Scaling(E4M3, True, 1e-12), True, True)
+    plain, transposed = KERNEL_SETS["triton"][QUANTIZE](
+        x, granularity, Scaling(E4M3, True, 1e-12), True, True
+    )
     expected = torch.cat([x.float(), x.new_zeros(13, 16)])
     assert torch.equal(plain.dequantize(), expected)
     assert torch.equal(transposed.dequantize(), expected.t())
@@ -84,19 +94,19 @@ def test_padding_is_zero(grain):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("grain", "dtype"),
+    ("granularity", "dtype"),
     [
         (ScaleGranularity.TENSOR, E4M3),
         (ScaleGranularity.TENSOR, E5M2),
         (ScaleGranularity.ROW, E4M3),
     ],
 )
-def test_quantize_equals_torchao(grain, dtype, kind):
+def test_quantize_equals_torchao(granularity, dtype, kind):
     x = matrix(random.Random(kind), (144, 160), kind)
-    scaling = Scaling(dtype, grain is ScaleGranularity.ROW, 1e-12)
-    results = SUITES["triton"].quantize(x, grain, scaling, True, True)
+    scaling = Scaling(dtype, granularity is ScaleGranularity.ROW, 1e-12)
+    results = KERNEL_SETS["triton"][QUANTIZE](x, granularity, scaling, True, True)
     for ours, source in zip(results, (x, x.t()), strict=True):
-        data, scales = torchao_quantized(source, dtype, rowwise=grain is ScaleGranularity.ROW)
+        data, scales = torchao_quantized(source, dtype, rowwise=granularity is ScaleGranularity.ROW)
         assert_same_fp8(ours.data, data)
         assert_same_bits(ours.scales, scales)
 
@@ -104,7 +114,7 @@ def test_quantize_equals_torchao(grain, dtype, kind):
 def test_strips_without_rounded_scales_equal_torchaos():
     theirs = pytest.importorskip("torchao.prototype.blockwise_fp8_training.kernels")
     x = matrix(random.Random(0), (128, 256), "outliers")
-    results = SUITES["triton"].quantize(
+    results = KERNEL_SETS["triton"][QUANTIZE](
         x, ScaleGranularity.BLOCK_1x128, Scaling(E4M3, False, 1e-12), True, True
     )
     for ours, source in zip(results, (x, x.t().contiguous()), strict=True):
@@ -117,7 +127,7 @@ def test_strips_without_rounded_scales_equal_torchaos():
 def test_weights_are_packed_as_their_twins_pack_them(kind):
     rng = random.Random(kind)
     specs = []
-    for grain in [
+    for granularity in [
         ScaleGranularity.TENSOR,
         ScaleGranularity.ROW,
         ScaleGranularity.COLUMN,
@@ -126,9 +136,11 @@ def test_weights_are_packed_as_their_twins_pack_them(kind):
     ]:
         shape = (rng.choice([0, 1, 43, 128, 150]), rng.choice([16, 128, 144]))
         dtype = rng.choice([torch.float32, torch.bfloat16] + [torch.float16] * (kind != "huge"))
-        skip = rng.randrange(128) if grain is ScaleGranularity.BLOCK and shape[0] else 0
-        specs.append((matrix(rng, shape, kind, dtype), grain, skip))
-    shapes = [grain.grid(skip + len(shard), shard.shape[1]) for shard, grain, skip in specs]
+        skip = rng.randrange(128) if granularity is ScaleGranularity.BLOCK and shape[0] else 0
+        specs.append((matrix(rng, shape, kind, dtype), granularity, skip))
+    shapes = [
+        granularity.grid(skip + len(shard), shard.shape[1]) for shard, granularity, skip in specs
+    ]
     sizes = [math.prod(shape) for shape in shapes]
     layout = pack(tuple((tuple(shard.shape), 1) for shard, _, _ in specs), 1)
     scaling = Scaling(E4M3, rng.random() < 0.5, 1e-12)
@@ -137,22 +149,22 @@ def test_weights_are_packed_as_their_twins_pack_them(kind):
         scales, inverses = torch.zeros(2, sum(sizes), device=DEVICE)
         grids = map(torch.Tensor.view, scales.split(sizes), shapes)
         pieces = [WeightShard(*spec, grid) for spec, grid in zip(specs, grids, strict=True)]
-        kernels.shard_amax(pieces, device())
+        kernels[SHARD_AMAX](pieces, device())
         amax = scales.clone()
         assert (amax.view(torch.int32) >= 0).all()  # Ranks compare these as integers.
-        kernels.scales(scales, inverses, scaling)
+        kernels[SCALES](scales, inverses, scaling)
         slot = torch.full((layout.size,), 0x55, dtype=torch.uint8, device=DEVICE)
-        kernels.quantize_pack(pieces, layout.spans, [slot] * len(pieces))
+        kernels[QUANTIZE_PACK](pieces, layout.spans, [slot] * len(pieces))
         return amax, scales, inverses, slot.view(E4M3).float()
 
-    ours, twins = map(run, SUITES.values())
+    ours, twins = map(run, KERNEL_SETS.values())
     for actual, expected in zip(ours, twins, strict=True):
         assert_same_bits(actual, expected)
     if all(shard.isfinite().all() for shard, _, _ in specs):
         assert all(result.isfinite().all() for result in ours)
 
 
-@pytest.mark.parametrize("kernels", SUITES)
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
 @pytest.mark.parametrize("world", [1, 3, 20])
 def test_unflatten_transposed(kernels, world):
     shapes = [(16, 16), (144, 272), (256, 128)]
@@ -163,5 +175,5 @@ def test_unflatten_transposed(kernels, world):
         for slot, rows in zip(buffer, source.chunk(world), strict=False):
             slot[span.offset :][: rows.numel()] = rows.flatten()
     targets = [source.new_zeros(source.shape[::-1]) for source in matrices]
-    SUITES[kernels].unflatten_transposed([buffer] * 3, layout.spans, targets)
+    KERNEL_SETS[kernels][UNFLATTEN_TRANSPOSED]([buffer] * 3, layout.spans, targets)
     assert all(torch.equal(t, source.t()) for t, source in zip(targets, matrices, strict=True))

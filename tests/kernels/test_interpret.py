@@ -29,10 +29,10 @@ print(json.dumps([[losses(kernels, *job) for job in jobs] for kernels in ("trito
 """
 
 ON_A_GPU = """
-from tsharded_kernels.suite import SUITES
+from tsharded_kernels.optim.grad_norm import sum_squares
 x = rows()
 try:
-    SUITES["triton"].sum_squares([x], x.device)
+    sum_squares([x], x.device)
 except RuntimeError as error:
     print(error)
 """

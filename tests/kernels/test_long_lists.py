@@ -1,5 +1,7 @@
 """A list that takes several launches: every row must get its own addresses, and only those."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,12 +10,23 @@ from tests.fp8.support import needs_fp8
 from tests.kernels.samples import assert_same_bits, device
 from tests.pool import DEVICE
 from tsharded.runtime.layout import pack
+from tsharded_kernels.fp8.quantize_pack import QUANTIZE_PACK
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fp8.scales import SCALES
+from tsharded_kernels.fp8.shard_amax import SHARD_AMAX
+from tsharded_kernels.fp8.unflatten_transposed import UNFLATTEN_TRANSPOSED
 from tsharded_kernels.fp8.weight_shard import WeightShard
-from tsharded_kernels.launch import MODEL_ROWS, UNIT_ROWS, Kernel
+from tsharded_kernels.fsdp.cast_pack import CAST_PACK, CastPackSpec
+from tsharded_kernels.fsdp.grad_pack import GRAD_PACK
+from tsharded_kernels.fsdp.grad_sum import GRAD_SUM, GradSumSpec
+from tsharded_kernels.fsdp.unflatten import UNFLATTEN
+from tsharded_kernels.multi_tensor import MODEL_ROWS, UNIT_ROWS, MultiTensorKernel
+from tsharded_kernels.optim.adamw import ADAMW
+from tsharded_kernels.optim.adamw_low_bit import ADAMW_LOW_BIT
+from tsharded_kernels.optim.grad_norm import SUM_SQUARES
 from tsharded_kernels.optim.operands import Hyperparams, StateFormat
-from tsharded_kernels.registry import SUITES
+from tsharded_kernels.registry import KERNEL_SETS
 
 pytestmark = pytest.mark.cuda
 
@@ -21,7 +34,7 @@ pytestmark = pytest.mark.cuda
 @pytest.fixture(autouse=True)
 def gpu_tiling(monkeypatch):
     """The interpreter's own blocks are slow for so many small tensors."""
-    monkeypatch.setattr(Kernel, "tiling_on", lambda kernel, device: kernel.tiling)
+    monkeypatch.setattr(MultiTensorKernel, "tiling_on", lambda kernel, device: kernel.tiling)
 
 
 def matrices(count, rows=2):
@@ -32,7 +45,7 @@ def matrices(count, rows=2):
 
 
 def assert_like_the_twins(run):
-    for actual, expected in zip(run(SUITES["triton"]), run(SUITES["torch"]), strict=True):
+    for actual, expected in zip(run(KERNEL_SETS["triton"]), run(KERNEL_SETS["torch"]), strict=True):
         assert_same_bits(actual, expected)
 
 
@@ -47,9 +60,11 @@ def test_cast_pack_and_unflatten():
     shards = matrices(UNIT_ROWS + 2)
     spans, buffers = buffers_for(shards, 2)
     wholes = [torch.zeros_like(shard, dtype=torch.bfloat16) for shard in shards]
-    cast = SUITES["triton"].cast_pack([torch.bfloat16] * len(shards), spans)
+    cast = partial(
+        KERNEL_SETS["triton"][CAST_PACK], CastPackSpec([torch.bfloat16] * len(shards), spans)
+    )
     cast(shards, [buffer[0] for buffer in buffers])
-    SUITES["triton"].unflatten(buffers, spans, wholes)
+    KERNEL_SETS["triton"][UNFLATTEN](buffers, spans, wholes)
     for whole, shard in zip(wholes, shards, strict=True):
         assert_same_bits(whole, shard.bfloat16())
     with pytest.raises(ValueError, match=f"is for {len(shards)} tensors"):
@@ -62,9 +77,11 @@ def test_gradient_pack_and_sum():
 
     def run(kernels):
         buffer = torch.ones(1, layout.size // 4, device=DEVICE)
-        kernels.grad_pack(grads, layout.spans, 0.5, buffer)
+        kernels[GRAD_PACK](grads, layout.spans, 0.5, buffer)
         shards = [torch.ones(grad.numel() // 2, device=DEVICE) for grad in grads]
-        kernels.grad_sum(2, 0.5)(grads, shards, [index % 3 == 0 for index in range(len(grads))])
+        kernels[GRAD_SUM](
+            GradSumSpec(2, 0.5), grads, shards, [index % 3 == 0 for index in range(len(grads))]
+        )
         return [buffer, *shards]
 
     assert_like_the_twins(run)
@@ -73,7 +90,7 @@ def test_gradient_pack_and_sum():
 def test_the_norm_keeps_each_tensors_terms_apart():
     grads = matrices(MODEL_ROWS + 2)
     trail = []
-    SUITES["triton"].sum_squares(grads, device(), trail)
+    KERNEL_SETS["triton"][SUM_SQUARES](grads, device(), trail)
     terms = trail[0].sums.split(trail[0].lengths())
     assert [each.sum().item() for each in terms] == [grad.square().sum().item() for grad in grads]
 
@@ -84,7 +101,7 @@ def test_adamw_moves_each_weight_against_its_own_gradient(form):
     operands = fresh_operands([torch.zeros_like(grad) for grad in grads], grads, form)
     for target, grad in zip(operands.grads, grads, strict=True):
         target.copy_(grad)
-    update = SUITES["triton"].small_adamw if any(form) else SUITES["triton"].adamw
+    update = KERNEL_SETS["triton"][ADAMW_LOW_BIT] if any(form) else KERNEL_SETS["triton"][ADAMW]
     one = torch.ones((), device=DEVICE)
     update(operands, Hyperparams(1.0, 0.9, 0.999, 0.0, 0.0), one, 1 - one)
     for param, grad in zip(operands.params, grads, strict=True):
@@ -101,12 +118,12 @@ def test_fp8_amax_pack_and_transpose():
         scales, inverses = torch.zeros(2, len(shards), 1, 1, device=DEVICE)
         pairs = zip(shards, scales, strict=True)
         pieces = [WeightShard(shard, ScaleGranularity.TENSOR, 0, scale) for shard, scale in pairs]
-        kernels.shard_amax(pieces, device())
-        kernels.scales(scales, inverses, Scaling(torch.float8_e4m3fn, False, 1e-12))
+        kernels[SHARD_AMAX](pieces, device())
+        kernels[SCALES](scales, inverses, Scaling(torch.float8_e4m3fn, False, 1e-12))
         spans, buffers = buffers_for(shards[few], 1)
-        kernels.quantize_pack(pieces[few], spans, [buffer[0] for buffer in buffers])
+        kernels[QUANTIZE_PACK](pieces[few], spans, [buffer[0] for buffer in buffers])
         flipped = [shard.new_zeros(shard.shape[::-1], dtype=torch.uint8) for shard in shards[few]]
-        kernels.unflatten_transposed(buffers, spans, flipped)
+        kernels[UNFLATTEN_TRANSPOSED](buffers, spans, flipped)
         return [scales, *flipped]
 
     assert_like_the_twins(run)

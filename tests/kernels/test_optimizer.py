@@ -10,13 +10,15 @@ import torch
 from perf import jobs
 from tests.kernels.samples import FLOATS, device, shapes
 from tests.pool import DEVICE
+from tsharded_kernels.optim.adamw import ADAMW
+from tsharded_kernels.optim.grad_norm import SUM_SQUARES
 from tsharded_kernels.optim.operands import Hyperparams, StateFormat
-from tsharded_kernels.registry import SUITES
+from tsharded_kernels.registry import KERNEL_SETS
 
 pytestmark = [
     pytest.mark.cuda,
     pytest.mark.usefixtures("tiling"),
-    pytest.mark.parametrize("kernels", SUITES),
+    pytest.mark.parametrize("kernels", KERNEL_SETS),
 ]
 
 
@@ -45,12 +47,12 @@ def test_sum_of_squares(kernels, seed, dtype):
     grads = [grad.to(dtype) for grad in tensors(seed)]
     grads.append(torch.randn(9001, device=DEVICE).to(dtype)[1:])
     expected = sum(grad.double().square().sum() for grad in grads)
-    actual = SUITES[kernels].sum_squares(grads, device())
+    actual = KERNEL_SETS[kernels][SUM_SQUARES](grads, device())
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
 
 
 def test_sum_of_no_squares_is_zero(kernels):
-    assert SUITES[kernels].sum_squares([torch.empty(0, 3, device=DEVICE)], device()) == 0
+    assert KERNEL_SETS[kernels][SUM_SQUARES]([torch.empty(0, 3, device=DEVICE)], device()) == 0
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -58,7 +60,7 @@ def test_sum_of_no_squares_is_zero(kernels):
 def test_one_bad_element_makes_the_sum_not_finite(kernels, bad, index):
     grad = torch.ones(9001, device=DEVICE)
     grad[index] = bad
-    assert not SUITES[kernels].sum_squares([grad], device()).isfinite()
+    assert not KERNEL_SETS[kernels][SUM_SQUARES]([grad], device()).isfinite()
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_adamw_follows_torch(kernels, settings):
         for param, ours in zip(params, each(operands), strict=True):
             param.grad = ours.grad.normal_().double() * 0.25
         reference.step()
-        SUITES[kernels].adamw(operands, settings, scalar(0.25), scalar(0))
+        KERNEL_SETS[kernels][ADAMW](operands, settings, scalar(0.25), scalar(0))
     for param, ours in zip(params, each(operands), strict=True):
         state = reference.state[param]
         assert ours.step == 3
@@ -89,7 +91,9 @@ def test_a_skipped_step_changes_nothing(kernels):
     operands = fresh_operands(params)
     for ours in each(operands):
         ours.grad.fill_(math.nan)
-    SUITES[kernels].adamw(operands, Hyperparams(1.0, 0.9, 0.999, 1e-8, 0.1), scalar(1), scalar(1))
+    KERNEL_SETS[kernels][ADAMW](
+        operands, Hyperparams(1.0, 0.9, 0.999, 1e-8, 0.1), scalar(1), scalar(1)
+    )
     for param, ours in zip(params, each(operands), strict=True):
         assert torch.equal(ours.param, param)
         assert not any(state.any() for state in (ours.step, ours.exp_avg, ours.exp_avg_sq))
@@ -100,7 +104,9 @@ def test_each_tensor_has_its_own_step_count(kernels):
     for count, ours in enumerate(each(operands)):
         ours.step.fill_(count)
         ours.grad.fill_(1)
-    SUITES[kernels].adamw(operands, Hyperparams(1.0, 0.9, 0.999, 0.0, 0.0), scalar(1), scalar(0))
+    KERNEL_SETS[kernels][ADAMW](
+        operands, Hyperparams(1.0, 0.9, 0.999, 0.0, 0.0), scalar(1), scalar(0)
+    )
     for step, ours in enumerate(each(operands), 1):
         expected = -(0.1 / (1 - 0.9**step)) / math.sqrt(0.001 / (1 - 0.999**step))
         assert (ours.step.item(), ours.param.item()) == (step, pytest.approx(expected, rel=1e-6))

@@ -272,7 +272,7 @@ def test_only_copies_cross_between_the_host_and_another_device(fp8, master, stat
     monkeypatch.setattr("tsharded.api.on_host", lambda _: host)
     monkeypatch.setattr(MeshAxis, "broadcast", lambda _, tensor: tensor)
     monkeypatch.setattr(Kernel, "run", launch)
-    monkeypatch.setattr("tsharded_kernels.launch.upload", lambda *_: None)
+    monkeypatch.setattr("tsharded_kernels.multi_tensor.upload", lambda *_: None)
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: None)
     for name in ("all_gather_each", "all_to_all_each", "reduce_scatter"):
         monkeypatch.setattr(_collectives, name, collective)

@@ -1,6 +1,7 @@
 """The benchmarks run, at small sizes, and check their own results. Nothing here is about speed."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +13,14 @@ from perf.jobs import JOBS
 from perf.report import RESULTS, SIMULATOR
 from perf.traffic import counting
 from tests.fp8.support import needs_torchao
-from tests.kernels.test_compile import NOT_STREAMING, all_kernels
+from tests.kernels.examples import all_kernels
+from tests.kernels.test_compile import NOT_STREAMING
 from tests.programs import output_of
 from tsharded_kernels.fp8.quantize import quantize
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
-from tsharded_kernels.launch import TILINGS
+from tsharded_kernels.launch import TILINGS, Kernel
+from tsharded_kernels.multi_tensor import MultiTensorKernel
 
 pytestmark = pytest.mark.cpu
 
@@ -42,10 +45,14 @@ def test_a_kernel_whose_result_is_not_atens_fails_and_is_still_timed():
     assert (row["outcome"], row["us"] > 0) == ("failed", True)
 
 
-def test_the_sweep_covers_every_streaming_kernel():
-    rows = [sweep.do(name) for name in sweep.trials()]
-    assert {row["kernel"] for row in rows} == set(all_kernels(with_fp8=True)) - NOT_STREAMING
-    assert [row["default"] for row in rows] == [True, False] * len(sweep.SUBJECTS)
+def test_the_sweep_covers_every_streaming_kernel_that_is_timed():
+    with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as run:
+        rows = [sweep.do(name) for name in sweep.trials()]
+    launched = {call.args[0].name for call in run.call_args_list}
+    assert {row["kernel"] for row in rows} == launched - NOT_STREAMING
+    for name, kernel in all_kernels().items():
+        assert name in launched or not isinstance(kernel, MultiTensorKernel)
+    assert [row["default"] for row in rows] == [True, False] * len(sweep.subjects())
     assert [row for row in rows if "cause" in row] == []
 
 

@@ -7,7 +7,7 @@ import tsharded
 from perf.fake_ranks import fake_group
 from tests.fp8.support import WIDTH, in_fp8
 from tests.models import Block, Stack, loss_of
-from tsharded_kernels import launch
+from tsharded_kernels import launch, multi_tensor
 
 
 @pytest.fixture(autouse=True)
@@ -74,5 +74,5 @@ def test_the_copies_of_offloaded_shards_need_no_new_table():
         loss_of(model(torch.ones(5, WIDTH, device="cuda"))).backward()
         model.zero_grad()
         occupied.append(occupy_free_memory())
-        uploads.append(launch._uploaded.cache_info().misses)
+        uploads.append(multi_tensor._uploaded.cache_info().misses)
     assert uploads[2] == uploads[1]

@@ -14,7 +14,7 @@ from tsharded.config.recipes import as_recipe
 from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.interop.transformer_engine import check_modules
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
-from tsharded_kernels.registry import suite
+from tsharded_kernels.registry import select_kernels
 
 _CAPABILITY = torch.cuda.get_device_capability() if DEVICE == "cuda" else (0, 0)
 pytestmark = pytest.mark.skipif(_CAPABILITY < (8, 9), reason="needs a GPU with fp8")
@@ -28,7 +28,7 @@ def sample(magnitude):
 
 
 def our_quantizer(recipe):
-    return ActivationQuantizer(as_recipe(recipe), suite("auto", torch.device(DEVICE)))
+    return ActivationQuantizer(as_recipe(recipe), select_kernels("auto", torch.device(DEVICE)))
 
 
 def assert_same(ours, data, scales):

@@ -7,6 +7,7 @@ import torch
 
 from tsharded._compat import _tensors
 from tsharded.config.recipes import Recipe
+from tsharded_kernels.fp8.quantize import QUANTIZE
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
 from tsharded_kernels.registry import KernelSet
@@ -38,7 +39,7 @@ class ActivationQuantizer:
         grad_dtype = torch.float8_e5m2 if recipe.e5m2_gradients else torch.float8_e4m3fn
         self._grad_scaling = self.scaling._replace(dtype=grad_dtype)
         self._shared: _SharedInput | None = None
-        self.name = f"{recipe} with {kernels.quantize.__name__}"
+        self.name = f"{recipe} with {kernels.name}"
         _by_name.setdefault(self.name, self)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -55,7 +56,7 @@ class ActivationQuantizer:
 
     def quantize_input(self, x: torch.Tensor, transposed: bool) -> QuantizedPair:
         """Returns the plain layout of `x`, and the transposed one if that is asked for."""
-        return self.kernels.quantize(
+        return self.kernels[QUANTIZE](
             _as_matrix(x), self.granularity, self.scaling, True, transposed
         )
 
@@ -84,9 +85,9 @@ class ActivationQuantizer:
         """
         plain = weight is not None
         fold = None
-        if weight is not None and weight.grain is ScaleGranularity.COLUMN:
+        if weight is not None and weight.granularity is ScaleGranularity.COLUMN:
             fold = weight.scales
-        return self.kernels.quantize(
+        return self.kernels[QUANTIZE](
             _as_matrix(grad), self.granularity, self._grad_scaling, plain, transposed, fold
         )
 

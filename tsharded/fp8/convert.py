@@ -14,7 +14,7 @@ from tsharded.fp8.select import Fp8Selection, conv1d_class
 from tsharded.fp8.tensor_parallel import TensorParallelForward
 from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
 from tsharded.runtime.unit import Unit
-from tsharded_kernels.registry import suite
+from tsharded_kernels.registry import select_kernels
 
 _REASON = "_tsharded_bf16_reason"  # The attribute in which a layer keeps why it is not in fp8.
 
@@ -39,7 +39,7 @@ def apply(
     elif mesh.shard.rank == 0 and mesh.device.type == "cpu":
         _say_that_a_cpu_is_slow()
 
-    quantizer = ActivationQuantizer(choice.recipe, suite(kernels, mesh.device))
+    quantizer = ActivationQuantizer(choice.recipe, select_kernels(kernels, mesh.device))
     params = {place: param for unit in units for param in unit.params for place in param.places}
     weights = {}
     for layer in choice.layers:

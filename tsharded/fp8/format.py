@@ -9,6 +9,8 @@ from tsharded.fp8.weight import Fp8Storage
 from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
 from tsharded.params.param import ShardedParam
 from tsharded.runtime.formats import ParamFormat, Payload, Slot
+from tsharded_kernels.fp8.quantize_pack import QUANTIZE_PACK
+from tsharded_kernels.fp8.unflatten_transposed import UNFLATTEN_TRANSPOSED
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.registry import KernelSet
 
@@ -45,7 +47,7 @@ class Fp8Format(ParamFormat[Fp8Storage]):
         code_slots = slots[::2]
         spans = [slot.span for slot in code_slots]
         inputs = [slot.buffer.local_input for slot in code_slots]
-        kernels.quantize_pack(weight_shards, spans, inputs)
+        kernels[QUANTIZE_PACK](weight_shards, spans, inputs)
         return [source for inverse in inverses for source in (None, inverse)]
 
     def unflatten(
@@ -74,7 +76,7 @@ class Fp8Format(ParamFormat[Fp8Storage]):
             targets += [codes, weight.scales]
         if transposes:
             buffers, spans, tensors = zip(*transposes, strict=True)
-            kernels.unflatten_transposed(buffers, spans, tensors)
+            kernels[UNFLATTEN_TRANSPOSED](buffers, spans, tensors)
         return targets
 
     def scaled_shards(

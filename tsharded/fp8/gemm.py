@@ -30,7 +30,7 @@ def _with_row_scales(
     a: Quantized, b: Quantized, bias: torch.Tensor | None, fast: bool
 ) -> torch.Tensor:
     device = a.data.device
-    if b.grain is ScaleGranularity.COLUMN:
+    if b.granularity is ScaleGranularity.COLUMN:
         # These scales lie along the contraction, so `quantize_gradient` has folded them into `a`.
         b_scales = unit_scales(len(b.data), device)
     else:
@@ -43,7 +43,7 @@ def _with_block_scales(
     a: Quantized, b: Quantized, bias: torch.Tensor | None, fast: bool
 ) -> torch.Tensor:
     """`b` is a weight or an activation. This GEMM has no fast accumulation."""
-    if b.grain is ScaleGranularity.BLOCK:
+    if b.granularity is ScaleGranularity.BLOCK:
         b_kind = F.ScalingType.BlockWise128x128
         b_scales = _cublas_block_scales(b.scales)
     else:

@@ -13,6 +13,7 @@ from tsharded.pytree import map_tensors
 from tsharded.weights.storage import GatheredStorage, freed_message
 from tsharded.weights.tensor import GatheredTensor
 from tsharded_kernels.fp8.scaled_tensor import Quantized
+from tsharded_kernels.fp8.unflatten_transposed import UNFLATTEN_TRANSPOSED
 from tsharded_kernels.fsdp.spans import Span
 from tsharded_kernels.registry import KernelSet
 
@@ -66,7 +67,7 @@ class Fp8WeightData:
             # To the kernel, the other layout is the all-gather buffer of a single rank.
             size = source.numel()
             buffer = source.view(torch.uint8).view(1, size)
-            kernels.unflatten_transposed([buffer], [Span(0, size, size, size)], [target])
+            kernels[UNFLATTEN_TRANSPOSED]([buffer], [Span(0, size, size, size)], [target])
             self.data[transposed] = target
         return self._quantized(transposed)
 

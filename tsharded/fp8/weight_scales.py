@@ -19,6 +19,8 @@ from tsharded.fp8.sampling import Samples
 from tsharded.params.param import ShardedParam
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import SIDE, ScaleGranularity
+from tsharded_kernels.fp8.scales import SCALES
+from tsharded_kernels.fp8.shard_amax import SHARD_AMAX
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.registry import KernelSet
 
@@ -185,7 +187,7 @@ class Scales:
             weight_shards.append(weight.weight_shard(shard, view.scales))
 
         buffer.scales.zero_()
-        kernels.shard_amax(weight_shards, device)
+        kernels[SHARD_AMAX](weight_shards, device)
         if buffer.spanning_amaxes.numel() and self._mesh.shard.size > 1:
             dist.all_reduce(buffer.spanning_amaxes, dist.ReduceOp.MAX, self._mesh.shard.group)
         # Under tensor parallelism, one scale for a tensor is that of the whole weight. Finer scales
@@ -194,6 +196,6 @@ class Scales:
         per_tensor = weights[0].granularity is ScaleGranularity.TENSOR
         if per_tensor and tensor_axis is not None and tensor_axis.size > 1:
             dist.all_reduce(buffer.spanning_amaxes, dist.ReduceOp.MAX, tensor_axis.group)
-        kernels.scales(buffer.scales, buffer.inverses, self._scaling)
+        kernels[SCALES](buffer.scales, buffer.inverses, self._scaling)
         self._latest.update(buffer.views)
         self._up_to_date.update(weights)

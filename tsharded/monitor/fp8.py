@@ -12,7 +12,7 @@ from tsharded.fp8.sampling import tally
 from tsharded.runtime.runtime import Runtime
 from tsharded_kernels.fp8.rounding import encode_twin
 from tsharded_kernels.fp8.weight_shard import WeightShard
-from tsharded_kernels.registry import suite
+from tsharded_kernels.registry import select_kernels
 
 _SAMPLED = ("input", "gradient")
 _KINDS = ("weight", *_SAMPLED)
@@ -35,7 +35,9 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
     for format, params in groups:
         format.masters_changed(params)  # An optimizer may have stepped since the last forward.
     for format, params in groups:
-        shards = format.scaled_shards(params, device, suite(runtime.options.kernels, device))
+        shards = format.scaled_shards(
+            params, device, select_kernels(runtime.options.kernels, device)
+        )
         for weight, scaled in shards.items():
             paths.append(weight.param.path.rpartition(".")[0])
             tallies.append(_of_weight(scaled) if len(scaled.shard) else nothing)
@@ -53,7 +55,7 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
 def _of_weight(scaled: WeightShard) -> torch.Tensor:
     values = F.pad(scaled.shard.float(), (0, 0, scaled.skip, 0))  # Zeros count for nothing.
     codes = encode_twin(
-        values * scaled.grain.spread(scaled.grid, *values.shape), torch.float8_e4m3fn
+        values * scaled.granularity.spread(scaled.grid, *values.shape), torch.float8_e4m3fn
     )
     return tally(values, codes, scaled.grid)
 

@@ -25,6 +25,8 @@ from tsharded.optim.state import conformed, first_element, format_of, name_of
 from tsharded.params.param import as_real
 from tsharded.params.pipeline_stage import pipeline_of
 from tsharded.runtime.runtime import report_error
+from tsharded_kernels.optim.adamw import ADAMW
+from tsharded_kernels.optim.adamw_low_bit import ADAMW_LOW_BIT
 from tsharded_kernels.optim.grad_norm import Squares
 from tsharded_kernels.optim.operands import Hyperparams, Operands, StateFormat
 
@@ -153,7 +155,7 @@ class AdamW(torch.optim.Optimizer):
         factor, skip = factor.float(), skip.float()
         for params, operands, settings in work:
             kernels = kernels_for(params[0])
-            update = kernels.small_adamw if any(operands.form) else kernels.adamw
+            update = kernels[ADAMW_LOW_BIT] if any(operands.form) else kernels[ADAMW]
             update(operands, settings, factor.to(operands.device), skip.to(operands.device))
 
     def _batches(self, params: Tensors) -> list[tuple[Tensors, Operands]]:

@@ -18,8 +18,8 @@ from tsharded.params.pipeline_stage import is_follower, pipeline_of
 from tsharded.runtime.gradients import dense, placed_grad
 from tsharded.shards.origin import origin
 from tsharded.weights.tensor import GatheredTensor
-from tsharded_kernels.optim.grad_norm import Squares
-from tsharded_kernels.registry import KernelSet, suite
+from tsharded_kernels.optim.grad_norm import SUM_SQUARES, Squares
+from tsharded_kernels.registry import KernelSet, select_kernels
 
 Tensors = list[torch.Tensor]
 
@@ -27,7 +27,7 @@ Tensors = list[torch.Tensor]
 def kernels_for(param: torch.Tensor) -> KernelSet:
     """The kernels that the parameter's model was sharded with."""
     source = origin(param)
-    return suite(source.kernels if source else "auto", param.device)
+    return select_kernels(source.kernels if source else "auto", param.device)
 
 
 def local_grad(param: torch.Tensor) -> torch.Tensor:
@@ -62,12 +62,12 @@ def total_norm(
             members.append(grad)
         for split, members in runs.items():
             kernels = kernels_for(params[0])
-            by_split[split].append(kernels.sum_squares(members, members[0].device, trail))
+            by_split[split].append(kernels[SUM_SQUARES](members, members[0].device, trail))
         if stages is not None:
             # A weight that is tied across stages counts once. `trail` still has all its copies.
             for param, grad in zip(params, grads, strict=True):
                 if is_follower(param):
-                    again = kernels_for(param).sum_squares([grad], grad.device, None)
+                    again = kernels_for(param)[SUM_SQUARES]([grad], grad.device, None)
                     by_split[_dtensor.split_of(param)].append(-again)
     sums = []
     for (mesh, placements), parts in by_split.items():

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from tsharded._compat import _dtensor
 from tsharded.comm.mesh import own_rows
 from tsharded.shards.origin import origin
-from tsharded_kernels.optim.adamw_low_bit_twin import recode
+from tsharded_kernels.optim.adamw_low_bit import recode
 from tsharded_kernels.optim.moments_8bit import GROUP
 from tsharded_kernels.optim.operands import CORRECTION, MOMENTS, StateFormat, state_shape, width_of
 

@@ -9,6 +9,7 @@ direct, and the cast is all that there is to do.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import torch
@@ -28,6 +29,8 @@ from tsharded.runtime.identity import IdentitySnapshot
 from tsharded.runtime.transfer import Context, GatherJob, GatherTransfer, Work
 from tsharded.runtime.weight_cache import GatheredWeights, Hold
 from tsharded.weights.storage import DenseStorage
+from tsharded_kernels.fsdp.cast_pack import CAST_PACK, CastPackSpec
+from tsharded_kernels.fsdp.unflatten import UNFLATTEN
 from tsharded_kernels.registry import KernelSet
 
 
@@ -150,7 +153,7 @@ class AllGatherWork(Work):
         ]
         if copies:
             buffers, spans, tensors = zip(*copies, strict=True)
-            self._kernels.unflatten(buffers, spans, tensors)
+            self._kernels[UNFLATTEN](buffers, spans, tensors)
 
     def _find_slots(self, target: GatheredWeights | None) -> Slots:
         layout = self._layout
@@ -193,6 +196,7 @@ class AllGatherWork(Work):
         # Kernels see a complex number as two fp32 ones.
         dtypes = [slot.payload.dtype for slot in slots]
         dtypes = [torch.float32 if dtype.is_complex else dtype for dtype in dtypes]
-        kernel = self._kernels.cast_pack(dtypes, [slot.span for slot in slots])
+        spec = CastPackSpec(dtypes, [slot.span for slot in slots])
+        kernel = partial(self._kernels[CAST_PACK], spec)
         self._casts[self._layout] = IdentitySnapshot(sources), kernel
         return kernel

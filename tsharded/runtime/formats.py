@@ -15,6 +15,7 @@ from tsharded.params.param import ShardedParam
 from tsharded.runtime.layout import place
 from tsharded.weights.storage import GatheredStorage
 from tsharded_kernels.fsdp.spans import Span
+from tsharded_kernels.fsdp.unflatten import UNFLATTEN
 from tsharded_kernels.registry import KernelSet
 
 Storage = TypeVar("Storage", bound=GatheredStorage)
@@ -58,7 +59,7 @@ class Slot(NamedTuple):
         """Copy the payload into a new tensor, once the all-gather has finished."""
         shape, dtype, _ = self.payload
         tensor = torch.empty(shape, dtype=dtype, device=self.buffer.flat.device)
-        kernels.unflatten([self.buffer.by_rank], [self.span], [tensor])
+        kernels[UNFLATTEN]([self.buffer.by_rank], [self.span], [tensor])
         return tensor
 
 

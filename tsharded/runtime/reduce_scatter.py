@@ -15,7 +15,7 @@ A rank that has used all of them need not read the flags, so a usual step never 
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Self
 
@@ -30,6 +30,8 @@ from tsharded.runtime.all_to_all_buffer import AllToAllBuffer
 from tsharded.runtime.gradients import dense
 from tsharded.runtime.layout import pack
 from tsharded.runtime.transfer import Context, GradJob, GradTransfer, Work
+from tsharded_kernels.fsdp.grad_pack import GRAD_PACK
+from tsharded_kernels.fsdp.grad_sum import GRAD_SUM, GradSumSpec
 from tsharded_kernels.registry import KernelSet
 
 FP32_BYTES = 4
@@ -93,8 +95,8 @@ class ReduceLayout:
             if not param.shape and ranks > 2
         ]
 
-        self.sum_ranks = kernels.grad_sum(ranks, 1 / ranks)
-        self.round_to_masters = kernels.grad_sum(1, 1)
+        self.sum_ranks = partial(kernels[GRAD_SUM], GradSumSpec(ranks, 1 / ranks))
+        self.round_to_masters = partial(kernels[GRAD_SUM], GradSumSpec(1, 1))
 
         direct_bytes = sum(prod(p.shape) * p.dtype.itemsize for p in self.direct) // ranks
         other_bytes = placed.size if self.packed else self.spans[-1].chunk
@@ -129,7 +131,7 @@ class ReduceScatterWork(Work):
             terms = [None if grad is None else dense(grad) for grad in packed]
             terms.append(used_flags(self._used, 1, device))
             # Each term is divided first and then summed, since NCCL's own average is unreliable.
-            self._kernels.grad_pack(terms, layout.spans, 1 / ranks, self._input)
+            self._kernels[GRAD_PACK](terms, layout.spans, 1 / ranks, self._input)
             if layout.scalars:
                 self._scalars = torch.cat([self._input[0, cells] for cells in layout.scalars])
         else:
@@ -239,7 +241,7 @@ class _SingleRankWork(Work):
         if key not in self._kept:
             if len(self._kept) == _LOCAL_KERNELS:
                 self._kept.clear()
-            self._kept[key] = self._kernels.grad_sum(1, 1)
+            self._kept[key] = partial(self._kernels[GRAD_SUM], GradSumSpec(1, 1))
         grads = list(self._grads.values())
         _deliver_sums(self._job, list(self._grads), grads, self._kept[key], unwanted=set())
 

@@ -26,7 +26,7 @@ from tsharded.runtime.transfer import Context, GatherJob, GradJob, GradTransfer,
 from tsharded.runtime.unit import Unit
 from tsharded.runtime.weight_cache import Hold, WeightCache
 from tsharded.shards import in_use
-from tsharded_kernels.registry import suite
+from tsharded_kernels.registry import select_kernels
 
 
 class Phase(Enum):
@@ -93,7 +93,8 @@ class Runtime:
 
         self._schedule = Schedule()
         self._streams = mesh.shard.new_streams()
-        self._context = Context(suite(options.kernels, mesh.device), self.cache, self.tagger)
+        kernels = select_kernels(options.kernels, mesh.device)
+        self._context = Context(kernels, self.cache, self.tagger)
         self._works: dict[tuple[Transfer, object], Work] = {}  # By transfer and job.
         self._events: dict[Work, object] = {}  # For the launches that compute has not waited for.
         self._host_events: dict[Transfer, object] = {}  # For each one's latest launch.

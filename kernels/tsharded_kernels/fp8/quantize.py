@@ -5,13 +5,17 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from tsharded_kernels._triton import MAX
+from tsharded_kernels.access import BF16, widen
+from tsharded_kernels.cost import Meter
 from tsharded_kernels.fp8.rounding import Scaling, divide, encode, encode_twin, magnitude, scale_of
-from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, Quantized, ScaleGranularity
-from tsharded_kernels.launch import MAX, TileKernel
-from tsharded_kernels.multi_tensor import BF16, widen
+from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, SIDE, Quantized, ScaleGranularity
+from tsharded_kernels.launch import Kernel
+from tsharded_kernels.registry import register
 
-TENSOR, ROW, BLOCK_1x128 = (tl.constexpr(code) for code in range(3))
-_GRAINS = (ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity.BLOCK_1x128)
+# In a kernel, a granularity is its index in `_GRANULARITIES`.
+TENSOR, ROW = (tl.constexpr(code) for code in range(2))
+_GRANULARITIES = (ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity.BLOCK_1x128)
 
 # A weight's scales make a folded matrix much smaller than the recipe's floor allows for.
 FOLDED_FLOOR = 1e-30
@@ -43,15 +47,17 @@ def _amax(
     tokens: tl.tensor,
     padded: tl.tensor,
     width: tl.tensor,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     PLAIN: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EDGE: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:
-    """The amax of all, or that of each row and then of each column. 2 bytes move an element."""
-    values, rows, columns = _read(source, tokens, width, EDGE)
-    if GRAIN == TENSOR:
+    """amax = max |source|, of the whole matrix, or of each row and then of each column.
+
+    2 bytes move for each element.
+    """
+    values, rows, columns = _read(source, tokens, width, SIZE)
+    if GRANULARITY == TENSOR:
         tl.atomic_max(amax, tl.reduce(tl.reduce(magnitude(values), 0, MAX), 0, MAX), sem="relaxed")
     else:
         if PLAIN:
@@ -69,7 +75,7 @@ def _write(
     targets: tl.tuple,
     amax: tl.tensor,
     cap: tl.tensor,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     E5M2: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     FLIP: tl.constexpr,
@@ -78,11 +84,11 @@ def _write(
     rows, columns, strip, height, width = place
     data, inverses = targets
     live = rows < height
-    if GRAIN == TENSOR:
+    if GRANULARITY == TENSOR:
         scale = scale_of(tl.load(amax + tl.arange(0, 1)), cap, E5M2, POWER_OF_TWO)
         if tl.program_id(0) == 0:
             tl.store(inverses + tl.arange(0, 1), divide(1.0, scale))
-    elif GRAIN == ROW:
+    elif GRANULARITY == ROW:
         scale = scale_of(tl.load(amax + rows, live, 0), cap, E5M2, POWER_OF_TWO)
         if strip == 0:
             tl.store(inverses + rows, divide(1.0, scale), live)
@@ -112,79 +118,91 @@ def _quantize(
     width: tl.tensor,
     plain_cap: tl.tensor,
     cap: tl.tensor,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     E5M2: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EDGE: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:
-    """data = fp8(source * scale), for each layout that is not None. 4 bytes move an element."""
-    values, rows, columns = _read(source, tokens, width, EDGE)
-    across = (width + EDGE - 1) // EDGE
+    """data = fp8(source * scale), for each layout that is not None.
+
+    With both layouts, 4 bytes move for each element.
+    """
+    values, rows, columns = _read(source, tokens, width, SIZE)
+    across = (width + SIZE - 1) // SIZE
     if plain is not None:
         place = (rows, columns, tl.program_id(0) % across, padded, width)
         folded = _folded(values, fold, columns, width)
-        _write(
-            folded, place, (plain, plain_scales), amax, plain_cap, GRAIN, E5M2, POWER_OF_TWO, False
-        )
+        targets = (plain, plain_scales)
+        _write(folded, place, targets, amax, plain_cap, GRANULARITY, E5M2, POWER_OF_TWO, False)
     if transposed is not None:
-        if GRAIN == ROW:
+        if GRANULARITY == ROW:
             amax += padded
         flipped = (columns, rows, tl.program_id(0) // across, width, padded)
         targets = (transposed, transposed_scales)
-        _write(values, flipped, targets, amax, cap, GRAIN, E5M2, POWER_OF_TWO, True)
+        _write(values, flipped, targets, amax, cap, GRANULARITY, E5M2, POWER_OF_TWO, True)
 
 
-AMAX_KERNEL = TileKernel(_amax)
-KERNEL = TileKernel(_quantize)
+AMAX_KERNEL = Kernel(_amax)
+KERNEL = Kernel(_quantize)
 
 
 def quantize(
     matrix: torch.Tensor,
-    grain: ScaleGranularity,
+    granularity: ScaleGranularity,
     scaling: Scaling,
     plain: bool,
     transposed: bool,
     fold: torch.Tensor | None = None,
 ) -> tuple[Quantized | None, Quantized | None]:
-    """A bf16 matrix of one or more tokens, and its transpose, each if it is asked for.
+    """Quantize a bf16 matrix of one or more tokens, and its transpose, each if it is asked for.
 
-    Both are scaled by `grain` along their own rows, and zeros pad the tokens to a multiple of 16.
+    `granularity` applies to each one's own rows, and zeros pad the tokens to a multiple of 16.
     The columns of the plain one are first multiplied by `fold`, which needs `ScaleGranularity.ROW`.
     """
-    (tokens, width), device = matrix.shape, matrix.device
+    tokens, width = matrix.shape
+    device = matrix.device
     if matrix.dtype != torch.bfloat16 or width % MULTIPLE or not matrix.is_contiguous():
         raise ValueError(f"cannot quantize {matrix.dtype} with strides {matrix.stride()}")
-    padded = tokens + -tokens % MULTIPLE
+    padded = _padded(tokens)
+    sizes = (tokens, padded, width)
     down, across = ScaleGranularity.BLOCK.grid(tokens, width)
-    source, grid, code = matrix.view(torch.uint16), (down * across,), _GRAINS.index(grain)
-    sizes, amax = (tokens, padded, width), None
-    if (
-        grain is not ScaleGranularity.BLOCK_1x128
-    ):  # A strip lies within a tile, so its amax needs no second read.
-        count = 1 if grain is ScaleGranularity.TENSOR else padded + width
-        amax = torch.zeros(count, dtype=torch.int32, device=device)
-        AMAX_KERNEL.run(device, grid, source, fold, amax, *sizes, code, plain, transposed)
+    grid = (down * across,)
+    source = matrix.view(torch.uint16)
+    code = _GRANULARITIES.index(granularity)
 
-    first = empty_quantized(padded, width, grain, scaling, device) if plain else None
-    second = empty_quantized(width, padded, grain, scaling, device) if transposed else None
+    amax = None
+    if _needs_amax_pass(granularity):
+        count = 1 if granularity is ScaleGranularity.TENSOR else padded + width
+        amax = torch.zeros(count, dtype=torch.int32, device=device)
+        AMAX_KERNEL.run(device, grid, source, fold, amax, *sizes, code, plain, transposed, SIDE)
+
+    first = empty_quantized(padded, width, granularity, scaling, device) if plain else None
+    second = empty_quantized(width, padded, granularity, scaling, device) if transposed else None
     targets = (*_targets(first), *_targets(second))
     caps = (_plain_scaling(scaling, fold).cap, scaling.cap)
-    constants = (code, scaling.e5m2, scaling.power_of_two)
-    KERNEL.run(device, grid, source, fold, amax, *targets, *sizes, *caps, *constants)
+    constexprs = (code, scaling.e5m2, scaling.power_of_two, SIDE)
+    KERNEL.run(device, grid, source, fold, amax, *targets, *sizes, *caps, *constexprs)
     return first, second
 
 
+def _padded(tokens: int) -> int:
+    return tokens + -tokens % MULTIPLE
+
+
+def _needs_amax_pass(granularity: ScaleGranularity) -> bool:
+    """A 1x128 block lies within one tile, so the program that quantizes it can find its amax."""
+    return granularity is not ScaleGranularity.BLOCK_1x128
+
+
 def empty_quantized(
-    rows: int, columns: int, grain: ScaleGranularity, scaling: Scaling, device: torch.device
+    rows: int, columns: int, granularity: ScaleGranularity, scaling: Scaling, device: torch.device
 ) -> Quantized:
     data = torch.empty((rows, columns), dtype=scaling.dtype, device=device)
-    shape = grain.grid(rows, columns)
-    strides = (
-        (1, rows) if grain is ScaleGranularity.BLOCK_1x128 else (1, 1)
-    )  # As cuBLAS reads them.
+    shape = granularity.grid(rows, columns)
+    # cuBLAS reads blockwise scales in column-major order.
+    strides = (1, rows) if granularity is ScaleGranularity.BLOCK_1x128 else (1, 1)
     scales = torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
-    return Quantized(data, scales, grain)
+    return Quantized(data, scales, granularity)
 
 
 def _targets(result: Quantized | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -197,7 +215,7 @@ def _plain_scaling(scaling: Scaling, fold: torch.Tensor | None) -> Scaling:
 
 def quantize_twin(
     matrix: torch.Tensor,
-    grain: ScaleGranularity,
+    granularity: ScaleGranularity,
     scaling: Scaling,
     plain: bool,
     transposed: bool,
@@ -205,11 +223,10 @@ def quantize_twin(
 ) -> tuple[Quantized | None, Quantized | None]:
     def along_rows(values: torch.Tensor, scaling: Scaling) -> Quantized:
         rows, columns = values.shape
-        result, scales = (
-            empty_quantized(rows, columns, grain, scaling, values.device),
-            scaling.scale(grain.amax(values)),
-        )
-        result.data.copy_(encode_twin(values * grain.spread(scales, rows, columns), scaling.dtype))
+        result = empty_quantized(rows, columns, granularity, scaling, values.device)
+        scales = scaling.scale(granularity.amax(values))
+        scaled = values * granularity.spread(scales, rows, columns)
+        result.data.copy_(encode_twin(scaled, scaling.dtype))
         result.scales.copy_(scales.reciprocal())
         return result
 
@@ -219,3 +236,28 @@ def quantize_twin(
         along_rows(folded, _plain_scaling(scaling, fold)) if plain else None,
         along_rows(values.t().contiguous(), scaling) if transposed else None,
     )
+
+
+def quantize_cost(
+    meter: Meter,
+    matrix: torch.Tensor,
+    granularity: ScaleGranularity,
+    scaling: Scaling,
+    plain: bool,
+    transposed: bool,
+    fold: torch.Tensor | None = None,
+) -> tuple[Quantized | None, Quantized | None]:
+    if _needs_amax_pass(granularity):
+        meter.move(matrix.nbytes)
+    layouts = [plain, transposed].count(True)
+    meter.move(matrix.nbytes + layouts * matrix.numel())
+    tokens, width = matrix.shape
+    padded = _padded(tokens)
+    first = empty_quantized(padded, width, granularity, scaling, matrix.device) if plain else None
+    second = (
+        empty_quantized(width, padded, granularity, scaling, matrix.device) if transposed else None
+    )
+    return first, second
+
+
+QUANTIZE = register(quantize, quantize_twin, quantize_cost)

@@ -1,4 +1,4 @@
-"""Quantize and pack: a rank's shards go into its slot of the gather buffer as e4m3."""
+"""Quantize and pack: a rank's shards go into its slot of the all-gather buffer as e4m3."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels.access import BYTE, pointer
+from tsharded_kernels.cost import Meter, Role
 from tsharded_kernels.fp8.rounding import encode, encode_twin
 from tsharded_kernels.fp8.weight_shard import (
     COLUMN,
-    PIECE_COLUMNS,
+    GRANULARITY,
+    GRID,
     ROW,
+    TABLE_COLUMNS,
     TENSOR,
     WeightShard,
     addresses_of,
@@ -18,8 +22,9 @@ from tsharded_kernels.fp8.weight_shard import (
     read_tile,
 )
 from tsharded_kernels.fsdp.spans import Span
-from tsharded_kernels.launch import TileKernel, address
-from tsharded_kernels.multi_tensor import BYTE, locate, pick, pointer
+from tsharded_kernels.launch import address
+from tsharded_kernels.multi_tensor import Table, TileKernel, locate, pick
+from tsharded_kernels.registry import register
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -33,19 +38,19 @@ def _quantize_pack(
     EDGE: tl.constexpr,
 ) -> None:
     """slot[offset + i] = e4m3(shard[i] * scale). From fp32, 5 bytes move for each element."""
-    entry, index, tile = locate(table, count, PIECE_COLUMNS, BLOCK)
+    row, index, tile = locate(table, count, TABLE_COLUMNS, BLOCK)
     shard = pick(shards, index)
     values, offsets, rows, live_rows, columns, live_columns = read_tile(
-        shard, entry, tile, PRESENT, EDGE
+        shard, row, tile, PRESENT, EDGE
     )
-    grain = tl.load(entry + 4)
-    grid = tl.load(entry + 5).to(tl.pointer_type(tl.float32))
-    if grain == ROW:
+    granularity = tl.load(row + GRANULARITY)
+    grid = tl.load(row + GRID).to(tl.pointer_type(tl.float32))
+    if granularity == ROW:
         values *= tl.load(grid + rows, live_rows, 0)[:, None]
-    elif grain == COLUMN:
+    elif granularity == COLUMN:
         values *= tl.load(grid + columns, live_columns, 0)[None, :]
     else:
-        values *= tl.load(grid + tl.where(grain == TENSOR, 0, tile))
+        values *= tl.load(grid + tl.where(granularity == TENSOR, 0, tile))
     target = pointer(pick(targets, index), BYTE, True)
     tl.store(target + offsets, encode(values, False), live_rows[:, None] & live_columns[None, :])
 
@@ -54,25 +59,35 @@ KERNEL = TileKernel(_quantize_pack)
 
 
 def quantize_pack(
-    pieces: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
+    weights: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
 ) -> None:
     """Write each shard, times the scales in its grid, at its span's offset in its slot."""
     device = slots[0].device
     targets = []
-    for piece, span, slot in zip(pieces, spans, slots, strict=True):
+    for weight, span, slot in zip(weights, spans, slots, strict=True):
         target = address(slot, device) + span.offset
-        if piece.shard.numel() > min(span.chunk, slot.numel() - span.offset) or target % 16:
-            raise ValueError(f"a shard of {piece.shard.numel()} bytes does not fit in {span}")
+        if weight.shard.numel() > min(span.chunk, slot.numel() - span.offset) or target % 16:
+            raise ValueError(f"a shard of {weight.shard.numel()} bytes does not fit in {span}")
         targets.append(target)
-    rows = [piece.cells(device) for piece in pieces]
-    KERNEL(device, rows, [addresses_of(pieces), targets], formats_of(pieces))
+    rows = [weight.table_row(device) for weight in weights]
+    Table(KERNEL, device, rows).launch([addresses_of(weights), targets], formats_of(weights))
 
 
 def quantize_pack_twin(
-    pieces: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
+    weights: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
 ) -> None:
-    for (shard, grain, skip, grid), span, slot in zip(pieces, spans, slots, strict=True):
-        if rows := len(shard):
-            scales = grain.spread(grid, skip + rows, shard.shape[1])[skip:]
+    for (shard, granularity, skip, grid), span, slot in zip(weights, spans, slots, strict=True):
+        if len(shard):
+            scales = granularity.spread(grid, skip + len(shard), shard.shape[1])[skip:]
             data = encode_twin(shard.float() * scales, torch.float8_e4m3fn)
             slot[span.offset :][: shard.numel()] = data.view(torch.uint8).flatten()
+
+
+def quantize_pack_cost(
+    meter: Meter, weights: list[WeightShard], spans: Sequence[Span], slots: Sequence[torch.Tensor]
+) -> None:
+    meter.label(slots, Role.GATHERED)
+    meter.move(sum(weight.shard.nbytes + weight.shard.numel() for weight in weights))
+
+
+QUANTIZE_PACK = register(quantize_pack, quantize_pack_twin, quantize_pack_cost)

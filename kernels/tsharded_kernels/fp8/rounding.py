@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.launch import INTERPRETED
+from tsharded_kernels._triton import INTERPRETED
 
 # Four floats into one register. Each `cvt` puts its last operand in the low byte.
 _CAST = """{{
@@ -92,7 +92,7 @@ def encode(values: tl.tensor, E5M2: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _encode_by_hand(values: tl.tensor, digits: int, bias: int, largest: int) -> tl.tensor:
-    """The interpreter's own cast does not round as the hardware's does."""
+    """Cast to fp8 with integers, because the interpreter's cast rounds unlike the hardware's."""
     bits = magnitude(values).to(tl.int64)
     dropped = 23 - digits
     rounded = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped

@@ -27,8 +27,9 @@ class ScaleGranularity(Enum):
     def amax(self, matrix: torch.Tensor) -> torch.Tensor:
         """The largest magnitude under each scale, in fp32. A NaN counts as the largest."""
         rows, columns = matrix.shape
-        (down, across), (height, width) = self.grid(rows, columns), self.value
-        height, width = height or max(rows, 1), width or columns
+        down, across = self.grid(rows, columns)
+        height = self.value[0] or max(rows, 1)
+        width = self.value[1] or columns
         padded = F.pad(matrix.abs(), (0, across * width - columns, 0, down * height - rows))
         return padded.reshape(down, height, across, width).amax((1, 3)).float()
 
@@ -42,8 +43,8 @@ class ScaleGranularity(Enum):
 
 class Quantized(NamedTuple):
     data: torch.Tensor  # Row-major.
-    scales: torch.Tensor  # The fp32 multipliers that dequantize, in the shape of the grain's grid.
-    grain: ScaleGranularity
+    scales: torch.Tensor  # The fp32 multipliers that dequantize, in the shape that `grid` gives.
+    granularity: ScaleGranularity
 
     def dequantize(self) -> torch.Tensor:
-        return self.data.float() * self.grain.spread(self.scales, *self.data.shape)
+        return self.data.float() * self.granularity.spread(self.scales, *self.data.shape)

@@ -5,19 +5,23 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from tsharded_kernels._triton import MAX
+from tsharded_kernels.cost import Meter
 from tsharded_kernels.fp8.rounding import magnitude
 from tsharded_kernels.fp8.weight_shard import (
     COLUMN,
-    PIECE_COLUMNS,
+    GRANULARITY,
+    GRID,
     ROW,
+    TABLE_COLUMNS,
     TENSOR,
     WeightShard,
     addresses_of,
     formats_of,
     read_tile,
 )
-from tsharded_kernels.launch import MAX, MODEL_ROWS, TileKernel
-from tsharded_kernels.multi_tensor import locate, pick
+from tsharded_kernels.multi_tensor import MODEL_ROWS, Table, TileKernel, locate, pick
+from tsharded_kernels.registry import register
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -30,32 +34,39 @@ def _shard_amax(
     EDGE: tl.constexpr,
 ) -> None:
     """grid[cell] = max(grid[cell], |shard[i, j]|). From fp32, 4 bytes move for each element."""
-    entry, index, tile = locate(table, count, PIECE_COLUMNS, BLOCK)
+    row, index, tile = locate(table, count, TABLE_COLUMNS, BLOCK)
     shard = pick(shards, index)
-    values, _, rows, live_rows, columns, live_columns = read_tile(shard, entry, tile, PRESENT, EDGE)
+    values, _, rows, live_rows, columns, live_columns = read_tile(shard, row, tile, PRESENT, EDGE)
     bits = magnitude(values)
-    grain = tl.load(entry + 4)
-    grid = tl.load(entry + 5).to(tl.pointer_type(tl.int32))
-    if grain == ROW:
+    granularity = tl.load(row + GRANULARITY)
+    grid = tl.load(row + GRID).to(tl.pointer_type(tl.int32))
+    if granularity == ROW:
         tl.atomic_max(grid + rows, tl.reduce(bits, 1, MAX), live_rows, sem="relaxed")
-    elif grain == COLUMN:
+    elif granularity == COLUMN:
         tl.atomic_max(grid + columns, tl.reduce(bits, 0, MAX), live_columns, sem="relaxed")
     else:
         largest = tl.reduce(tl.reduce(bits, 0, MAX), 0, MAX)
-        tl.atomic_max(grid + tl.where(grain == TENSOR, 0, tile), largest, sem="relaxed")
+        tl.atomic_max(grid + tl.where(granularity == TENSOR, 0, tile), largest, sem="relaxed")
 
 
 KERNEL = TileKernel(_shard_amax, MODEL_ROWS)
 
 
-def shard_amax(pieces: list[WeightShard], device: torch.device) -> None:
-    """Raise each piece's grid, which starts as zeros, to the amax of its cells."""
-    rows = [piece.cells(device) for piece in pieces]
-    KERNEL(device, rows, [addresses_of(pieces)], formats_of(pieces))
+def shard_amax(weights: list[WeightShard], device: torch.device) -> None:
+    """Raise each weight's grid, which starts as zeros, to the amax of its cells."""
+    rows = [weight.table_row(device) for weight in weights]
+    Table(KERNEL, device, rows).launch([addresses_of(weights)], formats_of(weights))
 
 
-def shard_amax_twin(pieces: list[WeightShard], device: torch.device) -> None:
-    for shard, grain, skip, grid in pieces:
+def shard_amax_twin(weights: list[WeightShard], device: torch.device) -> None:
+    for shard, granularity, skip, grid in weights:
         if len(shard):
             # `abs` clears the sign that a reduction may leave on a NaN.
-            grid.copy_(grain.amax(F.pad(shard, (0, 0, skip, 0))).abs())
+            grid.copy_(granularity.amax(F.pad(shard, (0, 0, skip, 0))).abs())
+
+
+def shard_amax_cost(meter: Meter, weights: list[WeightShard], device: torch.device) -> None:
+    meter.move_whole_model([weight.shard for weight in weights])
+
+
+SHARD_AMAX = register(shard_amax, shard_amax_twin, shard_amax_cost)

@@ -6,10 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels.access import BYTE, pointer
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, ScaleGranularity
 from tsharded_kernels.fsdp.spans import Span
-from tsharded_kernels.launch import TileKernel, address
-from tsharded_kernels.multi_tensor import BYTE, locate, pick, pointer
+from tsharded_kernels.fsdp.unflatten import unflatten_cost
+from tsharded_kernels.launch import address
+from tsharded_kernels.multi_tensor import Table, TileKernel, locate, pick
+from tsharded_kernels.registry import register
+
+# The table's columns.
+_SLOT_SIZE = tl.constexpr(0)  # In bytes.
+_CHUNK = tl.constexpr(1)  # The most rows of the matrix that one slot holds.
+_HEIGHT = tl.constexpr(2)  # Of the matrix before it is transposed.
+_WIDTH = tl.constexpr(3)
+_COLUMNS = tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -22,13 +32,13 @@ def _unflatten_transposed(
     EDGE: tl.constexpr,
 ) -> None:
     """tensor[j, i] = buffer[i // chunk, offset + i % chunk * width + j]: 2 bytes an element."""
-    entry, index, tile = locate(table, count, 4, BLOCK)
+    row, index, tile = locate(table, count, _COLUMNS, BLOCK)
     source = pointer(pick(matrices, index), BYTE, True)
     target = pointer(pick(tensors, index), BYTE, True)
-    slot_size = tl.multiple_of(tl.load(entry), 16)
-    chunk = tl.load(entry + 1).to(tl.int32)
-    height = tl.multiple_of(tl.load(entry + 2), 16)
-    width = tl.multiple_of(tl.load(entry + 3), 16)
+    slot_size = tl.multiple_of(tl.load(row + _SLOT_SIZE), 16)
+    chunk = tl.load(row + _CHUNK).to(tl.int32)
+    height = tl.multiple_of(tl.load(row + _HEIGHT), 16)
+    width = tl.multiple_of(tl.load(row + _WIDTH), 16)
     across = (width + EDGE - 1) // EDGE
     rows = (tile // across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
     columns = (tile % across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
@@ -65,7 +75,7 @@ def unflatten_transposed(
         rows.append((down * across, (size, span.chunk // width, height, width)))
         sources.append(source)
         targets.append(target)
-    KERNEL(device, rows, [sources, targets])
+    Table(KERNEL, device, rows).launch([sources, targets])
 
 
 def unflatten_transposed_twin(
@@ -74,3 +84,6 @@ def unflatten_transposed_twin(
     for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
         whole = buffer[:, span.offset : span.offset + span.chunk].flatten()[: span.total]
         tensor.view(torch.uint8).copy_(whole.view(-1, len(tensor)).t())
+
+
+UNFLATTEN_TRANSPOSED = register(unflatten_transposed, unflatten_transposed_twin, unflatten_cost)

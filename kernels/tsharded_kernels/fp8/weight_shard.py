@@ -6,65 +6,78 @@ import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels.access import CODES, FORMATS, pointer, widen
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, ScaleGranularity
 from tsharded_kernels.launch import address
-from tsharded_kernels.multi_tensor import CODES, FORMATS, pointer, widen
+from tsharded_kernels.multi_tensor import Row
 
-TENSOR, ROW, COLUMN, BLOCK_GRAIN = (tl.constexpr(code) for code in range(4))
-_GRAINS = (
+# In a table, a granularity is its index in `_GRANULARITIES`.
+TENSOR, ROW, COLUMN = (tl.constexpr(code) for code in range(3))
+_GRANULARITIES = (
     ScaleGranularity.TENSOR,
     ScaleGranularity.ROW,
     ScaleGranularity.COLUMN,
     ScaleGranularity.BLOCK,
 )
 
-PIECE_COLUMNS = tl.constexpr(6)
+# The columns of those kernels' tables.
+_FORMAT = tl.constexpr(0)
+_HEIGHT = tl.constexpr(1)
+_WIDTH = tl.constexpr(2)
+_SKIP = tl.constexpr(3)
+GRANULARITY = tl.constexpr(4)
+GRID = tl.constexpr(5)  # An address.
+TABLE_COLUMNS = tl.constexpr(6)
 
 
 class WeightShard(NamedTuple):
     shard: torch.Tensor
-    grain: ScaleGranularity
+    granularity: ScaleGranularity
     skip: int  # Rows of the shard's first block that belong to earlier shards.
-    grid: torch.Tensor  # An fp32 amax or scale for each cell of the grain that the shard touches.
+    grid: torch.Tensor  # An fp32 amax or scale for each cell of the weight that the shard touches.
 
-    def cells(self, device: torch.device) -> tuple[int, tuple[int, ...]]:
-        """Its number of tiles, and its `PIECE_COLUMNS` columns in a kernel's table.
+    def table_row(self, device: torch.device) -> Row:
+        """The shard's number of tiles, and its columns in a kernel's table.
 
-        The grid stays where it is from step to step. An offloaded shard does not.
+        The grid's address is among them, since it stays the same from step to step. That of an
+        offloaded shard does not: see Note [Tables and arguments].
         """
         rows, columns = self.shard.shape
-        source, grid = address(self.shard, device), address(self.grid, device)
+        source = address(self.shard, device)
+        grid = address(self.grid, device)
         if columns % MULTIPLE or source % 16:
             raise ValueError(f"the rows of a shard of {columns} columns are not aligned")
-        if rows and self.grid.shape != self.grain.grid(self.skip + rows, columns):
+        if rows and self.grid.shape != self.granularity.grid(self.skip + rows, columns):
             raise ValueError(f"{list(self.grid.shape)} scales do not fit {rows} x {columns} values")
         down, across = ScaleGranularity.BLOCK.grid(self.skip + rows, columns)
-        code, grain = CODES[self.shard.dtype], _GRAINS.index(self.grain)
-        return down * across if rows else 0, (code, rows, columns, self.skip, grain, grid)
+        tiles = down * across if rows else 0
+        granularity = _GRANULARITIES.index(self.granularity)
+        return tiles, (CODES[self.shard.dtype], rows, columns, self.skip, granularity, grid)
 
 
-def addresses_of(pieces: list[WeightShard]) -> list[int]:
-    return [piece.shard.data_ptr() for piece in pieces]
+def addresses_of(weights: list[WeightShard]) -> list[int]:
+    return [weight.shard.data_ptr() for weight in weights]
 
 
-def formats_of(pieces: list[WeightShard]) -> int:
-    return sum({1 << CODES[piece.shard.dtype] for piece in pieces})
+def formats_of(weights: list[WeightShard]) -> int:
+    """A bit for each format among the shards, for `read_tile`."""
+    return sum({1 << CODES[weight.shard.dtype] for weight in weights})
 
 
 @triton.jit
 def read_tile(
-    source: tl.tensor, entry: tl.tensor, tile: tl.tensor, PRESENT: tl.constexpr, SIZE: tl.constexpr
+    source: tl.tensor, row: tl.tensor, tile: tl.tensor, PRESENT: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tuple:
     """A tile in fp32, with zeros outside the shard, and its place.
 
     `PRESENT` has a bit for each format in the table. Rows and columns are the shard's.
     """
-    code = tl.load(entry)
-    width = tl.multiple_of(tl.load(entry + 2), 16)
+    code = tl.load(row + _FORMAT)
+    width = tl.multiple_of(tl.load(row + _WIDTH), 16)
     across = (width + SIZE - 1) // SIZE
-    rows = tile // across * SIZE - tl.load(entry + 3) + tl.arange(0, SIZE)
+    rows = tile // across * SIZE - tl.load(row + _SKIP) + tl.arange(0, SIZE)
     columns = tile % across * SIZE + tl.arange(0, SIZE)
-    live_rows = (rows >= 0) & (rows < tl.load(entry + 1))
+    live_rows = (rows >= 0) & (rows < tl.load(row + _HEIGHT))
     live_columns = columns < width
     offsets = rows[:, None] * width + columns[None, :]
     live = live_rows[:, None] & live_columns[None, :]

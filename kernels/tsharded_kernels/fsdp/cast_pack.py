@@ -1,14 +1,24 @@
 """Cast and pack: a rank's shards go into its slots of the buffers that are gathered."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels.access import BYTE, CODES, FORMATS, advance, convert
+from tsharded_kernels.cost import Meter, Role, total_bytes
 from tsharded_kernels.fsdp.spans import Span
-from tsharded_kernels.launch import Kernel, Table, check_dense
-from tsharded_kernels.multi_tensor import BYTE, CODES, FORMATS, advance, convert, locate, pick
+from tsharded_kernels.launch import check_dense
+from tsharded_kernels.multi_tensor import MultiTensorKernel, Table, locate, pick
+from tsharded_kernels.registry import register
+
+# The table's columns.
+_OFFSET = tl.constexpr(0)  # In the slot, in bytes.
+_COUNT = tl.constexpr(1)  # The shard's elements.
+_PAIR = tl.constexpr(2)  # The shard's format * FORMATS + the slot's.
+_COLUMNS = tl.constexpr(3)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -25,68 +35,88 @@ def _cast_pack(
 
     `CASTS` has a bit for each pair of formats in the table, so that no other pair is compiled.
     """
-    row, index, start = locate(table, rows, 3, BLOCK)
+    row, index, start = locate(table, rows, _COLUMNS, BLOCK)
     source = pick(shards, index)
-    target = pick(slots, index) + tl.load(row)
-    count = tl.load(row + 1) - start
-    pair = tl.load(row + 2)
+    target = pick(slots, index) + tl.load(row + _OFFSET)
+    count = tl.load(row + _COUNT) - start
+    pair = tl.load(row + _PAIR)
     for FROM in tl.static_range(FORMATS):
         for TO in tl.static_range(FORMATS):
             if (CASTS >> (FROM * FORMATS.value + TO)) & 1:  # noqa: SIM102  Decided at compile time.
                 if pair == FROM * FORMATS + TO:
-                    ends = advance(source, start, FROM), advance(target, start, TO)
-                    convert(ends[0], ends[1], count, FROM, TO, BLOCK, EDGE)
+                    source_block = advance(source, start, FROM)
+                    target_block = advance(target, start, TO)
+                    convert(source_block, target_block, count, FROM, TO, BLOCK, EDGE)
 
 
-KERNEL = Kernel(_cast_pack)
+KERNEL = MultiTensorKernel(_cast_pack)
 _TARGETS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class CastPack:
-    """Writes each shard as its dtype at its span's offset in its slot, a tensor of bytes.
+@dataclass
+class CastPackSpec:
+    """What is the same in each `cast_pack` of one list of shards.
 
-    It builds its table at the first call. Later ones must bring tensors like the first's.
+    The first launch keeps its table here, so later ones must bring tensors like the first's.
     """
 
-    def __init__(self, dtypes: Sequence[torch.dtype], spans: Sequence[Span]) -> None:
-        self._dtypes, self._spans = dtypes, spans
-        self._table: Table | None = None
-        self._casts = 0
+    dtypes: Sequence[torch.dtype]
+    spans: Sequence[Span]
+    table: Table | None = None
+    casts: int = 0  # The kernel's `CASTS`.
 
-    def __call__(self, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]) -> None:
-        if self._table is None:
-            self._table = Table(KERNEL, slots[0].device, self._rows(shards, slots))
-        addresses = [map(torch.Tensor.data_ptr, tensors) for tensors in (shards, slots)]
-        self._table.launch(addresses, self._casts)
 
-    def _rows(
-        self, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]
-    ) -> Iterator[tuple[int, tuple[int, ...]]]:
-        device, jobs = slots[0].device, (shards, self._dtypes, self._spans, slots)
-        for shard, dtype, span, slot in zip(*jobs, strict=True):
-            check_dense(shard, device)
-            check_dense(slot, device)
-            count = shard.numel()
-            if not count * dtype.itemsize <= span.chunk <= slot.numel() - span.offset:
-                raise ValueError(f"a shard of {count} {dtype} elements does not fit in {span}")
-            if shard.dtype in CODES and dtype in _TARGETS:
-                pair = CODES[shard.dtype] * FORMATS.value + CODES[dtype]
-            elif shard.dtype == dtype:
-                pair, count = BYTE.value * FORMATS.value + BYTE.value, shard.nbytes
-            else:
-                raise ValueError(f"cast_pack cannot cast {shard.dtype} to {dtype}")
-            self._casts |= 1 << pair
-            yield count, (span.offset, count, pair)
+def cast_pack(
+    spec: CastPackSpec, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]
+) -> None:
+    """Write each shard as its dtype at its span's offset in its slot, a tensor of bytes."""
+    if spec.table is None:
+        spec.table, spec.casts = _build_table(spec, shards, slots)
+    addresses = [map(torch.Tensor.data_ptr, shards), map(torch.Tensor.data_ptr, slots)]
+    spec.table.launch(addresses, spec.casts)
+
+
+def _build_table(
+    spec: CastPackSpec, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]
+) -> tuple[Table, int]:
+    device = slots[0].device
+    rows = []
+    casts = 0
+    for shard, dtype, span, slot in zip(shards, spec.dtypes, spec.spans, slots, strict=True):
+        check_dense(shard, device)
+        check_dense(slot, device)
+        count = shard.numel()
+        if not count * dtype.itemsize <= span.chunk <= slot.numel() - span.offset:
+            raise ValueError(f"a shard of {count} {dtype} elements does not fit in {span}")
+        if shard.dtype in CODES and dtype in _TARGETS:
+            pair = CODES[shard.dtype] * FORMATS.value + CODES[dtype]
+        elif shard.dtype == dtype:  # Such as integers, which are copied as bytes.
+            pair = BYTE.value * FORMATS.value + BYTE.value
+            count = shard.nbytes
+        else:
+            raise ValueError(f"cast_pack cannot cast {shard.dtype} to {dtype}")
+        casts |= 1 << pair
+        rows.append((count, (span.offset, count, pair)))
+    return Table(KERNEL, device, rows), casts
 
 
 def cast_pack_twin(
-    dtypes: Sequence[torch.dtype],
-    spans: Sequence[Span],
-    shards: Sequence[torch.Tensor],
-    slots: Sequence[torch.Tensor],
+    spec: CastPackSpec, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]
 ) -> None:
-    for shard, dtype, span, slot in zip(shards, dtypes, spans, slots, strict=True):
+    for shard, dtype, span, slot in zip(shards, spec.dtypes, spec.spans, slots, strict=True):
         if shard.dtype == torch.float64 and dtype in _TARGETS:
             shard = shard.float()
         target = slot[span.offset : span.offset + shard.numel() * dtype.itemsize]
         target.view(dtype).copy_(shard.view(-1))
+
+
+def cast_pack_cost(
+    meter: Meter, spec: CastPackSpec, shards: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]
+) -> None:
+    meter.label(slots, Role.GATHERED)  # On one rank, no all-gather follows to label them.
+    pairs = zip(shards, spec.dtypes, strict=True)
+    written = sum(shard.numel() * dtype.itemsize for shard, dtype in pairs)
+    meter.move(total_bytes(shards) + written)
+
+
+CAST_PACK = register(cast_pack, cast_pack_twin, cast_pack_cost)

@@ -6,9 +6,22 @@ import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels.access import CODES, FORMATS, FP32, advance, read, write
+from tsharded_kernels.cost import Meter, Role, total_bytes
 from tsharded_kernels.fsdp.spans import Span
-from tsharded_kernels.launch import Kernel, address, check_dense
-from tsharded_kernels.multi_tensor import CODES, FORMATS, FP32, advance, locate, pick, read, write
+from tsharded_kernels.launch import address, check_dense
+from tsharded_kernels.multi_tensor import MultiTensorKernel, Table, locate, pick
+from tsharded_kernels.registry import register
+
+# The table's columns. The last four count elements.
+_FORMAT = tl.constexpr(0)  # The gradient's.
+_OFFSET = tl.constexpr(1)  # In a slot, in bytes.
+_SLOT_SIZE = tl.constexpr(2)  # In bytes.
+_STRIDE = tl.constexpr(3)  # From one slot's part of the gradient to the next.
+_CHUNK = tl.constexpr(4)  # The most that one slot holds of the gradient.
+_TOTAL = tl.constexpr(5)  # The whole gradient, or 0 if it is missing.
+_ROOM = tl.constexpr(6)  # What is written in each slot: the part, and zeros up to the next span.
+_COLUMNS = tl.constexpr(7)
 
 
 @triton.jit
@@ -47,14 +60,15 @@ def _grad_pack(
 
     From bf16, 6 bytes move for each element. `PRESENT` has a bit for each format in the table.
     """
-    row, index, start = locate(table, rows, 7, BLOCK)
+    row, index, start = locate(table, rows, _COLUMNS, BLOCK)
     slot = tl.program_id(1).to(tl.int64)
     source = pick(grads, index)
-    code = tl.load(row)
-    target = advance(buffer.to(tl.int64) + tl.load(row + 1) + slot * tl.load(row + 2), start, FP32)
-    first = slot * tl.load(row + 3)
-    count = tl.minimum(tl.load(row + 4), tl.load(row + 5) - first) - start
-    room = tl.load(row + 6) - start
+    code = tl.load(row + _FORMAT)
+    part = buffer.to(tl.int64) + tl.load(row + _OFFSET) + slot * tl.load(row + _SLOT_SIZE)
+    target = advance(part, start, FP32)
+    first = slot * tl.load(row + _STRIDE)
+    count = tl.minimum(tl.load(row + _CHUNK), tl.load(row + _TOTAL) - first) - start
+    room = tl.load(row + _ROOM) - start
     for FORMAT in tl.static_range(FORMATS):
         if (PRESENT >> FORMAT) & 1:  # noqa: SIM102  Decided at compile time.
             if code == FORMAT:
@@ -62,7 +76,7 @@ def _grad_pack(
                 _scale_block(block, target, count, room, scale, FORMAT, BLOCK, EDGE)
 
 
-KERNEL = Kernel(_grad_pack)
+KERNEL = MultiTensorKernel(_grad_pack)
 
 
 def grad_pack(
@@ -81,17 +95,22 @@ def grad_pack(
     sources = []
     present = 0
     for grad, span, end in zip(grads, spans, ends, strict=True):
-        source, code, total = 0, FP32.value, 0
-        if grad is not None:
-            source, code, total = address(grad, device), CODES[grad.dtype], grad.numel()
+        if grad is None:
+            sources.append(0)
+            code = FP32.value
+            total = 0
+        else:
+            sources.append(address(grad, device))
+            code = CODES[grad.dtype]
+            total = grad.numel()
             if total * 4 != span.total or span.offset + span.chunk > min(end, size):
                 raise ValueError(f"{span} does not describe a gradient of {total} elements")
         present |= 1 << code
         room = (end - span.offset) // 4
-        where = (span.offset, size, span.stride // 4, span.chunk // 4)
-        rows.append((room, (code, *where, total, room)))
-        sources.append(source)
-    KERNEL(device, rows, [sources], buffer, float(scale), present, slots=buffer.shape[0])
+        columns = (code, span.offset, size, span.stride // 4, span.chunk // 4, total, room)
+        rows.append((room, columns))
+    table = Table(KERNEL, device, rows)
+    table.launch([sources], buffer, float(scale), present, slots=buffer.shape[0])
 
 
 def grad_pack_twin(
@@ -105,3 +124,17 @@ def grad_pack_twin(
                 start, count = (size // 4 for size in span.part(slot))
                 torch.mul(grad.view(-1)[start : start + count].float(), scale, out=target[:count])
             target[count:].zero_()
+
+
+def grad_pack_cost(
+    meter: Meter,
+    grads: Sequence[torch.Tensor | None],
+    spans: Sequence[Span],
+    scale: float,
+    buffer: torch.Tensor,
+) -> None:
+    meter.label(grads, Role.GRADIENT)
+    meter.move(total_bytes(grads) + buffer.nbytes)
+
+
+GRAD_PACK = register(grad_pack, grad_pack_twin, grad_pack_cost)

@@ -1,24 +1,24 @@
 """Gradient sum: every rank's part of a gradient, as all-to-all left them, becomes a shard."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels.launch import Kernel, Table, check_dense
-from tsharded_kernels.multi_tensor import (
-    BF16,
-    CODES,
-    FORMATS,
-    FP32,
-    advance,
-    locate,
-    pick,
-    read,
-    write,
-)
+from tsharded_kernels.access import BF16, CODES, FORMATS, FP32, advance, read, write
+from tsharded_kernels.cost import Meter, Role, total_bytes
+from tsharded_kernels.launch import check_dense
+from tsharded_kernels.multi_tensor import MultiTensorKernel, Table, locate, pick
+from tsharded_kernels.registry import register
+
+# The table's columns.
+_LENGTH = tl.constexpr(0)  # The elements of the shard, and of each part that was received.
+_PAIR = tl.constexpr(1)  # The shard's format * FORMATS + that of the parts.
+_COLUMNS = tl.constexpr(2)
 
 
 @triton.jit
@@ -33,11 +33,9 @@ def _sum_block(
     WHOLE: tl.constexpr,
 ) -> None:
     source, target, length, adds, parts = place
-    source, target, count = (
-        advance(source, start, FORMAT),
-        advance(target, start, TO),
-        length - start,
-    )
+    source = advance(source, start, FORMAT)
+    target = advance(target, start, TO)
+    count = length - start
     total = tl.full([SIZE], 0, tl.float32)
     done = 0
     while done < parts:
@@ -70,12 +68,14 @@ def _grad_sum(
     From bf16, 2 bytes move for each element received, and 4 for each of an fp32 shard (8 to add).
     A bf16 shard is rounded once. `PRESENT` has a bit for each pair of formats in the table.
     """
-    row, index, start = locate(table, rows, 2, BLOCK)
-    length = tl.load(row)
-    pair = tl.load(row + 1)
-    place = (pick(received, index), pick(shards, index), length, pick(adds, index), parts)
+    row, index, start = locate(table, rows, _COLUMNS, BLOCK)
+    length = tl.load(row + _LENGTH)
+    pair = tl.load(row + _PAIR)
+    source = pick(received, index)
+    target = pick(shards, index)
+    place = (source, target, length, pick(adds, index), parts)
     # Every part starts at a multiple of 16 bytes if the first does and 8 divides the length.
-    aligned = ((place[0] | place[1] | (length * 2)) & 15) == 0
+    aligned = ((source | target | (length * 2)) & 15) == 0
     for TO in tl.static_range(FP32, BF16.value + 1):
         for FORMAT in tl.static_range(FORMATS):
             if (PRESENT >> (TO * FORMATS.value + FORMAT)) & 1:  # noqa: SIM102  At compile time.
@@ -89,51 +89,64 @@ def _grad_sum(
                             first += EDGE
 
 
-KERNEL = Kernel(_grad_sum)
-_SHARDS = (torch.float32, torch.bfloat16)
+KERNEL = MultiTensorKernel(_grad_sum)
+_SHARD_DTYPES = (torch.float32, torch.bfloat16)
 
 
-class GradSum:
-    """Each of `received` is `parts` tensors like its shard. Their sum is added to it, or set.
+@dataclass
+class GradSumSpec:
+    """What is the same in each `grad_sum` into one list of shards.
 
-    It builds its table at the first call. Later ones must bring tensors like the first's.
+    The first launch keeps its table here, so later ones must bring tensors like the first's.
     """
 
-    def __init__(self, parts: int, scale: float) -> None:
-        self._parts, self._scale = parts, float(scale)
-        self._table: Table | None = None
-        self._present = 0
+    parts: int
+    scale: float
+    table: Table | None = None
+    present: int = 0  # The kernel's `PRESENT`.
 
-    def __call__(
-        self, received: Sequence[torch.Tensor], shards: Sequence[torch.Tensor], adds: Sequence[bool]
-    ) -> None:
-        if self._table is None:
-            self._table = Table(KERNEL, shards[0].device, self._rows(received, shards))
-        addresses = [map(torch.Tensor.data_ptr, tensors) for tensors in (received, shards)]
-        varying = [*addresses, map(int, adds)]
-        unroll = math.gcd(self._parts, 8)
-        self._table.launch(varying, self._parts, self._scale, unroll, self._present)
 
-    def _rows(
-        self, received: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]
-    ) -> Iterator[tuple[int, tuple[int, ...]]]:
-        device = shards[0].device
-        for source, shard in zip(received, shards, strict=True):
-            check_dense(source, device)
-            check_dense(shard, device)
-            count, code = shard.numel(), CODES[source.dtype]
-            if source.numel() != self._parts * count or shard.dtype not in _SHARDS:
-                raise ValueError(
-                    f"{source.numel()} elements do not sum to {count} in {shard.dtype}"
-                )
-            pair = CODES[shard.dtype] * FORMATS.value + code
-            self._present |= 1 << pair
-            yield count, (count, pair)
+def grad_sum(
+    spec: GradSumSpec,
+    received: Sequence[torch.Tensor],
+    shards: Sequence[torch.Tensor],
+    adds: Sequence[bool],
+) -> None:
+    """Set each shard to the scaled sum of its parts, or add that to it where `adds` says so.
+
+    Each of `received` holds `spec.parts` tensors of its shard's size, one after another.
+    """
+    if spec.table is None:
+        spec.table, spec.present = _build_table(spec.parts, received, shards)
+    varying = [
+        map(torch.Tensor.data_ptr, received),
+        map(torch.Tensor.data_ptr, shards),
+        map(int, adds),
+    ]
+    unroll = math.gcd(spec.parts, 8)
+    spec.table.launch(varying, spec.parts, float(spec.scale), unroll, spec.present)
+
+
+def _build_table(
+    parts: int, received: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]
+) -> tuple[Table, int]:
+    device = shards[0].device
+    rows = []
+    present = 0
+    for source, shard in zip(received, shards, strict=True):
+        check_dense(source, device)
+        check_dense(shard, device)
+        count = shard.numel()
+        if source.numel() != parts * count or shard.dtype not in _SHARD_DTYPES:
+            raise ValueError(f"{source.numel()} elements do not sum to {count} in {shard.dtype}")
+        pair = CODES[shard.dtype] * FORMATS.value + CODES[source.dtype]
+        present |= 1 << pair
+        rows.append((count, (count, pair)))
+    return Table(KERNEL, device, rows), present
 
 
 def grad_sum_twin(
-    parts: int,
-    scale: float,
+    spec: GradSumSpec,
     received: Sequence[torch.Tensor],
     shards: Sequence[torch.Tensor],
     adds: Sequence[bool],
@@ -141,8 +154,24 @@ def grad_sum_twin(
     for source, shard, add in zip(received, shards, adds, strict=True):
         in_place = shard.dtype == torch.float32 and not add
         total = shard.zero_() if in_place else torch.zeros_like(shard, dtype=torch.float32)
-        for part in source.view(parts, *shard.shape):
+        for part in source.view(spec.parts, *shard.shape):
             total += part
-        total *= scale
+        total *= spec.scale
         if not in_place:
             shard.copy_(total.add_(shard) if add else total)
+
+
+def grad_sum_cost(
+    meter: Meter,
+    spec: GradSumSpec,
+    received: Sequence[torch.Tensor],
+    shards: Sequence[torch.Tensor],
+    adds: Sequence[bool],
+) -> None:
+    # On one rank there is no all-to-all and no buffer, and these are the gradients themselves.
+    meter.label(received, Role.GRADIENT, unless=Role.BUFFER)
+    added_to = itertools.compress(shards, adds)
+    meter.move(total_bytes([*received, *added_to, *shards]))
+
+
+GRAD_SUM = register(grad_sum, grad_sum_twin, grad_sum_cost)

@@ -1,4 +1,4 @@
-"""Unflatten: the rank-major gather buffer becomes whole tensors."""
+"""Unflatten: the rank-major all-gather buffer becomes whole tensors."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,19 @@ import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels.access import BYTE, convert
+from tsharded_kernels.cost import Meter, Role, total_bytes
 from tsharded_kernels.fsdp.spans import Span
-from tsharded_kernels.launch import Kernel, address
-from tsharded_kernels.multi_tensor import BYTE, convert, locate, pick
+from tsharded_kernels.launch import address
+from tsharded_kernels.multi_tensor import MultiTensorKernel, Table, locate, pick
+from tsharded_kernels.registry import register
+
+# The table's columns, all in bytes: the tensor's `Span`, and the size of a slot of its buffer.
+_OFFSET = tl.constexpr(0)
+_SLOT_SIZE = tl.constexpr(1)
+_CHUNK = tl.constexpr(2)
+_TOTAL = tl.constexpr(3)
+_COLUMNS = tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -24,16 +34,16 @@ def _unflatten(
 
     It copies bytes, so one variant serves every mix of dtypes.
     """
-    row, index, start = locate(table, rows, 4, BLOCK)
+    row, index, start = locate(table, rows, _COLUMNS, BLOCK)
     slot = tl.program_id(1).to(tl.int64)
-    source = pick(buffers, index) + tl.load(row) + slot * tl.load(row + 1)
+    source = pick(buffers, index) + tl.load(row + _OFFSET) + slot * tl.load(row + _SLOT_SIZE)
     target = pick(tensors, index)
-    chunk = tl.load(row + 2)
-    count = tl.minimum(chunk, tl.load(row + 3) - slot * chunk) - start
+    chunk = tl.load(row + _CHUNK)
+    count = tl.minimum(chunk, tl.load(row + _TOTAL) - slot * chunk) - start
     convert(source + start, target + slot * chunk + start, count, BYTE, BYTE, BLOCK, EDGE)
 
 
-KERNEL = Kernel(_unflatten)
+KERNEL = MultiTensorKernel(_unflatten)
 
 
 def unflatten(
@@ -55,7 +65,7 @@ def unflatten(
         rows.append((span.chunk, (span.offset, size, span.chunk, span.total)))
     sources = [address(buffer, device) for buffer in buffers]
     targets = [address(tensor, device) for tensor in tensors]
-    KERNEL(device, rows, [sources, targets], slots=slots)
+    Table(KERNEL, device, rows).launch([sources, targets], slots=slots)
 
 
 def unflatten_twin(
@@ -69,3 +79,17 @@ def unflatten_twin(
             target[: full * span.chunk].view(full, span.chunk).copy_(parts[:full])
             if rest:
                 target[-rest:].copy_(parts[full, :rest])
+
+
+def unflatten_cost(
+    meter: Meter,
+    buffers: Sequence[torch.Tensor],
+    spans: Sequence[Span],
+    tensors: Sequence[torch.Tensor],
+) -> None:
+    meter.label(buffers, Role.BUFFER)
+    meter.label(tensors, Role.GATHERED)
+    meter.move(2 * total_bytes(tensors))
+
+
+UNFLATTEN = register(unflatten, unflatten_twin, unflatten_cost)

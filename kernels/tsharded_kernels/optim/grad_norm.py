@@ -8,9 +8,18 @@ import torch
 import triton
 import triton.language as tl
 
+from tsharded_kernels._triton import ADD
+from tsharded_kernels.access import CODES, advance, read
 from tsharded_kernels.chunks import flat_chunks
-from tsharded_kernels.launch import ADD, MODEL_ROWS, Kernel, check_flat
-from tsharded_kernels.multi_tensor import CODES, advance, locate, pick, read
+from tsharded_kernels.cost import Meter
+from tsharded_kernels.launch import check_flat
+from tsharded_kernels.multi_tensor import MODEL_ROWS, MultiTensorKernel, Table, locate, pick
+from tsharded_kernels.registry import register
+
+# The table's columns.
+_COUNT = tl.constexpr(0)  # The gradient's elements.
+_FIRST_TERM = tl.constexpr(1)  # Where in `sums` its first block's sum goes.
+_COLUMNS = tl.constexpr(2)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -27,9 +36,9 @@ def _sum_squares(
 
     With no atomics, the same gradients always give the same bits.
     """
-    row, index, start = locate(table, rows, 2, BLOCK)
+    row, index, start = locate(table, rows, _COLUMNS, BLOCK)
     source = advance(pick(grads, index), start, FORMAT)
-    count = tl.load(row) - start
+    count = tl.load(row + _COUNT) - start
     if (count >= BLOCK) & ((source & 15) == 0):
         block = read(source, count, FORMAT, BLOCK, True)
         total = tl.reduce(block * block, 0, ADD)
@@ -41,10 +50,10 @@ def _sum_squares(
             squares += values * values
             done += EDGE
         total = tl.reduce(squares, 0, ADD)
-    tl.store(sums + tl.load(row + 1) + start // BLOCK, total)
+    tl.store(sums + tl.load(row + _FIRST_TERM) + start // BLOCK, total)
 
 
-KERNEL = Kernel(_sum_squares, MODEL_ROWS)
+KERNEL = MultiTensorKernel(_sum_squares, MODEL_ROWS)
 
 
 class Squares(NamedTuple):
@@ -73,7 +82,8 @@ def sum_squares(
     *first_terms, terms = itertools.accumulate((-(-count // block) for count in counts), initial=0)
     sums = torch.empty(terms, dtype=torch.float32, device=device)
     rows = zip(counts, zip(counts, first_terms, strict=True), strict=True)
-    KERNEL(device, rows, [map(torch.Tensor.data_ptr, grads)], sums, CODES[grads[0].dtype])
+    table = Table(KERNEL, device, rows)
+    table.launch([map(torch.Tensor.data_ptr, grads)], sums, CODES[grads[0].dtype])
     if trail is not None:
         trail.append(Squares(grads, sums, block))
     return sums.sum(dtype=torch.float64)
@@ -89,3 +99,23 @@ def sum_squares_twin(
     if trail is not None:
         trail.append(Squares(grads, sums, None))
     return sums.sum()
+
+
+def sum_squares_cost(
+    meter: Meter,
+    grads: Sequence[torch.Tensor],
+    device: torch.device,
+    trail: list[Squares] | None = None,
+) -> torch.Tensor:
+    meter.move_whole_model(grads)
+    if trail is not None and not meter.is_on_host(grads[0]):
+        # The terms are small, but the optimizer keeps a copy of them for good. That splits a free
+        # block of the caching allocator, and so changes what the allocator must reserve.
+        block = KERNEL.tiling_on(device).block
+        terms = sum(-(-grad.numel() // block) * meter.copies(grad) for grad in grads)
+        sums = torch.empty(terms, dtype=torch.float32, device=device)
+        trail.append(Squares(grads, sums, block))
+    return torch.empty((), dtype=torch.float64, device=device)
+
+
+SUM_SQUARES = register(sum_squares, sum_squares_twin, sum_squares_cost)

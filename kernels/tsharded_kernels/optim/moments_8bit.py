@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from tsharded_kernels.launch import MAX
+from tsharded_kernels._triton import MAX
 
 GROUP = tl.constexpr(32)
 
@@ -28,7 +28,7 @@ def _as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, scales: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    """`codes` has a group in each row, and `scales` one column."""
+    """The fp32 values of `codes`, which has a group in each row. `scales` has one column."""
     codes = codes.to(tl.int32)
     lifted = _as_float(((codes & 127) << 19 if SIGNED else codes << 18) + _ONE)
     values = tl.minimum(lifted - 1, lifted * 0.5) * _as_float(scales.to(tl.int32) << 23)
@@ -52,7 +52,7 @@ def encode(values: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tl.tupl
 
 
 def decode_twin(codes: torch.Tensor, scales: torch.Tensor, signed: bool) -> torch.Tensor:
-    """`codes` is [rows, width], and `scales` [rows, groups]."""
+    """The fp32 values of `codes`, which is [rows, width]. `scales` is [rows, groups]."""
     grouped = _in_groups(codes).int()
     lifted = (((grouped & 127) << 19 if signed else grouped << 18) + _ONE.value).view(torch.float32)
     values = torch.minimum(lifted - 1, lifted * 0.5)

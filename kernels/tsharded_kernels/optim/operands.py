@@ -27,7 +27,7 @@ class Hyperparams(NamedTuple):
 
 
 class StateFormat(NamedTuple):
-    """Of one parameter's state."""
+    """How one parameter's master and moments are stored."""
 
     corrected: bool = False  # The weight is bf16, and has a correction.
     coded: bool = False  # The moments take one byte each.
@@ -38,11 +38,18 @@ class StateFormat(NamedTuple):
         return StateFormat(dtype is torch.bfloat16, coded)
 
     def dtypes(self) -> dict[str, torch.dtype]:
-        """Of the state's tensors, by name. Codes have names that torch's AdamW cannot mistake."""
-        names = [f"{moment}_{part}" for part in ("codes", "scales") for moment in MOMENTS]
-        moments = dict.fromkeys(names, torch.uint8)
-        moments = moments if self.coded else dict.fromkeys(MOMENTS, torch.float32)
-        return moments | ({CORRECTION: torch.int8} if self.corrected else {})
+        """The dtype of each tensor in the state, by name.
+
+        Codes have names of their own, so that torch's AdamW cannot take them for moments.
+        """
+        if self.coded:
+            names = [f"{moment}_{part}" for part in ("codes", "scales") for moment in MOMENTS]
+            dtypes = dict.fromkeys(names, torch.uint8)
+        else:
+            dtypes = dict.fromkeys(MOMENTS, torch.float32)
+        if self.corrected:
+            dtypes[CORRECTION] = torch.int8
+        return dtypes
 
 
 def width_of(shape: Sequence[int]) -> int:
@@ -50,7 +57,7 @@ def width_of(shape: Sequence[int]) -> int:
 
 
 def state_shape(name: str, shape: Sequence[int]) -> Shape:
-    """For a parameter or a shard of `shape`. Every tensor of its state has the same rows."""
+    """The shape of the state's tensor `name`, for a parameter or a shard of `shape`."""
     if name.endswith("_scales"):
         return shape[0], -(-width_of(shape) // GROUP.value)
     return tuple(shape)
@@ -74,9 +81,14 @@ class Operands:
         state: Mapping[str, Sequence[torch.Tensor]],
         firsts: Sequence[int] = (),
     ) -> None:
-        self.form, self.params, self.grads, self.steps = form, params, grads, steps
-        self.state, self.firsts = state, firsts or [0] * len(params)
-        self.device = device = params[0].device
+        device = params[0].device
+        self.form = form
+        self.params = params
+        self.grads = grads
+        self.steps = steps
+        self.state = state
+        self.firsts = firsts or [0] * len(params)
+        self.device = device
         self.counts = list(map(torch.Tensor.numel, params))
         dtype = torch.bfloat16 if form.corrected else torch.float32
         check_flat(params, dtype, device)

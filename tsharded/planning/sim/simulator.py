@@ -162,7 +162,7 @@ class Simulator:
         timeline = device.timeline
         # One microbatch beyond those in flight shows the steady state. The rest repeat it.
         simulated = min(config.microbatches, in_flight + 1)
-        with standing_in(FakeKernels(device).suite()):
+        with standing_in(FakeKernels(device)):
             meta = MetaModel(self._model, stacks, device)
             model = meta.model
             batch = self._batch(config, device)

@@ -1,4 +1,4 @@
-"""The small optimizer's kernel against its twin, and the twin against AdamW in float64."""
+"""The low-bit AdamW's kernel against its twin, and the twin against AdamW in float64."""
 
 import itertools
 import math
@@ -12,16 +12,19 @@ from perf.memory import Live
 from tests.kernels.samples import assert_same_bits
 from tests.kernels.test_optimizer import scalar
 from tests.pool import DEVICE
+from tsharded_kernels.optim.adamw import ADAMW
+from tsharded_kernels.optim.adamw_low_bit import ADAMW_LOW_BIT
+from tsharded_kernels.optim.grad_norm import SUM_SQUARES
 from tsharded_kernels.optim.moments_8bit import decode_twin, encode_twin
 from tsharded_kernels.optim.operands import Hyperparams, StateFormat
-from tsharded_kernels.registry import SUITES
+from tsharded_kernels.registry import KERNEL_SETS
 
-SMALL = StateFormat(corrected=True, coded=True)
-FORMATS = [SMALL, StateFormat(corrected=True), StateFormat(coded=True)]
+LOW_BIT = StateFormat(corrected=True, coded=True)
+FORMATS = [LOW_BIT, StateFormat(corrected=True), StateFormat(coded=True)]
 USUAL = Hyperparams(1e-3, 0.9, 0.999, 1e-8, 0.1)
 
 
-def start(shapes, form=SMALL):
+def start(shapes, form=LOW_BIT):
     torch.manual_seed(0)
     params = [torch.randn(shape, device=DEVICE).bfloat16() for shape in shapes]
     return fresh_operands(params, params, form)
@@ -29,7 +32,7 @@ def start(shapes, form=SMALL):
 
 def update(operands, settings=USUAL, kernels="auto", factor=1, skip=0):
     kernels = {"cpu": "torch", "cuda": "triton"}[DEVICE] if kernels == "auto" else kernels
-    SUITES[kernels].small_adamw(operands, settings, scalar(factor), scalar(skip))
+    KERNEL_SETS[kernels][ADAMW_LOW_BIT](operands, settings, scalar(factor), scalar(skip))
 
 
 def everything(operands):
@@ -72,7 +75,7 @@ def test_the_kernel_gives_the_bits_of_its_twin(form):
             assert (actual != expected).sum() <= actual.numel() // 500
 
 
-@pytest.mark.parametrize("kernels", SUITES)
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
 def test_a_skipped_step_changes_nothing(kernels):
     operands = start([(3, 40)])
     update(operands)
@@ -123,7 +126,7 @@ def test_the_second_moment_decays_by_a_thousandth():
     assert left.item() == pytest.approx(0.999**300, rel=0.03)
 
 
-@pytest.mark.parametrize("kernels", SUITES)
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
 def test_a_small_gradient_beside_a_large_one_makes_no_large_update(kernels):
     operands = start([(128, 32)])
     operands.params[0].zero_()
@@ -135,7 +138,7 @@ def test_a_small_gradient_beside_a_large_one_makes_no_large_update(kernels):
     assert USUAL.lr / 2 < weight(operands).abs().max() < 4 * USUAL.lr
 
 
-@pytest.mark.parametrize("kernels", SUITES)
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
 def test_an_old_correction_moves_no_edited_weight(kernels):
     operands = start([(8, 256)])
     edited = torch.tensor([0, -0.0, 1, -1, 3e38, 1e-30, 0.37, math.nan], device=DEVICE)
@@ -177,10 +180,10 @@ def test_the_twins_pieces_change_no_bit_and_keep_temporaries_small(monkeypatch):
 @pytest.mark.cpu
 @pytest.mark.parametrize("form", [StateFormat(), *FORMATS], ids=str)
 def test_the_twins_run_on_fake_tensors(form):
-    twins = SUITES["torch"]
+    twins = KERNEL_SETS["torch"]
     with FakeTensorMode():
         params = [torch.empty(2**20, 2**14)]
         operands = fresh_operands(params, params, form)
-        norm = twins.sum_squares(operands.grads, operands.device).float()
-        (twins.small_adamw if any(form) else twins.adamw)(operands, USUAL, norm, norm)
+        norm = twins[SUM_SQUARES](operands.grads, operands.device).float()
+        (twins[ADAMW_LOW_BIT] if any(form) else twins[ADAMW])(operands, USUAL, norm, norm)
     assert operands.params[0]._version > 0 or not any(form)

@@ -1,0 +1,125 @@
+"""Arguments for each operation, as training usually calls it.
+
+Every registered operation needs a generator here, under its own name. With those arguments its
+cost is checked against counted traffic, and its kernels are compiled and their machine code read.
+"""
+
+import importlib
+import pkgutil
+
+import torch
+
+import tsharded_kernels
+from perf.jobs import SETTINGS, fresh_operands
+from tsharded.runtime.layout import pack
+from tsharded_kernels.fp8.rounding import Scaling
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fp8.weight_shard import WeightShard
+from tsharded_kernels.fsdp.cast_pack import CastPackSpec
+from tsharded_kernels.fsdp.grad_sum import GradSumSpec
+from tsharded_kernels.launch import Kernel
+from tsharded_kernels.optim.operands import StateFormat
+from tsharded_kernels.registry import OPERATIONS
+
+CPU = torch.device("cpu")
+WORLD = 8
+SHAPES = [(128, 128), (64, 128)]
+
+
+def _modules():
+    found = pkgutil.walk_packages(tsharded_kernels.__path__, "tsharded_kernels.")
+    return [importlib.import_module(module.name) for module in found]
+
+
+def all_kernels():
+    values = [value for module in _modules() for value in vars(module).values()]
+    return {value.name: value for value in values if isinstance(value, Kernel)}
+
+
+def all_operations():
+    _modules()
+    return OPERATIONS
+
+
+def arguments_for(operation):
+    assert operation.name in globals(), f"{__file__} needs a function called {operation.name}"
+    return list(globals()[operation.name]())
+
+
+def _tensors(dtype=torch.float32):
+    return [torch.ones(shape, dtype=dtype) for shape in SHAPES]
+
+
+def _layout(itemsize, world):
+    """The spans of `SHAPES`, and a buffer of bytes for them."""
+    layout = pack(tuple((shape, itemsize) for shape in SHAPES), world)
+    return layout.spans, torch.zeros(world, layout.size, dtype=torch.uint8)
+
+
+def cast_pack():
+    spans, buffer = _layout(2, 1)
+    yield CastPackSpec([torch.bfloat16] * 2, spans), _tensors(), [buffer[0]] * 2
+
+
+def unflatten():
+    spans, buffer = _layout(2, 2)
+    yield [buffer] * 2, spans, _tensors(torch.bfloat16)
+
+
+def grad_pack():
+    spans, buffer = _layout(4, 2)
+    yield _tensors(torch.bfloat16), spans, 0.5, buffer.view(torch.float32)
+
+
+def grad_sum():
+    received = [torch.ones(WORLD, *shape, dtype=torch.bfloat16) for shape in SHAPES]
+    yield GradSumSpec(WORLD, 1 / WORLD), received, _tensors(), [True, False]
+
+
+def sum_squares():
+    yield _tensors(), CPU, []
+
+
+def _step(form):
+    return fresh_operands(_tensors(), _tensors(), form), SETTINGS, torch.ones(()), torch.zeros(())
+
+
+def adamw():
+    yield _step(StateFormat())
+
+
+def adamw_low_bit():
+    yield _step(StateFormat(corrected=True, coded=True))
+
+
+def _scaling(dtype=torch.float8_e4m3fn, power_of_two=False):
+    return Scaling(dtype, power_of_two, 1e-12)
+
+
+def _weights():
+    return [WeightShard(each, ScaleGranularity.TENSOR, 0, torch.ones(1, 1)) for each in _tensors()]
+
+
+def shard_amax():
+    yield _weights(), CPU
+
+
+def scales():
+    yield torch.ones(1000), torch.empty(1000), _scaling()
+
+
+def quantize_pack():
+    spans, buffer = _layout(1, 1)
+    yield _weights(), spans, [buffer[0]] * 2
+
+
+def unflatten_transposed():
+    spans, buffer = _layout(1, 2)
+    yield [buffer] * 2, spans, [torch.empty(shape[::-1], dtype=torch.uint8) for shape in SHAPES]
+
+
+def quantize():
+    matrix = torch.ones(256, 128, dtype=torch.bfloat16)
+    yield matrix, ScaleGranularity.TENSOR, _scaling(torch.float8_e5m2), True, False
+    yield matrix, ScaleGranularity.ROW, _scaling(power_of_two=True), True, True
+    yield matrix, ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True
