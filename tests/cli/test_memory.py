@@ -30,6 +30,12 @@ def test_the_flags_reach_the_runtime_and_may_be_dropped_on_resuming(llama, data,
     assert metric(tmp_path, "loss") == pytest.approx(plain_run(llama, data)[1]["loss"], rel=2e-3)
 
 
+@pytest.mark.ranks(2)
+def test_offload_goes_with_replicas(llama, data, tmp_path):
+    run(llama, data, tmp_path, "--offload", "--shard-size", 1, "--accumulate", 2)
+    assert metric(tmp_path, "loss") == pytest.approx(plain_run(llama, data)[1]["loss"], rel=1e-5)
+
+
 @needs_fp8
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("more", [[], ["--lora", 2]], ids=["full", "lora"])

@@ -9,6 +9,7 @@ import tsharded
 from perf.llamas import llama
 from perf.memory import Live
 from perf.plan_memory import build
+from tests.models import Block, Stack
 from tests.scale.layouts import mesh_for
 
 pytestmark = pytest.mark.cpu
@@ -45,6 +46,21 @@ def test_replicas_add_one_average_a_step():
     hybrid = tsharded.plan(config, world_size=32, replicas=4, batch_size=96, **given)
     shard = 4 * alone.parameters / 8
     assert hybrid.sent_bytes - alone.sent_bytes == pytest.approx(2 * shard * 3 / 4, rel=1e-3)
+
+
+def test_offload_is_planned_and_suggested_with_replicas():
+    with torch.device("meta"):
+        model = Stack(*(Block(8192, 32768) for _ in range(8)), width=8192)
+    given = {"inputs": torch.zeros(16, 8192), "gpu": "rtx-4090"}
+    alone = tsharded.plan(model, world_size=2, offload=True, **given)
+    both = tsharded.plan(model, world_size=4, replicas=2, offload=True, **given)
+    shard = 4 * alone.parameters / 2
+    assert both.host_bytes == alone.host_bytes >= 3 * shard
+    assert both.sent_bytes - alone.sent_bytes == pytest.approx(shard, rel=1e-3)  # One all-reduce.
+
+    on_gpus = tsharded.plan(model, world_size=4, replicas=2, **given)
+    suggested = [(each.changes, each.peak_bytes) for each in on_gpus.alternatives]
+    assert ({"offload": True}, both.peak_bytes) in suggested
 
 
 def test_a_stage_holds_its_weights_whole_and_sends_them_once():
