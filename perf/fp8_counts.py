@@ -16,7 +16,7 @@ from perf.report import Row, add_out, print_table, save
 from perf.shapes import Block
 from perf.traffic import counting
 from tsharded._compat import _collectives, _tensors
-from tsharded.config.options import FP8_FORMATS
+from tsharded.config.options import FP8_FORMATS, PrecisionName
 from tsharded.fp8 import gemm_cpu
 
 WORLD, TOKENS, WIDTH = 8, 512, 512
@@ -36,7 +36,7 @@ def _forward(model: nn.Module, tokens: int) -> torch.Tensor:
     return model(torch.zeros(1, tokens, dtype=torch.long), use_cache=False).last_hidden_state
 
 
-def gathered_bytes(name: str, precision: str) -> int:
+def gathered_bytes(name: str, precision: PrecisionName) -> int:
     """A block's two gathers in a step, with its norms and biases, and the all-reduce of amax."""
     model, block = one_block(name)
     with (
@@ -52,7 +52,7 @@ def gathered_bytes(name: str, precision: str) -> int:
     return forward + backward + sum(2 * call.args[0].nbytes for call in reduce.call_args_list)
 
 
-def saved_bytes(precision: str) -> int:
+def saved_bytes(precision: PrecisionName) -> int:
     """What a Llama block holds for backward after its forward. Its weights are freed by then."""
     model, block = one_block("llama")
     saved: list[torch.Tensor] = []
@@ -74,7 +74,7 @@ def _step(layer: nn.Module, device: str) -> Any:
     return lambda: layer(x.requires_grad_()).backward(grad)
 
 
-def our_quantization_bytes(precision: str) -> int:
+def our_quantization_bytes(precision: PrecisionName) -> int:
     """One layer's step on one rank, which has all of the weight to pack and to unflatten twice."""
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False))
     with fake_group(1):

@@ -12,11 +12,13 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 import tsharded
 from perf.llamas import llama
 from perf.report import Row, add_out, print_table, save
+from tsharded.config.options import PrecisionName
 
 # From benchmarks/llama3_h100_202412_torchtitan.md and asyncTP_llama3_h100_2025-06_torchtitan.md in
 # pytorch/torchtitan. The length of a row and the selective policy are in the commits named there.
 CARD, TOKENS, ROWS = "h100,memory=96,bandwidth=2400", 8192, 2
-PUBLISHED = [  # Model, GPUs, precision, whether compiled, and tokens a second for each GPU.
+# Model, GPUs, precision, whether compiled, and tokens a second for each GPU.
+PUBLISHED: list[tuple[str, int, PrecisionName, bool, float]] = [
     ("8B", 8, "bf16", False, 5762),
     ("8B", 128, "bf16", False, 5605),
     ("8B", 8, "bf16", True, 6667),
@@ -39,7 +41,9 @@ def _selective() -> Any:
     return create_selective_checkpoint_contexts(keeps)
 
 
-def beside_published(size: str, gpus: int, precision: str, compiled: bool, rate: float) -> Row:
+def beside_published(
+    size: str, gpus: int, precision: PrecisionName, compiled: bool, rate: float
+) -> Row:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(llama(size))
     if size == "8B":

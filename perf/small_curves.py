@@ -12,6 +12,7 @@ import torch
 import tsharded
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import Block
+from tsharded.config.options import MasterFormat
 
 BLOCK, LAYERS, BATCH, LENGTH = Block(128, 384, 64), 2, 8, 64
 USUAL, TINY = 5e-4, 1e-6  # Learning rates.
@@ -32,7 +33,7 @@ class PlainAdamW(torch.optim.AdamW):
 
 
 # The masters' format and the optimizer. All compute in bf16.
-CONTENDERS: dict[str, tuple[str, Callable[..., torch.optim.Optimizer]]] = {
+CONTENDERS: dict[str, tuple[MasterFormat, Callable[..., torch.optim.Optimizer]]] = {
     "fp32": ("fp32", tsharded.AdamW),
     "small": ("bf16", partial(tsharded.AdamW, state="8bit")),
     "plain bf16": ("bf16", PlainAdamW),

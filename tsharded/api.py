@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -13,7 +13,16 @@ from tsharded._compat import _dtensor
 from tsharded.comm import allocator
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.compatibility import check_offload
-from tsharded.config.options import Options, Precision, as_precision, as_seconds
+from tsharded.config.options import (
+    Kernels,
+    Options,
+    Precision,
+    PrecisionName,
+    Transport,
+    as_precision,
+    as_seconds,
+)
+from tsharded.config.recipes import TeRecipe
 from tsharded.fp8 import convert
 from tsharded.fp8.select import Fp8Selection, choose
 from tsharded.hooks import lazy_gather
@@ -60,12 +69,12 @@ M = TypeVar("M", bound=nn.Module)
 def shard(
     model: M,
     *,
-    precision: str | Precision | Any = "bf16",
+    precision: PrecisionName | Precision | TeRecipe = "bf16",
     units: Literal["auto"] | Iterable[nn.Module | type[nn.Module]] = "auto",
     mesh: DeviceMesh | None = None,
     reshard: bool = True,
-    transport: str = "auto",
-    kernels: str = "auto",
+    transport: Transport = "auto",
+    kernels: Kernels = "auto",
     weights: str | os.PathLike[str] | None = None,
     recompute: bool = False,
     offload: bool = False,
@@ -146,7 +155,7 @@ def shard(
     watch_other_optimizers()
     watch_copies()
     if pretrained is not None:
-        with while_sharding(model, options):
+        with while_sharding(model, options, shard_mesh):
             pretrained.fill()
     if shard_mesh.device.type == "cuda":
         # Whole weights that were on the GPU leave segments of their own sizes, which cannot merge.
@@ -214,7 +223,7 @@ def _build_units(
     optimizer_kernels = "torch" if options.offload else options.kernels
     lazy_gather.prepare(choices.partition.ends)
     built: dict[nn.Module, Unit] = {}
-    with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options):
+    with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options, mesh):
         for module, uses in choices.partition.units.items():
             shapes = [_dtensor.local(use.tensor).shape for use in uses]
             direct = go_direct(shapes, mesh.shard.size, options.transport, one_node)

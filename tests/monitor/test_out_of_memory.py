@@ -6,11 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import tsharded
 from tests.models import Block, Stack, loss_of, rows
 from tests.monitor.support import HUGE, too_much
 from tests.pool import DEVICE
+from tsharded.monitor import out_of_memory
 from tsharded.optim import adamw
 from tsharded.params.param import ShardedParam
 from tsharded.runtime.all_gather import AllGatherWork
@@ -94,6 +97,23 @@ def test_shard_counts_the_weights_that_are_still_whole():
         words = explained(lambda: tsharded.shard(torch.nn.Linear(9, 10)))
     assert words.startswith("shards 0 B, weights not yet sharded 400 B.")
     assert "on the meta device" in words
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("axis", ["replica", "tp"])
+def test_offload_is_advised_with_replicas_but_not_with_tensor_parallelism(axis):
+    mesh = init_device_mesh(DEVICE, (2, 1), mesh_dim_names=(axis, "shard"))
+    layer = torch.nn.Linear(8, 8, device=DEVICE)
+    if axis == "tp":
+        parallelize_module(layer, mesh["tp"], ColwiseParallel())
+        mesh = mesh["shard"]
+    with_a_gpu = mock.Mock(OutOfMemoryError=torch.OutOfMemoryError)  # Its `is_available()` is true.
+    with (
+        mock.patch.object(ShardedParam, "allocate", too_much),
+        mock.patch.object(out_of_memory, "torch", with_a_gpu),
+    ):
+        words = explained(lambda: tsharded.shard(layer, mesh=mesh))
+    assert ("offload=True" in words) == (axis == "replica")
 
 
 @pytest.mark.ranks(1)

@@ -27,8 +27,8 @@ REFUSED = {
     (("precision", "fp16"), ("master", "bf16")): "does not go with",
     (("master", "bf16"), ("optimizer", "SGD")): "has a bf16 master",
     **{
-        (("mesh", mesh), ("offload", True)): "needs a mesh of one dimension"
-        for mesh in ("replicas", "tensor", "replicas+tensor")
+        (("mesh", mesh), ("offload", True)): "does not go with tensor parallelism"
+        for mesh in ("tensor", "replicas+tensor")
     },
     **{
         (("precision", precision), ("fp8_layers", field)): "needs a recipe"

@@ -8,7 +8,7 @@ from typing import Any
 
 import tsharded
 from tsharded.cli.errors import UserError
-from tsharded.config.options import PRECISIONS, TRANSPORTS, as_precision
+from tsharded.config.options import PRECISIONS, TRANSPORTS, MasterFormat, as_precision
 from tsharded.planning.gpus import GPUS, find_gpu
 from tsharded.planning.result import describe
 
@@ -46,7 +46,7 @@ def add_plan(commands: Any) -> None:
 
 
 def run_plan(
-    model: str, gpu: str, precision: str | None, master: str, as_json: bool, **options: Any
+    model: str, gpu: str, precision: str | None, master: MasterFormat, as_json: bool, **options: Any
 ) -> None:
     try:
         formats = replace(as_precision(precision or find_gpu(gpu).precision), master=master)

@@ -20,7 +20,7 @@ FORMATS: tuple[ComputeFormat, ...] = get_args(ComputeFormat)
 PRECISIONS: tuple[PrecisionName, ...] = get_args(PrecisionName)
 KERNELS: tuple[Kernels, ...] = get_args(Kernels)
 TRANSPORTS: tuple[Transport, ...] = get_args(Transport)
-FP8_FORMATS: dict[str, RecipeName] = {
+FP8_FORMATS: dict[PrecisionName, RecipeName] = {
     "fp8": "tensorwise",
     "fp8-rowwise": "rowwise",
     "fp8-blockwise": "blockwise",
@@ -85,7 +85,7 @@ def _as_selectors(value: object) -> tuple[object, ...]:
     return (value,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """The arguments of one call of `shard` that are plain values."""
 

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from tsharded.comm.mesh import ShardMesh
 from tsharded.config.compatibility import allows_bf16_masters, allows_offload
 from tsharded.config.options import Options
 from tsharded.monitor.memory import count, held_by
@@ -67,7 +68,7 @@ class OutOfMemoryAdvice(Observer):
 
 
 @contextmanager
-def while_sharding(model: nn.Module, options: Options) -> Iterator[None]:
+def while_sharding(model: nn.Module, options: Options, mesh: ShardMesh) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -75,7 +76,7 @@ def while_sharding(model: nn.Module, options: Options) -> Iterator[None]:
             params = [param for param in model.parameters() if not param.is_meta]
             shards = [param for param in params if isinstance(param, MasterTensor)]
             held = count(shards=shards, **{"weights not yet sharded": params})
-            advice = _for_shards(options)
+            advice = _for_shards(options, mesh)
             if len(shards) < len(params):
                 advice.insert(0, _META)
             _add(error, _words(held, "", advice))
@@ -107,16 +108,17 @@ def _describe(runtimes: Sequence[Runtime], in_optimizer: bool) -> str:
             advice.append("accumulating without no_sync keeps no whole gradients")
     if not any(getattr(each, "_in_8_bits", False) for each in optimizers_of(runtime)):
         advice.append("tsharded.AdamW(state='8bit') quarters the moments")
-    advice += _for_shards(options, tensor_parallel=runtime.mesh.tensor is not None)
+    advice += _for_shards(options, runtime.mesh)
     note = " The first three are in host memory." if options.offload else ""
     return _words(held, f"{note} Activations are not counted.", advice)
 
 
-def _for_shards(options: Options, tensor_parallel: bool = False) -> list[str]:
+def _for_shards(options: Options, mesh: ShardMesh) -> list[str]:
     precision = options.precision
     advice = []
     if precision.master == "fp32" and allows_bf16_masters(precision.compute):
         advice.append(_BF16_MASTERS)
+    tensor_parallel = mesh.tensor is not None
     can_offload = torch.cuda.is_available() and allows_offload(tensor_parallel=tensor_parallel)
     if can_offload and not options.offload:
         advice.append(_OFFLOAD)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tsharded.cli.train.lr_schedule import DECAYS
-from tsharded.config.options import KERNELS, PRECISIONS
+from tsharded.config.options import KERNELS, PRECISIONS, Kernels, MasterFormat
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class TrainOptions:
     decay: str
     lora: int | None
     precision: str | None
-    kernels: str
-    master: str
+    kernels: Kernels
+    master: MasterFormat
     state: str
     recompute: bool
     offload: bool
