@@ -29,6 +29,7 @@ fuzz: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=kernels $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The first of these whose torch sees a GPU. Using it installs nothing and needs no network.
