@@ -11,11 +11,15 @@ import torch
 import transformers
 from torch import nn
 
-import tsharded
+from tsharded.checkpoint.load import load
+from tsharded.checkpoint.save import save
 from tsharded.comm.mesh import ShardMesh
 from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part
+from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in
 from tsharded.hosts.group import HostGroup
+from tsharded.optim.grad_norm import clip_grad_norm_
+from tsharded.pretrained.export import export
 
 T = TypeVar("T")
 
@@ -46,12 +50,12 @@ class Overrides(transformers.Trainer):
         # runs here, so that no rank holds whole gradients. Only HSDP's all-reduce is put off.
         if self.accelerator.sync_gradients:
             return super().training_step(model, *args, **kwargs)
-        with tsharded.no_sync(self.model, replicas_only=True):
+        with no_sync(self.model, replicas_only=True):
             return super().training_step(model, *args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         self.accelerator.unscale_gradients()
-        return tsharded.clip_grad_norm_(model, self.args.max_grad_norm)
+        return clip_grad_norm_(model, self.args.max_grad_norm)
 
     def _get_grad_norm(
         self, model: nn.Module, grad_norm: torch.Tensor | None = None
@@ -59,7 +63,7 @@ class Overrides(transformers.Trainer):
         if grad_norm is not None:
             return grad_norm
         self.accelerator.unscale_gradients()
-        return tsharded.clip_grad_norm_(model, math.inf)
+        return clip_grad_norm_(model, math.inf)
 
     # Saving
 
@@ -70,7 +74,7 @@ class Overrides(transformers.Trainer):
         processor = self.processing_class
         if processor is None:
             processor = getattr(self.data_collator, "tokenizer", None)
-        tsharded.export(folder, self.model, tokenizer=processor)
+        export(folder, self.model, tokenizer=processor)
 
         def save_arguments() -> None:
             if self.args.should_save:
@@ -93,12 +97,12 @@ class Overrides(transformers.Trainer):
         self._run_file_work(mark_incomplete)
         if self.args.save_only_model and self.args.load_best_model_at_end:
             # The export may be rounded, so the best model is loaded from the exact masters.
-            tsharded.save(folder / SHARDED, self.model)
+            save(folder / SHARDED, self.model)
         self._run_file_work(partial(super()._save_checkpoint, model, trial))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict(), "batch": self._global_batch}
-        tsharded.save(Path(output_dir, SHARDED), self.model, self._unwrapped_optimizer, extra=extra)
+        save(Path(output_dir, SHARDED), self.model, self._unwrapped_optimizer, extra=extra)
 
     def _save_scaler(self, output_dir: str) -> None:
         self._run_file_work(partial(super()._save_scaler, output_dir))
@@ -111,12 +115,12 @@ class Overrides(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         folder = self._run_file_work(partial(sharded_part, resume_from_checkpoint))
         if not self.is_in_train:  # Otherwise the weights come with the optimizer's state.
-            tsharded.load(folder, self.model)
+            load(folder, self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        extra = tsharded.load(sharded_part(checkpoint), self.model, self._unwrapped_optimizer)
+        extra = load(sharded_part(checkpoint), self.model, self._unwrapped_optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
         if extra["batch"] != self._global_batch and not self.args.ignore_data_skip:
             warnings.warn(
@@ -131,7 +135,7 @@ class Overrides(transformers.Trainer):
         self._run_file_work(partial(super()._load_rng_state, checkpoint))
 
     def _load_best_model(self) -> None:
-        tsharded.load(sharded_part(self.state.best_model_checkpoint), self.model)
+        load(sharded_part(self.state.best_model_checkpoint), self.model)
 
     @property
     def _unwrapped_optimizer(self) -> Any:

@@ -96,7 +96,7 @@ class Work(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Allocate all buffers and fill the inputs. This runs on the compute stream."""
+        """Allocate the buffers and fill the inputs. This runs on the compute stream."""
 
     @abstractmethod
     def launch(self, async_op: bool) -> Handles:
