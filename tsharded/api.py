@@ -41,9 +41,7 @@ from tsharded.monitor.profiler import ProfilerRanges
 from tsharded.offload.cpu_mesh import on_host
 from tsharded.offload.transfers import Download, Upload
 from tsharded.optim import tp_check
-from tsharded.optim.registry import note_optimizers_as_they_step
-from tsharded.optim.step_checks import guard_optimizers
-from tsharded.optim.step_hook import watch_other_optimizers
+from tsharded.optim.step_hook import watch_optimizers
 from tsharded.params import validate
 from tsharded.params.buffers import share_buffers
 from tsharded.params.keep_fp32 import Fp32Params, choose_kept
@@ -149,10 +147,8 @@ def shard(
     _hook_modules(model, choices.partition, built, runtime)
 
     validate.guard_conversions(model)
-    guard_optimizers()
-    note_optimizers_as_they_step()
+    watch_optimizers()
     tp_check.expect_step(runtime)
-    watch_other_optimizers()
     watch_copies()
     if pretrained is not None:
         with while_sharding(model, options, shard_mesh):

@@ -16,7 +16,7 @@ from tests.parity import sharded
 from tests.pool import DEVICE
 from tests.scale.layouts import Layout, Run, make_model, mesh_for
 from tsharded.monitor import counters
-from tsharded.optim.skipped_steps import Skips
+from tsharded.optim.skipped_steps import SkippedSteps
 from tsharded_kernels.optim import grad_norm
 
 
@@ -173,7 +173,7 @@ def test_the_kernels_blocks_lead_to_their_tensor():
     block = grad_norm.KERNEL.tiling_on(device).block
     grads = [torch.ones(size, device=device) for size in (block + 1, 0, block + 2, 3)]
     grads[2][-1] = torch.inf
-    trail, skips = [], Skips()
+    trail, skips = [], SkippedSteps()
     skip = grad_norm.sum_squares(grads, device, trail).isinf()
     skips.note(skip, [(grads, grads)], trail)
     assert skips.read() == (1, [f"(unsharded, of shape [{block + 2}])"])

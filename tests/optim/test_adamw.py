@@ -160,6 +160,24 @@ def test_state_that_is_replaced_between_steps_is_used(kernels):
             change(optimizer)
 
 
+@pytest.mark.ranks(1)
+def test_state_that_the_kernels_cannot_take_is_converted():
+    changes = {
+        "dtype": lambda state: {"exp_avg": state["exp_avg"].double()},
+        "strides": lambda state: {"exp_avg_sq": state["exp_avg_sq"].t().contiguous().t()},
+        "count": lambda state: {"step": int(state["step"])},
+    }
+    ours, theirs = (torch.nn.Parameter(torch.ones(3, 5, device=DEVICE)) for _ in range(2))
+    optimizer, reference = tsharded.AdamW([ours]), torch.optim.AdamW([theirs])
+    for name, change in [*changes.items(), ("last", lambda state: {})]:
+        ours.grad = torch.randn_like(ours)
+        theirs.grad = ours.grad.clone()
+        optimizer.step()
+        reference.step()
+        torch.testing.assert_close(ours, theirs, msg=name)
+        optimizer.state[ours].update(change(optimizer.state[ours]))
+
+
 @pytest.mark.ranks(3)
 def test_muon_orthogonalises_whole_matrices():
     def muon(params):

@@ -13,7 +13,6 @@ from tsharded._compat import _dynamo, _modules
 from tsharded.hooks.autograd import UnitCall
 from tsharded.interop.accelerate_prepare import expect_prepare
 from tsharded.interop.kv_cache import has_cache
-from tsharded.shards.master import MasterTensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -149,25 +148,6 @@ def watch_inside(call: UnitCall, module: nn.Module, outputs: list[torch.Tensor])
     Backward may enter through a layer's output that the user has kept, such as an auxiliary loss.
     An eager layer hooks its own output for that, but a traced one cannot.
     """
-    kept = [value for below in module.modules() for value in vars(below).values()]
-    call.register_pre_backward_everywhere(
-        [*outputs, *(v for v in kept if isinstance(v, torch.Tensor))]
-    )
-
-
-@_dynamo.skip
-def refuse_compiled_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """Before a step. Dynamo cannot trace a master, and would fail with an error of its own."""
-    if torch.compiler.is_dynamo_compiling():
-        _dynamo.break_graph()  # It then runs this for real.
-    if _dynamo.watcher() and _holds_masters(optimizer):
-        raise RuntimeError(
-            "torch.compile cannot compile an optimizer's step for a sharded model. Call "
-            "optimizer.step() outside the compiled function. tsharded.AdamW is fused already."
-        )
-
-
-@_dynamo.skip_all
-def _holds_masters(optimizer: torch.optim.Optimizer) -> bool:
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    return any(isinstance(param, MasterTensor) for param in params)
+    attributes = [value for below in module.modules() for value in vars(below).values()]
+    kept = [value for value in attributes if isinstance(value, torch.Tensor)]
+    call.register_pre_backward_everywhere([*outputs, *kept])

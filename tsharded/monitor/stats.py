@@ -13,8 +13,8 @@ from tsharded.monitor.counters import Counters
 from tsharded.monitor.drift import drifted
 from tsharded.monitor.fp8 import fp8_layers
 from tsharded.monitor.memory import held_by
+from tsharded.optim.adamw import read_skipped_steps
 from tsharded.optim.registry import optimizers_of
-from tsharded.optim.skipped_steps import skips_of
 from tsharded.runtime.runtime import Runtime
 
 
@@ -55,7 +55,7 @@ def _collect(runtime: Runtime, model: nn.Module) -> dict[str, Any]:
     with torch.no_grad(), _autograd.no_autograd():
         for unit in runtime.units:
             unit.trainable()  # Refuses masters that have no values yet.
-        skips = [skips_of(optimizer).read() for optimizer in optimizers_of(runtime)]
+        skips = [read_skipped_steps(optimizer) for optimizer in optimizers_of(runtime)]
         apart = drifted(runtime)
         layers = fp8_layers(runtime)
     waited = (own["gather_wait_seconds"] or 0) + (own["reduce_wait_seconds"] or 0)

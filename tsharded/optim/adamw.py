@@ -1,7 +1,7 @@
 """AdamW in one pass over the shards."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,26 +12,23 @@ from tsharded._compat import _dtensor, _tensors
 from tsharded.config.options import check_choice
 from tsharded.optim.grad_norm import (
     Tensors,
-    alike,
     check_max_norm,
     clip_factor,
+    group_by,
     kernels_for,
     local_grad,
     total_norm,
 )
-from tsharded.optim.registry import note_optimizer, runtimes_of
-from tsharded.optim.skipped_steps import skips_of
-from tsharded.optim.state import conformed, first_element, format_of, name_of
+from tsharded.optim.registry import note_optimizer, params_of, runtimes_of
+from tsharded.optim.skipped_steps import SkippedSteps
+from tsharded.optim.state import conformed, first_element, fits_kernels, format_of, name_of
 from tsharded.params.param import as_real
 from tsharded.params.pipeline_stage import pipeline_of
 from tsharded.runtime.runtime import report_error
 from tsharded_kernels.optim.adamw import ADAMW
 from tsharded_kernels.optim.adamw_low_bit import ADAMW_LOW_BIT
 from tsharded_kernels.optim.grad_norm import Squares
-from tsharded_kernels.optim.operands import Hyperparams, Operands, StateFormat
-
-# State is new or has been edited, or its parameter is unusual.
-_MISFITS = (AttributeError, KeyError, ValueError)
+from tsharded_kernels.optim.operands import Hyperparams, Operands
 
 
 class AdamW(torch.optim.Optimizer):
@@ -68,7 +65,8 @@ class AdamW(torch.optim.Optimizer):
         check_choice("state", state, ("fp32", "8bit"))
         if max_grad_norm is not None:
             check_max_norm("max_grad_norm", max_grad_norm)
-        self.max_grad_norm, self._in_8_bits = max_grad_norm, state == "8bit"
+        self.max_grad_norm = max_grad_norm
+        self._in_8_bits = state == "8bit"
         self.grad_norm: torch.Tensor | None = None
         super().__init__(
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
@@ -83,12 +81,21 @@ class AdamW(torch.optim.Optimizer):
         }
         return super().__getstate__() | own
 
+    @cached_property
+    def _skipped_steps(self) -> SkippedSteps:
+        """Not made in `__init__`, which a copied or unpickled optimizer never runs."""
+        return SkippedSteps()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _settings(self.defaults | param_group)
+        _hyperparams(self.defaults | param_group)  # It refuses bad values.
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's own would cast all state to its parameter's dtype, so it is not shown any."""
+        """Load a state dict of this class or of torch's AdamW, in either format.
+
+        torch's own method would cast all state to its parameter's dtype, 8-bit codes included. So
+        the state is taken out before that method sees it, and put in afterwards.
+        """
         states: dict[torch.Tensor, Any] = {}
 
         def take(_: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -97,12 +104,13 @@ class AdamW(torch.optim.Optimizer):
             own = [group["params"] for group in self.param_groups]
             if list(map(len, saved)) == list(map(len, own)):  # Otherwise torch refuses it.
                 for key, param in zip(chain(*saved), chain(*own), strict=True):
-                    if state := rest.pop(key, None):
+                    state = rest.pop(key, None)
+                    if state:
                         with torch.no_grad(), _tensors.no_torch_function():
                             states[param] = conformed(param, state, self._in_8_bits)
             return given | {"state": rest}
 
-        # Innermost, so that the user's hooks see all of the state.
+        # These run after the user's pre-hooks and before their post-hooks, so those see all state.
         with (
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
@@ -131,86 +139,99 @@ class AdamW(torch.optim.Optimizer):
         # All checks come before the first update, so that an error changes no weight.
         work = []
         for group in self.param_groups:
-            settings, used = _settings(group), [p for p in group["params"] if p.grad is not None]
-            work += [(*batch, settings) for batch in self._batches(used)]
-        stages = pipeline_of([p for g in self.param_groups for p in g["params"]], "tsharded.AdamW")
+            hyperparams = _hyperparams(group)
+            used = [param for param in group["params"] if param.grad is not None]
+            for params in group_by(used, self._launch_key):
+                work.append((params, self._operands(params), hyperparams))
+        stages = pipeline_of(params_of(self), "tsharded.AdamW")
         if not work and stages is None:
             self.grad_norm = None
             return
 
         batches = [(params, operands.grads) for params, operands, _ in work]
-        trail: list[Squares] = []
-        norm = total_norm(batches, stages, trail)
-        factor = torch.ones_like(norm)
-        if (scale := getattr(self, "grad_scale", None)) is not None:
+        squares: list[Squares] = []
+        norm = total_norm(batches, stages, squares)
+        factor = torch.ones_like(norm)  # What the kernels multiply the gradients by.
+        scale = getattr(self, "grad_scale", None)
+        if scale is not None:
             factor = factor / scale.to(norm.device)
         self.grad_norm = (norm * factor).float()
         if self.max_grad_norm is not None:
             factor = factor * clip_factor(self.grad_norm, self.max_grad_norm)
         skip = self.grad_norm.isfinite().logical_not()
-        if (found_inf := getattr(self, "found_inf", None)) is not None:
+        found_inf = getattr(self, "found_inf", None)
+        if found_inf is not None:
             skip = skip.logical_or(found_inf.to(norm.device)).view(())
-        skips_of(self).note(skip, batches, trail)
+        self._skipped_steps.note(skip, batches, squares)
 
-        factor, skip = factor.float(), skip.float()
-        for params, operands, settings in work:
+        factor = factor.float()
+        skip = skip.float()
+        for params, operands, hyperparams in work:
             kernels = kernels_for(params[0])
             update = kernels[ADAMW_LOW_BIT] if any(operands.form) else kernels[ADAMW]
-            update(operands, settings, factor.to(operands.device), skip.to(operands.device))
+            update(operands, hyperparams, factor.to(operands.device), skip.to(operands.device))
 
-    def _batches(self, params: Tensors) -> list[tuple[Tensors, Operands]]:
-        """One for each launch.
-
-        Nothing here is kept, so state that the user moves or drops gives up its memory.
-        """
-        if params and not self._in_8_bits:
-            # Usually all are sharded and alike, and sorting them would be a waste.
-            with suppress(*_MISFITS):
-                return [(params, self._collect(params, _dtensor.shard_in))]
-        batches = alike(params, lambda param: (param.dtype, param.device, self._format(param)))
-        return [(members, self._operands(members)) for members in batches]
-
-    def _format(self, param: torch.Tensor) -> StateFormat:
-        return format_of(param, self._in_8_bits)
+    def _launch_key(self, param: torch.Tensor) -> Hashable:
+        """Return what the parameters of one launch must have in common."""
+        # With fp32 moments, the format follows from the dtype, and working it out would be a waste.
+        form = format_of(param, self._in_8_bits) if self._in_8_bits else None
+        return param.dtype, param.device, form
 
     def _operands(self, params: Tensors) -> Operands:
-        with suppress(*_MISFITS):
-            return self._collect(params, _dtensor.local)
-        for param in params:
-            shard = as_real(_dtensor.local(param))
-            if shard.dtype not in (torch.float32, torch.bfloat16) or not shard.is_contiguous():
-                raise ValueError(
-                    f"tsharded.AdamW updates contiguous fp32 or bf16 parameters, but "
-                    f"{name_of(param)} is {param.dtype} with strides {param.stride()}. Pass its "
-                    "model to tsharded.shard() first."
-                )
-            state = self.state[param]
-            new = conformed(param, state, self._in_8_bits)
-            state.clear()
-            state.update(new)
-        return self._collect(params, lambda tensor: as_real(_dtensor.local(tensor)))
+        """Collect the tensors for one launch, and first create or convert their state if needed.
 
-    def _collect(self, params: Tensors, local: Callable[[torch.Tensor], torch.Tensor]) -> Operands:
-        form, states = self._format(params[0]), list(map(self.state.__getitem__, params))
+        Nothing is cached between steps, so state that the user moves or drops frees its memory.
+        """
+        form = format_of(params[0], self._in_8_bits)
+        states = [self.state[param] for param in params]
+        local: Callable[[torch.Tensor], torch.Tensor] = _dtensor.local
+        if not fits_kernels(params, states, form):
+            for param in params:
+                self._conform_state(param)
+            local = _local_as_real  # Complex parameters never fit, and so always come this way.
+        shards = [local(param) for param in params]
+        grads = [local_grad(param) for param in params]
         steps = [state["step"] for state in states]
         columns = {name: [local(state[name]) for state in states] for name in form.dtypes()}
-        firsts = list(map(first_element, params)) if any(form) else ()
-        shards, grads = list(map(local, params)), list(map(local_grad, params))
+        firsts = [first_element(param) for param in params] if any(form) else []
         return Operands(form, shards, grads, steps, columns, firsts)
 
+    def _conform_state(self, param: torch.Tensor) -> None:
+        shard = _local_as_real(param)
+        if shard.dtype not in (torch.float32, torch.bfloat16) or not shard.is_contiguous():
+            raise ValueError(
+                f"tsharded.AdamW updates contiguous fp32 or bf16 parameters, but "
+                f"{name_of(param)} is {param.dtype} with strides {param.stride()}. Pass its "
+                "model to tsharded.shard() first."
+            )
+        state = self.state[param]
+        new = conformed(param, state, self._in_8_bits)
+        state.clear()
+        state.update(new)
 
-def _settings(group: dict[str, Any]) -> Hyperparams:
+
+def read_skipped_steps(optimizer: torch.optim.Optimizer) -> tuple[int, list[str]]:
+    """Return `SkippedSteps.read()` for `optimizer`. Only `AdamW` skips steps itself."""
+    return optimizer._skipped_steps.read() if isinstance(optimizer, AdamW) else (0, [])
+
+
+def _local_as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return as_real(_dtensor.local(tensor))
+
+
+def _hyperparams(group: dict[str, Any]) -> Hyperparams:
+    """Read and check the hyperparameters of a parameter group."""
     for option in ("amsgrad", "maximize"):
         if group.get(option):
             raise ValueError(f"tsharded.AdamW does not have {option}. Use torch.optim.AdamW.")
     if "max_grad_norm" in group:
         raise ValueError("max_grad_norm spans all parameter groups. Give it to AdamW itself.")
     beta1, beta2 = group["betas"]
-    settings = Hyperparams(
+    hyperparams = Hyperparams(
         *map(float, (group["lr"], beta1, beta2, group["eps"], group["weight_decay"]))
     )
-    for name, value in settings._asdict().items():
+    for name, value in hyperparams._asdict().items():
         limit = 1 if name.startswith("beta") else float("inf")
         if not 0 <= value < limit:
             raise ValueError(f"{name}={value} is out of range. It must be from 0 to below {limit}.")
-    return settings
+    return hyperparams

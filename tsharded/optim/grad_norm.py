@@ -25,46 +25,52 @@ Tensors = list[torch.Tensor]
 
 
 def kernels_for(param: torch.Tensor) -> KernelSet:
-    """The kernels that the parameter's model was sharded with."""
+    """Return the kernels that the parameter's model was sharded with."""
     source = origin(param)
     return select_kernels(source.kernels if source else "auto", param.device)
 
 
 def local_grad(param: torch.Tensor) -> torch.Tensor:
-    """This rank's part of the gradient, as kernels take it."""
+    """Return this rank's shard of the gradient, dense and real as kernels take it."""
     return dense(_dtensor.local(placed_grad(param)))
 
 
-def alike(params: Tensors, kind: Callable[[torch.Tensor], Hashable]) -> list[Tensors]:
-    """`params` in lists of one kind, for one launch each."""
-    by_kind = defaultdict(list)
+def group_by(params: Tensors, key: Callable[[torch.Tensor], Hashable]) -> list[Tensors]:
+    """Divide `params` into lists of equal `key`, for one launch each."""
+    groups = defaultdict(list)
     for param in params:
-        by_kind[kind(param)].append(param)
-    return list(by_kind.values())
+        groups[key(param)].append(param)
+    return list(groups.values())
 
 
 def total_norm(
     batches: Iterable[tuple[Tensors, Sequence[torch.Tensor]]],
     stages: MeshAxis | None,
-    trail: list[Squares] | None = None,
+    squares: list[Squares] | None = None,
 ) -> torch.Tensor:
-    """The 2-norm over all ranks and pipeline `stages`, in fp64.
+    """Compute the 2-norm of the gradients over all ranks, in fp64. Every rank must call this.
 
-    A batch is parameters, and their `local_grad`s, which have one dtype and one device.
+    Args:
+        batches: Pairs of parameters and their `local_grad`s, each of one dtype and one device.
+        stages: The pipeline axis, if the norm spans the stages of a pipeline.
+        squares: If given, each launch appends its sums for each block, for `SkippedSteps`.
     """
+    # Sums of squares by mesh and placements, which decide the ranks that they are added up over.
     by_split: dict[Any, Tensors] = defaultdict(list)
     for params, grads in batches:
-        runs: dict[Any, Tensors] = defaultdict(list)
+        grads_by_split: dict[Any, Tensors] = defaultdict(list)
         last = None
         for split, grad in zip(map(_dtensor.split_of, params), grads, strict=True):
             if split != last:  # Comparing is quick, and hashing a mesh is not.
-                last, members = split, runs[split]
+                last = split
+                members = grads_by_split[split]
             members.append(grad)
-        for split, members in runs.items():
+        for split, members in grads_by_split.items():
             kernels = kernels_for(params[0])
-            by_split[split].append(kernels[SUM_SQUARES](members, members[0].device, trail))
+            by_split[split].append(kernels[SUM_SQUARES](members, members[0].device, squares))
         if stages is not None:
-            # A weight that is tied across stages counts once. `trail` still has all its copies.
+            # A weight that is tied across stages must count once. Its copies are subtracted, and
+            # not left out above, so that `squares` shows a copy whose gradient is not finite.
             for param, grad in zip(params, grads, strict=True):
                 if is_follower(param):
                     again = kernels_for(param)[SUM_SQUARES]([grad], grad.device, None)
@@ -90,7 +96,7 @@ def _sum(terms: list[torch.Tensor]) -> torch.Tensor:
 
 
 def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
-    """What `torch.nn.utils.clip_grad_norm_` multiplies gradients by."""
+    """Compute the factor by which `torch.nn.utils.clip_grad_norm_` would scale the gradients."""
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
@@ -121,8 +127,9 @@ def clip_grad_norm_(
         used = [param for param in params if param.grad is not None]
         if not used and stages is None:
             return torch.zeros((), dtype=torch.float32, device=params[0].device if params else None)
-        batches = alike(used, operator.attrgetter("grad.dtype", "device"))
-        norm = total_norm([(b, list(map(local_grad, b))) for b in batches], stages).float()
+        groups = group_by(used, operator.attrgetter("grad.dtype", "device"))
+        batches = [(group, [local_grad(param) for param in group]) for group in groups]
+        norm = total_norm(batches, stages).float()
         if used:
             grads = [_dtensor.local(placed_grad(param)) for param in used]
             torch._foreach_mul_(grads, clip_factor(norm, max_norm))

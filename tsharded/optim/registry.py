@@ -1,23 +1,21 @@
 """Knows which optimizers step which sharded models."""
 
-from functools import cache
-from typing import Any
 from weakref import WeakSet
 
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+import torch
+from torch.optim import Optimizer
 
 from tsharded.runtime.runtime import Runtime, live_runtimes
 
 _optimizers: WeakSet[Optimizer] = WeakSet()
 
 
-def note_optimizer(optimizer: Optimizer, *_: Any) -> None:
+def note_optimizer(optimizer: Optimizer) -> None:
     _optimizers.add(optimizer)
 
 
-@cache
-def note_optimizers_as_they_step() -> None:
-    register_optimizer_step_pre_hook(note_optimizer)
+def params_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def optimizers_of(runtime: Runtime) -> list[Optimizer]:
@@ -29,6 +27,6 @@ def runtimes_of(optimizer: Optimizer) -> list[Runtime]:
 
 
 def _steps(optimizer: Optimizer, runtime: Runtime) -> bool:
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    masters = (master for unit in runtime.units for master in unit.masters)
-    return not set(map(id, masters)).isdisjoint(map(id, params))
+    """Whether `optimizer` holds any master of `runtime`."""
+    masters = {id(master) for unit in runtime.units for master in unit.masters}
+    return any(id(param) in masters for param in params_of(optimizer))

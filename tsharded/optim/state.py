@@ -1,7 +1,7 @@
-"""One parameter's AdamW state: made, or brought into a format from any other."""
+"""A parameter's AdamW state: checks it, creates it, and converts it between formats."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,11 @@ from tsharded_kernels.optim.adamw_low_bit import recode
 from tsharded_kernels.optim.moments_8bit import GROUP
 from tsharded_kernels.optim.operands import CORRECTION, MOMENTS, StateFormat, state_shape, width_of
 
-_FLOATS, _CODES = StateFormat().dtypes(), StateFormat(coded=True).dtypes()
+State = Mapping[str, Any]  # Of one parameter.
+
+# The names and dtypes of the moments, in fp32 and in 8 bits.
+_FLOATS = StateFormat().dtypes()
+_CODES = StateFormat(coded=True).dtypes()
 
 
 def name_of(param: torch.Tensor) -> str:
@@ -23,7 +27,7 @@ def name_of(param: torch.Tensor) -> str:
 
 
 def first_element(param: torch.Tensor) -> int:
-    """The index of this rank's first element in the whole parameter."""
+    """Return the index of this rank's first element in the whole parameter."""
     mesh, placements = _dtensor.split_of(param)
     if not placements or not placements[-1].is_shard(0):
         return 0
@@ -32,7 +36,11 @@ def first_element(param: torch.Tensor) -> int:
 
 
 def format_of(param: torch.Tensor, in_8_bits: bool) -> StateFormat:
-    """Rows that tensor parallelism has split are in 8 bits only if no group of codes is split."""
+    """Choose the format of a parameter's state.
+
+    A group of 8-bit codes along a row shares one scale. So where tensor parallelism has split the
+    rows, the state is in 8 bits only if no group would be split.
+    """
     mesh, placements = _dtensor.split_of(param)
     for index, placement in enumerate(placements):
         if in_8_bits and placement.is_shard() and not placement.is_shard(0):
@@ -40,12 +48,47 @@ def format_of(param: torch.Tensor, in_8_bits: bool) -> StateFormat:
     return StateFormat.of(param.shape, param.dtype, in_8_bits)
 
 
-def holds_codes(state: Mapping[str, Any]) -> bool:
+def holds_codes(state: State) -> bool:
+    """Whether the moments in `state` are in 8 bits."""
     return _CODES.keys() <= state.keys()
 
 
-def conformed(param: torch.Tensor, state: Mapping[str, Any], in_8_bits: bool) -> dict[str, Any]:
-    """`state` as the kernels need it, or a new one if it is empty. What fits is not copied."""
+def fits_kernels(params: list[torch.Tensor], states: Sequence[State], form: StateFormat) -> bool:
+    """Whether the kernels can take `params` and their `states` as they are.
+
+    They cannot before the first step, nor after a user has moved, converted or replaced some state.
+    """
+    shards = [_dtensor.local(param) for param in params]
+    device = shards[0].device
+    if not _are_dense(shards, torch.bfloat16 if form.corrected else torch.float32, device):
+        return False
+    if not _are_dense([state.get("step") for state in states], torch.float32, device):
+        return False
+    for name, dtype in form.dtypes().items():
+        if not all(isinstance(state.get(name), torch.Tensor) for state in states):
+            return False
+        parts = [_dtensor.local(state[name]) for state in states]
+        shapes = [state_shape(name, shard.shape) for shard in shards]
+        if not _are_dense(parts, dtype, device) or [part.shape for part in parts] != shapes:
+            return False
+    return True
+
+
+def _are_dense(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> bool:
+    return all(
+        isinstance(value, torch.Tensor)
+        and value.dtype is dtype
+        and value.device == device
+        and value.is_contiguous()
+        for value in values
+    )
+
+
+def conformed(param: torch.Tensor, state: State, in_8_bits: bool) -> dict[str, Any]:
+    """Return `state` as the kernels need it, or a new state if it is empty.
+
+    Tensors that fit already are not copied.
+    """
     shard = _dtensor.local(param)
     form = format_of(param, in_8_bits)
     wanted = form.dtypes()
@@ -80,8 +123,11 @@ def _dtype(param: torch.Tensor, name: str) -> torch.dtype:
 
 
 def _checked(param: torch.Tensor, name: str, value: torch.Tensor) -> torch.Tensor:
-    shard, given = _dtensor.local(param), _dtensor.local(value)
-    if given.shape != (shape := state_shape(name, shard.shape)):
+    """Check the shape of a state tensor, and bring it to the device and dtype that it needs."""
+    shard = _dtensor.local(param)
+    given = _dtensor.local(value)
+    shape = state_shape(name, shard.shape)
+    if given.shape != shape:
         raise ValueError(
             f"this rank's {name} of {name_of(param)} has shape {list(given.shape)}, not "
             f"{list(shape)}. Load state from other ranks with tsharded.load."
@@ -91,6 +137,7 @@ def _checked(param: torch.Tensor, name: str, value: torch.Tensor) -> torch.Tenso
 
 
 def _split_like(param: torch.Tensor, name: str, local: torch.Tensor) -> torch.Tensor:
+    """Wrap this rank's part of a state tensor as a DTensor that is sharded like `param`."""
     mesh, placements = _dtensor.split_of(param)
     if mesh is None:
         return local

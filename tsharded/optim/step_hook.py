@@ -1,50 +1,68 @@
-"""What other optimizers must be told before a step: they know neither corrections nor codes."""
+"""The one hook that runs before the step of every optimizer in the process.
+
+It is global because users build their own optimizers, after `shard`, and torch offers no earlier
+way to see one. An optimizer that holds nothing of a sharded model passes through it unchanged.
+"""
 
 from functools import cache
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from tsharded._compat import _tensors
+from tsharded import desync
+from tsharded._compat import _dynamo, _tensors
+from tsharded.optim import step_checks, tp_check
 from tsharded.optim.adamw import AdamW
-from tsharded.optim.state import holds_codes, name_of
+from tsharded.optim.registry import note_optimizer, params_of
 from tsharded.shards.lone_shards import guard_optimizer
 from tsharded.shards.master import MasterTensor
 
-# How other libraries name the settings with which they keep small updates of bf16 weights.
-_KEEPS_SMALL_UPDATES = ("kahan", "stochastic")
-
 
 @cache
-def watch_other_optimizers() -> None:
+def watch_optimizers() -> None:
+    """Register the hook, once for the process."""
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    guard_optimizer(optimizer)
-    if isinstance(optimizer, AdamW):
-        return
-    states = optimizer.state.values()
-    if any(isinstance(state, dict) and holds_codes(state) for state in states):
+@_dynamo.skip  # Not `skip_all`, which would hide from this frame that Dynamo is watching.
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        _dynamo.break_graph()  # Dynamo then stops tracing, and this function really runs.
+    _prepare_step(optimizer, is_compiled=bool(_dynamo.watcher()))
+
+
+@_dynamo.skip_all  # An unsharded model's optimizer may be compiled, and this must not be.
+def _prepare_step(optimizer: Optimizer, is_compiled: bool) -> None:
+    """Check the step and prepare for it. The numbered comments give the reasons for the order."""
+    params = params_of(optimizer)
+    masters = [param for param in params if type(param) is MasterTensor]
+
+    # 1. Mistakes in the training script. Every rank finds these alike, and needs no other for it.
+    if is_compiled and masters:
         raise RuntimeError(
-            f"this {type(optimizer).__name__} was given the 8-bit state of tsharded.AdamW. Load "
-            "that into a tsharded.AdamW(state='fp32'), whose state dict torch's AdamW can use."
+            "torch.compile cannot compile an optimizer's step for a sharded model. Call "
+            "optimizer.step() outside the compiled function. tsharded.AdamW is fused already."
         )
+    step_checks.check_not_replaced(params)
+    step_checks.check_gradients_complete(params)
+
     with _tensors.no_torch_function():
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if type(param) is MasterTensor and param.dtype is torch.bfloat16:
-                    if _keeps_small_updates(vars(optimizer) | group):
-                        break
-                    if param.grad is not None:
-                        raise RuntimeError(
-                            f"{name_of(param)} has a bf16 master, so {type(optimizer).__name__} "
-                            "would lose every update that is below 0.2 to 0.4% of its weight. Use "
-                            "tsharded.AdamW, which keeps a correction, or fp32 masters."
-                        )
+        # 2. Tell the other ranks that this one steps. That must come before any collective of the
+        # step, so that a rank which skips the step causes an error and not a hang.
+        desync.before_step(masters)
 
+        # 3. The step's first collectives, which run once for a tensor-parallel model.
+        tp_check.before_step(params)
 
-def _keeps_small_updates(settings: dict[str, Any]) -> bool:
-    on = (name for name, value in settings.items() if value is True)
-    return any(word in name for name in on for word in _KEEPS_SMALL_UPDATES)
+        # 4. Neither our kernels nor foreach operators on DTensors tell autograd of their writes.
+        # Without a new version, a backward after the step would silently use the new weights.
+        stepped = [master for master in masters if master.grad is not None]
+        torch.autograd.graph.increment_version(stepped)
+
+    # 5. The optimizer and its state. These checks come after the collectives because they can fail
+    # on some ranks only, as when all ranks have loaded rank 0's state.
+    note_optimizer(optimizer)
+    guard_optimizer(optimizer)
+    if not isinstance(optimizer, AdamW):
+        step_checks.check_other_optimizer(optimizer)
