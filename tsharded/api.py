@@ -27,7 +27,7 @@ from tsharded.fp8 import convert
 from tsharded.fp8.select import Fp8Selection, choose
 from tsharded.hooks import lazy_gather
 from tsharded.hooks import recompute as recomputing
-from tsharded.hooks.compile import Compiles, sees_through_wrappers
+from tsharded.hooks.compile import CompileState, sees_through_wrappers
 from tsharded.hooks.module import ModelState, ModuleState, runtimes_in, state_of
 from tsharded.hooks.regions import watch_copies
 from tsharded.hooks.structure import StructureCheck
@@ -217,7 +217,7 @@ def _build_units(
     gather, reduce = _transfers(options, mesh)
     # On the host, Triton would be its interpreter.
     optimizer_kernels = "torch" if options.offload else options.kernels
-    lazy_gather.prepare(choices.partition.ends)
+    lazy_gather.prepare(choices.partition.embedding_and_head)
     built: dict[nn.Module, Unit] = {}
     with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options, mesh):
         for module, uses in choices.partition.units.items():
@@ -253,10 +253,10 @@ def _start_runtime(
 def _hook_modules(
     model: nn.Module, parts: Partition, units: dict[nn.Module, Unit], runtime: Runtime
 ) -> None:
-    for module in parts.ends:
+    for module in parts.embedding_and_head:
         lazy_gather.connect(module, runtime, units[module])
     mixed_dtypes = MixedDtypeMode(DTYPES[runtime.options.precision.compute])
-    shared = ModelState(runtime, StructureCheck(model), Compiles(model), mixed_dtypes)
+    shared = ModelState(runtime, StructureCheck(model), CompileState(model), mixed_dtypes)
     for module, path in parts.paths.items():
         if has_statistics(module) or next(module.parameters(), None) is not None:
             needs = [units[owner] for owner in parts.needs[module]]

@@ -60,6 +60,15 @@ def test_an_accelerate_loop_matches_ddp(mixed, tolerance):
         assert_close(weight, reference.state_dict()[name], name, tolerance / 10)
 
 
+def test_accelerate_checks_the_precision_of_an_attached_sharded_model():
+    from accelerate import Accelerator
+
+    model = tsharded.shard(torch.nn.Linear(4, 4), precision="bf16")
+    model.teacher = tsharded.shard(torch.nn.Linear(4, 4), precision="fp16")
+    with launched(), pytest.raises(ValueError, match="sharded in fp16"):
+        Accelerator(cpu=DEVICE == "cpu", mixed_precision="bf16").prepare(model)
+
+
 def test_save_pretrained_is_refused_before_it_writes(tmp_path):
     model = sharded_llama()
     for module in (model, model.model, copy.deepcopy(model)):

@@ -54,7 +54,7 @@ def _closure_values(function: object) -> Iterator[object]:
             yield cell.cell_contents
 
 
-def awaited(tensor: torch.Tensor) -> torch.Tensor:
+def wait_for(tensor: torch.Tensor) -> torch.Tensor:
     """Wait for the result of one of DTensor's collectives, and return it as a plain tensor."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 

@@ -55,4 +55,4 @@ class TensorParallelForward(Fp8Forward):
 def _local_part(x: DTensor, placement: Placement, grad_placement: Placement) -> torch.Tensor:
     if x.placements != (placement,):
         x = x.redistribute(placements=[placement])
-    return _dtensor.awaited(x.to_local(grad_placements=[grad_placement]))
+    return _dtensor.wait_for(x.to_local(grad_placements=[grad_placement]))

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _outer_watcher: ContextVar[Any] = ContextVar("outer_watcher", default=None)
 
 
-class Compiles:
+class CompileState:
     """Finds out whether a model is compiled. Users compile before `shard` as well as after."""
 
     # Whether Dynamo has traced a module of any sharded model. It cannot be kept for each model:
@@ -59,7 +59,7 @@ class Compiles:
 @torch.compiler.assume_constant_result
 def note_tracing() -> None:
     """Set `has_traced`. Dynamo really runs this while it traces, and puts nothing in the graph."""
-    Compiles.has_traced = True
+    CompileState.has_traced = True
 
 
 @contextmanager
@@ -118,11 +118,11 @@ def call(
         with torch.compiler.set_stance("force_eager"):
             return method(*args, **kwargs)
     with _dynamo.side_effects_only_in_forward() if recomputes else nullcontext():
-        return watched(watcher, method, args, kwargs)
+        return call_with_watcher(watcher, method, args, kwargs)
 
 
 @_dynamo.skip
-def watched(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_with_watcher(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Run the user's `method` with Dynamo's `watcher` turned on again."""
     if watcher is _dynamo.COMPILES_NO_MORE:
         # A frame in between has reached its limit, which must not leave the blocks below it eager.
@@ -142,7 +142,9 @@ def watched(watcher: Any, method: Callable[..., Any], args: Any, kwargs: Any) ->
         _outer_watcher.reset(token)
 
 
-def watch_inside(call: UnitCall, module: nn.Module, outputs: list[torch.Tensor]) -> None:
+def register_pre_backward_inside(
+    call: UnitCall, module: nn.Module, outputs: list[torch.Tensor]
+) -> None:
     """Hook every autograd node of `call`, so that its unit is gathered wherever backward enters.
 
     Backward may enter through a layer's output that the user has kept, such as an auxiliary loss.

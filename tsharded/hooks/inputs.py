@@ -1,4 +1,4 @@
-"""Moves the root's inputs to the GPU, without replacing the caller's containers."""
+"""InputMover the root's inputs to the GPU, without replacing the caller's containers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tsharded.pytree import find_tensors, items_of
 
 
-class Moves:
-    """Moves the tensors in the arguments of one call to a device.
+class InputMover:
+    """InputMover the tensors in the arguments of one call to a device.
 
     A list, dict or dataclass holds the moved tensors during the call, so that a model that adds
     results to it fills the caller's own object. Afterwards it gets its own tensors back: a dataset
@@ -78,8 +78,8 @@ def call_on(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Call `method` with its arguments on `device`, or only with those in `Moves.put_back`."""
-    moves = Moves(device, only_put_back)
+    """Call `method` with its arguments on `device`, or only with those in `InputMover.put_back`."""
+    moves = InputMover(device, only_put_back)
     output = None
     try:
         args = moves.apply(args)

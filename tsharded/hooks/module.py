@@ -25,7 +25,7 @@ from tsharded.hooks.frames import in_own_frame, past_decorators
 from tsharded.hooks.policy import Method, ModulePolicy
 from tsharded.hooks.structure import StructureCheck
 from tsharded.interop import kv_cache
-from tsharded.interop.hf_flags import mark
+from tsharded.interop.hf_flags import set_hf_flags
 from tsharded.precision.casts import is_torch_layer
 from tsharded.precision.function_mode import MixedDtypeMode, entering_model, is_on
 from tsharded.pytree import find_tensors
@@ -48,7 +48,7 @@ class ModelState:
 
     runtime: Runtime
     structure: StructureCheck
-    compiles: compile.Compiles
+    compiles: compile.CompileState
     mixed_dtypes: MixedDtypeMode
 
 
@@ -84,7 +84,7 @@ class ModuleState:
             attributes["forward"] = self._forward.as_bound_method()
         self._shown_forward = attributes.get("forward")  # If that differs, it has been patched.
         self._has_short_cut = len(needs) == 1 and self._policy.is_plain and not has_own_call
-        mark(module, not path, runtime.mesh)
+        set_hf_flags(module, not path, runtime.mesh, runtime.options.precision.compute)
 
     def run(
         self, name: str, method: Method, args: Args, kwargs: Kwargs, watcher: object = None
@@ -171,9 +171,9 @@ class ModuleState:
                 tensors += kv_cache.tensors_in_arguments(args, kwargs)
             for user in users:
                 user.register_pre_backward(tensors)
-            if compile.Compiles.has_traced:
+            if compile.CompileState.has_traced:
                 for call in calls:
-                    compile.watch_inside(call, self.module, tensors)
+                    compile.register_pre_backward_inside(call, self.module, tensors)
         return output
 
     def call(self, wrapper: "MethodWrapper", args: Args, kwargs: Kwargs) -> Any:
@@ -318,7 +318,7 @@ class MethodWrapper:
             if asked or _modules.own_children(module):
                 method = self._for_dynamo(method)
             if state.running == _modules.CALL_METHOD:
-                return compile.watched(watcher, method, args, kwargs)
+                return compile.call_with_watcher(watcher, method, args, kwargs)
         return state.run(self.__name__, method, args, kwargs, watcher)
 
     def _for_dynamo(self, forward: Method) -> Method:

@@ -10,7 +10,7 @@ from torch import nn
 
 from tsharded._compat import _autograd
 from tsharded.config.options import Precision
-from tsharded.hooks.inputs import Moves, call_on
+from tsharded.hooks.inputs import InputMover, call_on
 from tsharded.precision.casts import DTYPES, Casts, call_in_fp32, has_statistics, is_torch_layer
 from tsharded.precision.function_mode import MixedDtypeMode
 from tsharded.runtime.unit import Unit
@@ -75,7 +75,7 @@ class ModulePolicy:
             method = partial(self.casts.run, inherited, outermost, compiled, method)
         if self.moves_inputs:
             return partial(call_on, self.device, False, method)
-        if Moves.put_back and _autograd.running_backward() is not None:
+        if InputMover.put_back and _autograd.running_backward() is not None:
             return partial(call_on, self.device, True, method)
         return method
 

@@ -22,7 +22,7 @@ from tsharded.hooks.module import state_of
 from tsharded.interop.kv_cache import is_cache, makes_cache, tensors_in_arguments, without_cache
 from tsharded.params.partition import Partition
 from tsharded.pytree import copy_with, items_of
-from tsharded.shards.operation import Rerun
+from tsharded.shards.operation import Recomputation
 
 # Buffers up to this size are copied before each forward, so that the second run reads the same
 # values. Larger buffers are masks and tables, which would cost too much to copy.
@@ -103,7 +103,7 @@ class _RecomputedForward:
                     f"an input of '{self._path}' has been modified by an inplace operation since "
                     "its forward, so recompute=True cannot run it again. Work on a copy."
                 )
-            with snapshot.restored(), Rerun.running():
+            with snapshot.restored(), Recomputation.running():
                 return self._run_again(range(start, end), *_copy_containers(saved_arguments))
 
         given = tensors_in_arguments(args, kwargs)

@@ -54,7 +54,7 @@ def _matches(patterns: Iterable[str], key: str) -> bool:
 
 
 @dataclass
-class Recipe:
+class Conversion:
     """How some of a file's tensors become the model's tensor `first`, and perhaps further ones."""
 
     model: Any
@@ -98,24 +98,26 @@ class Naming:
 
             self._transforms = get_model_conversion_mapping(self._model)
 
-    def recipes(self, names: Iterable[str]) -> list[Recipe]:
+    def conversions(self, names: Iterable[str]) -> list[Conversion]:
         """Work out how to convert a file's tensors, even into those that the model lacks."""
         if not is_model(self._model):
-            return [Recipe(self._model, name, None, {name: name}) for name in names]
+            return [Conversion(self._model, name, None, {name: name}) for name in names]
         from transformers import core_model_loading as loading
 
         renamings = [t for t in self._transforms if isinstance(t, loading.WeightRenaming)]
         converters = [t for t in self._transforms if isinstance(t, loading.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         context = self._model.base_model_prefix, self._own
-        recipes: dict[str, Recipe] = {}
+        conversions: dict[str, Conversion] = {}
         for name in sorted(names, key=loading.dot_natural_key):
             key, pattern = loading.rename_source_key(name, renamings, converters, *context)
             if key not in self._own and name in self._own:
                 key, pattern = loading.rename_source_key(name, [], [], *context)
-            recipe = recipes.setdefault(key, Recipe(self._model, key, by_pattern.get(pattern)))
-            recipe.sources[name] = pattern
-        return list(recipes.values())
+            conversion = conversions.setdefault(
+                key, Conversion(self._model, key, by_pattern.get(pattern))
+            )
+            conversion.sources[name] = pattern
+        return list(conversions.values())
 
     def remember(self) -> None:
         """Make a later save of the model use the names that were just read."""

@@ -1,8 +1,8 @@
-"""What `Accelerator.prepare` does to a sharded model.
+"""Checks and compiles a sharded model when `Accelerator.prepare` is given one.
 
-Accelerate must not wrap the model in DDP, and the only way to keep it from that is a mark which
-says that the model has been prepared already. But then it skips all else that its settings ask for.
-So the mark is an object, which does those things at the moment when Accelerate tests it.
+Accelerate must not wrap the model in DDP, and the only way to keep it from that is a flag which
+says that the model has been prepared already. But then it also skips all else that its settings ask
+for. So the flag is an object, which does those things at the moment when Accelerate tests it.
 """
 
 import sys
@@ -13,17 +13,25 @@ from torch import nn
 from tsharded._compat import _dynamo
 from tsharded.interop.accelerate_checks import check_prepare
 
-_MARK = "_is_accelerate_prepared"
+_PREPARED = "_is_accelerate_prepared"
+_COMPUTE = "_tsharded_compute"
+
+
+def note_compute_format(module: nn.Module, compute: str) -> None:
+    """Record a sharded module's compute format, to check Accelerate's precision against it."""
+    vars(module)[_COMPUTE] = compute
 
 
 def expect_prepare(model: nn.Module) -> None:
-    """Set the mark. `prepare` ends by overwriting it with True, so each forward sets it again."""
+    """Set the flag. `prepare` ends by overwriting it with True, so each forward sets it again."""
     own = vars(model)
-    if type(own.get(_MARK)) is not _Prepared:
-        own[_MARK] = _Prepared(model)
+    if type(own.get(_PREPARED)) is not _Prepared:
+        own[_PREPARED] = _Prepared(model)
 
 
 class _Prepared:
+    """A flag that is always true, and runs `_prepare` whenever Accelerate tests it."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
@@ -37,22 +45,23 @@ class _Prepared:
 
 
 def _prepare(model: nn.Module, settings: Any) -> None:
-    """`settings` is the `AcceleratorState`. This may run several times for one model."""
-    from tsharded.hooks.module import runtimes_in
-
-    for runtime in runtimes_in(model, "shard"):
-        check_prepare(runtime.options.precision.compute, settings.mixed_precision)
+    """Apply Accelerate's `settings`, its `AcceleratorState`. This may run several times."""
+    # Another sharded model, such as a teacher, may have been attached to this one.
+    formats = dict.fromkeys(vars(module).get(_COMPUTE) for module in model.modules())
+    for compute in formats:
+        if compute is not None:
+            check_prepare(compute, settings.mixed_precision)
     _compile(model, settings.dynamo_plugin)
 
 
 def _compile(model: nn.Module, plugin: Any) -> None:
-    """In place, since `prepare` returns the very model that it was given."""
+    """Compile as `plugin` asks, in place, since `prepare` returns the model that it was given."""
     from accelerate.utils import DynamoBackend, compile_regions
 
     if plugin.backend == DynamoBackend.NO or _dynamo.compiled_call(model):
         return
     if plugin.use_regional_compilation:
-        # See regions.py. A model with no repeated blocks comes back in a wrapper.
+        # See hooks/regions.py. A model with no repeated blocks comes back in a wrapper.
         _dynamo.compile_like(model, compile_regions(model, **plugin.to_kwargs()))
     else:
         model.compile(**plugin.to_kwargs())

@@ -8,12 +8,14 @@ from torch.distributed.tensor import DTensor
 
 from tsharded.comm.mesh import ShardMesh
 from tsharded.hosts.group import HostGroup
-from tsharded.interop.accelerate_prepare import expect_prepare
+from tsharded.interop.accelerate_prepare import expect_prepare, note_compute_format
 from tsharded.shards.lone_shards import guard_module
 
 
-def mark(module: nn.Module, is_root: bool, mesh: ShardMesh) -> None:
+def set_hf_flags(module: nn.Module, is_root: bool, mesh: ShardMesh, compute: str) -> None:
+    """Make those libraries treat `module` as sharded. `compute` is its format, such as "bf16"."""
     own = vars(module)
+    note_compute_format(module, compute)
     if is_root:
         expect_prepare(module)
     if "generate" in own:

@@ -42,7 +42,7 @@ class Partition:
     blocks: list[nn.Module]  # What `recompute` runs again. None is inside another.
     # The embedding and the head, if they are units. Code often reads their weights without calling
     # them, so a read gathers them too.
-    ends: list[nn.Module]
+    embedding_and_head: list[nn.Module]
 
 
 def partition(model: nn.Module, units: object) -> Partition:
@@ -50,11 +50,11 @@ def partition(model: nn.Module, units: object) -> Partition:
     paths = {module: path for path, module in model.named_modules()}
     if isinstance(units, str) and units == "auto":
         blocks = all_blocks(model)
-        chosen, ends = _auto_units(model)
+        chosen, embedding_and_head = _auto_units(model)
     else:
         chosen = {model, *_listed(model, units, paths)}
         blocks = outermost([unit for unit in paths if unit in chosen and unit is not model])
-        ends = []
+        embedding_and_head = []
 
     uses = _find_uses(model, chosen)
     owned: dict[nn.Module, list[ParamUse]] = {module: [] for module in paths if module in chosen}
@@ -65,7 +65,7 @@ def partition(model: nn.Module, units: object) -> Partition:
         units={unit: its_uses for unit, its_uses in owned.items() if its_uses},
         needs=_find_needs(model, list(owned), uses),
         blocks=[block for block in blocks if _has_parameters(block)],
-        ends=ends,
+        embedding_and_head=embedding_and_head,
     )
 
 
@@ -75,10 +75,12 @@ def _auto_units(model: nn.Module) -> tuple[set[nn.Module], list[nn.Module]]:
     skipped = find_skipped(model)  # See Note [Skipped modules] in params/skipped.py.
     if too_large_for_root(skipped):
         skipped = set()
-    ends = [layer for layer in find_embedding_and_head(model, large) if layer not in skipped]
+    embedding_and_head = [
+        layer for layer in find_embedding_and_head(model, large) if layer not in skipped
+    ]
     large = [block for block in large if block not in skipped]
     parts = [part for block in large for part in find_parts(block)]
-    return {model, *large, *ends, *parts}, ends
+    return {model, *large, *embedding_and_head, *parts}, embedding_and_head
 
 
 def _find_uses(model: nn.Module, units: set[nn.Module]) -> dict[int, ParamUse]:

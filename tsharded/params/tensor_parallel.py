@@ -122,4 +122,4 @@ class _Wrap(torch.autograd.Function):
             # Under sequence parallelism, a norm's gradient covers only this rank's tokens.
             wide = grad.to(torch.promote_types(dtype, torch.float32))
             grad = wide.redistribute(placements=wanted)  # type: ignore[attr-defined]
-        return _dtensor.awaited(grad.to_local()).to(dtype), None
+        return _dtensor.wait_for(grad.to_local()).to(dtype), None

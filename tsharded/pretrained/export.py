@@ -181,13 +181,13 @@ def _in_stored_form(model: nn.Module, likes: State) -> tuple[State, list[_Batch]
     stored = _transformers.as_in_files(model, dict(likes))
     batches = []
     converted_back: State = {}
-    for recipe in _transformers.Naming(model, likes).recipes(stored):
-        if recipe.converter is None:
-            name = next(iter(recipe.sources))
-            made = {recipe.first: stored[name]}
-            batches.append(_Batch([recipe.first], partial(_rename, name)))
+    for conversion in _transformers.Naming(model, likes).conversions(stored):
+        if conversion.converter is None:
+            name = next(iter(conversion.sources))
+            made = {conversion.first: stored[name]}
+            batches.append(_Batch([conversion.first], partial(_rename, name)))
         else:
-            made = recipe.convert(stored.__getitem__, ALL)
+            made = conversion.convert(stored.__getitem__, ALL)
             batches.append(_Batch(list(made), partial(_transformers.as_in_files, model)))
         converted_back |= made
     return (stored, batches) if _shapes(converted_back) == _shapes(likes) else None

@@ -29,7 +29,7 @@ from tsharded.pretrained.safetensors_io import ALL, StoredTensor, list_tensors
 class _Converted:
     """A tensor that the files hold in another form, such as one expert at a time."""
 
-    recipe: _transformers.Recipe
+    conversion: _transformers.Conversion
     stored: dict[str, StoredTensor]
     name: str
     like: torch.Tensor
@@ -37,8 +37,8 @@ class _Converted:
     def read(self, rows: slice) -> torch.Tensor:
         if self.like.ndim and len(self.like[rows]) == 0:
             return torch.empty_like(self.like[rows], device="cpu")
-        convert = partial(self.recipe.convert, lambda name: self.stored[name].read(ALL))
-        if self.recipe.stacks_rows:
+        convert = partial(self.conversion.convert, lambda name: self.stored[name].read(ALL))
+        if self.conversion.stacks_rows:
             return convert(rows)[self.name]
         full = convert(ALL)[self.name]
         return full[rows] if full.ndim else full
@@ -86,20 +86,20 @@ class Pretrained:
         self._naming = _transformers.Naming(self._base, own)
         self._values: dict[str, StoredTensor | _Converted] = {}
         self._unused: list[str] = []
-        for recipe in self._naming.recipes(stored):
-            if recipe.first not in own:
-                if not _transformers.may_be_unused(self._base, recipe.first):
-                    self._unused += recipe.sources
-            elif recipe.converter is None:
-                self._values[recipe.first] = stored[next(iter(recipe.sources))]
+        for conversion in self._naming.conversions(stored):
+            if conversion.first not in own:
+                if not _transformers.may_be_unused(self._base, conversion.first):
+                    self._unused += conversion.sources
+            elif conversion.converter is None:
+                self._values[conversion.first] = stored[next(iter(conversion.sources))]
             else:
                 try:
-                    likes = recipe.convert(lambda name: stored[name].like, ALL)
+                    likes = conversion.convert(lambda name: stored[name].like, ALL)
                 except (RuntimeError, ValueError, KeyError) as error:
-                    problem = f"the parts of '{recipe.first}' do not fit: {error}"
+                    problem = f"the parts of '{conversion.first}' do not fit: {error}"
                     raise self._misfit([problem]) from error
                 for name, like in likes.items():
-                    self._values[name] = _Converted(recipe, stored, name, like)
+                    self._values[name] = _Converted(conversion, stored, name, like)
         for name, leader in cut_ties.items():
             if leader in self._values:
                 self._values.setdefault(name, self._values[leader])

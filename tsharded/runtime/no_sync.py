@@ -15,7 +15,7 @@ from tsharded._compat import _dtensor, _tensors
 from tsharded.params.param import ShardedParam
 from tsharded.runtime.gradients import Grads, widened
 from tsharded.runtime.unit import Unit
-from tsharded.shards.origin import HELD
+from tsharded.shards.origin import UNREDUCED
 
 
 @dataclass
@@ -67,7 +67,7 @@ class NoSyncGrads:
                 if kept is not None and param.master.grad is not None:
                     kept.stand_in = param.master.grad
                     kept.version = _tensors.version(kept.stand_in)
-                    vars(kept.stand_in)[HELD] = weakref.ref(kept)
+                    vars(kept.stand_in)[UNREDUCED] = weakref.ref(kept)
 
     def forget_zeroed(self) -> None:
         """Drop the sums whose `.grad` has been reset. See Note [zero_grad under no_sync]."""

@@ -23,16 +23,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tsharded._compat import _autograd, _dtensor, _tensors
 from tsharded.shards.operation import Operation
 
-EXACT = "_exact"  # The attribute by which a tensor names the `Exact` of its memory.
+EXACT = "_exact"  # The attribute by which a tensor names the `ExactRows` of its memory.
 
-# The `Exact` of each tensor that has outlived its `gathered` block and become a plain tensor. As an
-# attribute, `torch.save` would pickle it along with the tensor.
+# The `ExactRows` of each tensor that has outlived its `gathered` block and become a plain tensor.
+# As an attribute, `torch.save` would pickle it along with the tensor.
 outlived: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 Rows = slice | EllipsisType
 
 
-class Exact:
+class ExactRows:
     """The exact rows of a tensor: `memory[rows]` is a rounding of `values`."""
 
     finer = True  # Whether `values` has more precision than `memory`.
@@ -84,7 +84,7 @@ class Exact:
         return _geometry(tensor) == _geometry(self.memory)
 
 
-def exact_of(tensor: torch.Tensor) -> Exact | None:
+def exact_of(tensor: torch.Tensor) -> ExactRows | None:
     """Return the exact rows of the memory that `tensor` lies in, if it has any."""
     # A tensor-parallel weight has a copy of its local part's attributes, which do not describe it.
     if isinstance(tensor, DTensor):
@@ -92,7 +92,7 @@ def exact_of(tensor: torch.Tensor) -> Exact | None:
     return vars(tensor).get(EXACT) or outlived.get(tensor)
 
 
-def finer_than(tensor: torch.Tensor) -> Exact | None:
+def finer_than(tensor: torch.Tensor) -> ExactRows | None:
     """Return the exact rows of `tensor`, if they are valid and more precise than it is."""
     exact = exact_of(tensor)
     return exact if exact is not None and exact.usable and exact.finer else None
@@ -119,10 +119,10 @@ def gather_rows(master: DTensor, shape: torch.Size) -> torch.Tensor:
 
 def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     """All-gather a DTensor, or return a plain tensor as it is."""
-    return _dtensor.awaited(tensor.full_tensor()) if isinstance(tensor, DTensor) else tensor
+    return _dtensor.wait_for(tensor.full_tensor()) if isinstance(tensor, DTensor) else tensor
 
 
-def replay(operation: Operation, target: torch.Tensor, exact: Exact) -> Any:
+def replay(operation: Operation, target: torch.Tensor, exact: ExactRows) -> Any:
     """Write to `target`, which lies in `exact.memory`, and to its exact rows."""
     with _autograd.no_autograd():
         operation = operation.map(whole_of)
@@ -153,7 +153,7 @@ def replay(operation: Operation, target: torch.Tensor, exact: Exact) -> Any:
     return returned
 
 
-def _needs_replay(operation: Operation, exact: Exact, operands: list[torch.Tensor]) -> bool:
+def _needs_replay(operation: Operation, exact: ExactRows, operands: list[torch.Tensor]) -> bool:
     """Whether the write could give a more precise result on the exact rows than on `memory`."""
     if not exact.memory.is_floating_point():
         return False
@@ -166,7 +166,7 @@ def _needs_replay(operation: Operation, exact: Exact, operands: list[torch.Tenso
     return exact.finer and not (copies and rounded)
 
 
-def _write_exactly(operation: Operation, target: torch.Tensor, exact: Exact) -> torch.Tensor:
+def _write_exactly(operation: Operation, target: torch.Tensor, exact: ExactRows) -> torch.Tensor:
     """Make the write on a copy in the master's precision, and return that copy.
 
     It has only this rank's rows if the write is pointwise and covers the weight, and else all rows.
@@ -205,7 +205,9 @@ def _as_wide(tensor: torch.Tensor, like: torch.Tensor, given: torch.Tensor) -> t
     return tensor.to(like.dtype) if converts else tensor
 
 
-def _matching_rows(tensor: torch.Tensor, like: Exact, from_all_ranks: bool = False) -> torch.Tensor:
+def _matching_rows(
+    tensor: torch.Tensor, like: ExactRows, from_all_ranks: bool = False
+) -> torch.Tensor:
     """Return the part of an operand that meets the rows of `like` in a pointwise operation."""
     exact = finer_than(tensor)
     shape = like.memory.shape
@@ -216,7 +218,7 @@ def _matching_rows(tensor: torch.Tensor, like: Exact, from_all_ranks: bool = Fal
     return tensor.expand(shape)[like.rows] if tensor.ndim else tensor
 
 
-def derive(operation: Operation, result: torch.Tensor, any_shape: bool) -> Exact | None:
+def derive(operation: Operation, result: torch.Tensor, any_shape: bool) -> ExactRows | None:
     """Compute the exact rows of `result`, which `operation` made from weights, or return None.
 
     Unless `any_shape`, only a result with the shape of its source gets them. This issues no
@@ -242,4 +244,4 @@ def derive(operation: Operation, result: torch.Tensor, any_shape: bool) -> Exact
             values = operand(source).to(result.device)
         else:
             values = operation.map(lambda t: _as_wide(operand(t), exact.values, t)).run()
-        return Exact(result.data, exact.rows if by_rows else ..., values)
+        return ExactRows(result.data, exact.rows if by_rows else ..., values)

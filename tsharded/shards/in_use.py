@@ -77,7 +77,7 @@ def _masters_under(tensor: torch.Tensor, among: Iterable[Owner]) -> Iterator[Own
     source = origin(tensor)
     if source is None:
         return
-    storage = _tensors.storage_id(_dtensor.awaited(_dtensor.shard_in(tensor)))
+    storage = _tensors.storage_id(_dtensor.wait_for(_dtensor.shard_in(tensor)))
     for owner in among:
         master = owner.master_at(source.path)
         # The path is not enough: a gradient has its master's, and so has a copy of the model.

@@ -105,7 +105,7 @@ class Operation(NamedTuple):
             yield target, Operation(self.func, args, self.kwargs)
 
 
-class Rerun:
+class Recomputation:
     """Tells whether `recompute=True` is running a block's forward for the second time.
 
     The first run has made that forward's writes to weights, so the second must skip them.

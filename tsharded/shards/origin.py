@@ -9,7 +9,7 @@ from tsharded.shards.operation import Operation
 
 ORIGIN = "_tsharded_origin"
 # Set on a `.grad` under `no_sync`: a weak reference to the unreduced sum that is kept for it.
-HELD = "_tsharded_held"
+UNREDUCED = "_tsharded_unreduced"
 
 
 class Origin(NamedTuple):
@@ -27,19 +27,19 @@ def path_of(tensor: torch.Tensor) -> str:
     return vars(tensor)[ORIGIN].path
 
 
-def held_for(grad: torch.Tensor) -> Any:
+def unreduced_sum_of(grad: torch.Tensor) -> Any:
     """Return the unreduced sum that `no_sync` keeps for `grad`, or None.
 
     Zeroing `grad` in place discards the sum, and shows as a new version of `grad`.
     """
-    reference = vars(grad).get(HELD)
+    reference = vars(grad).get(UNREDUCED)
     kept = None if reference is None else reference()
     if kept is None or _tensors.version(kept.stand_in) != kept.version:
         return None
     return kept
 
 
-def held_error(tensor: torch.Tensor) -> RuntimeError:
+def unreduced_error(tensor: torch.Tensor) -> RuntimeError:
     return RuntimeError(
         f"the gradient of '{path_of(tensor)}' has not been reduced, so a write would miss a part "
         "of it. Write after the last backward, which runs outside `tsharded.no_sync`, or discard "

@@ -17,17 +17,17 @@ from tsharded._compat import _dtensor, _tensors
 from tsharded._compat.callers import callers
 from tsharded.shards import in_use, lone_shards
 from tsharded.shards.exact import EXACT, finer_than, whole_of
-from tsharded.shards.operation import Operation, Rerun
+from tsharded.shards.operation import Operation, Recomputation
 from tsharded.shards.origin import (
-    HELD,
     ORIGIN,
+    UNREDUCED,
     Origin,
-    held_error,
-    held_for,
     mixing_error,
     origin,
     path_of,
     reshaping_error,
+    unreduced_error,
+    unreduced_sum_of,
     unsupported_error,
 )
 from tsharded.shards.row_writes import (
@@ -195,8 +195,8 @@ def _adopt_grad(master: DTensor, grad: torch.Tensor) -> Gradient:
 
 def _set_grad(master: DTensor, grad: torch.Tensor | None) -> None:
     if grad is not None:
-        if master.grad is not None and grad is not master.grad and held_for(master.grad):
-            raise held_error(master)
+        if master.grad is not None and grad is not master.grad and unreduced_sum_of(master.grad):
+            raise unreduced_error(master)
         if not isinstance(grad, DTensor) and grad.shape == master.shape:
             grad = split_like(master, grad)
     master.grad = grad
@@ -304,12 +304,12 @@ def _inherit_marks(
     attributes.pop(_tensors.PARAMETER_MARK, None)
     if not is_view:
         attributes.pop(_COPIED_VIEW, None)
-        attributes.pop(HELD, None)
+        attributes.pop(UNREDUCED, None)
     return result
 
 
 def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = (_dtensor.awaited(_dtensor.shard_in(tensor)) for tensor in (first, second))
+    ours, theirs = (_dtensor.wait_for(_dtensor.shard_in(tensor)) for tensor in (first, second))
     return _tensors.storage_id(ours) == _tensors.storage_id(theirs)
 
 
@@ -318,8 +318,8 @@ def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _write_all(operation: Operation, targets: Sequence[torch.Tensor]) -> Any:
     """Run a foreach or fused write: in one call as an optimizer's is, or else target by target."""
-    unmarked = all(map({_COPIED_VIEW, HELD}.isdisjoint, map(vars, targets)))
-    if not operation.kind.foreach or (unmarked and not Rerun.active):
+    unmarked = all(map({_COPIED_VIEW, UNREDUCED}.isdisjoint, map(vars, targets)))
+    if not operation.kind.foreach or (unmarked and not Recomputation.active):
         masters = in_use.masters_with_copies(
             each for each in targets if isinstance(each, ShardedTensor)
         )
@@ -337,14 +337,14 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
     if not isinstance(target, DTensor):
         return _write_to_plain(operation, target)
     root, take_view = vars(target).get(_COPIED_VIEW) or (target, lambda whole: whole)
-    kept = held_for(target)
+    kept = unreduced_sum_of(target)
     if kept is not None:
         # Under `no_sync`, only zeroing the whole gradient is allowed, which discards the kept sum.
         if operation.kind.name != "zero" or target.shape != kept.stand_in.shape:
-            raise held_error(target)
+            raise unreduced_error(target)
         torch.autograd.graph.increment_version(kept.stand_in)  # `.data` has its own counter.
     masters = in_use.masters_with_copies([root]) if isinstance(root, ShardedTensor) else []
-    if masters and Rerun.active:
+    if masters and Recomputation.active:
         return target  # The block's first run has made this write.
     if root is target and is_native(operation):
         return in_use.write_to(masters, lambda: write_natively(operation, target))

@@ -1,7 +1,13 @@
 """A gathered weight: the tensor that a module holds during a call, and the tensors made from it.
 
-Operators see a weight as a plain tensor, so a forward pays nothing for it. Only the methods that
-write, or that lead to a write, are its own. See Note [Exact rows] in shards/exact.py.
+Operators see a weight as a plain tensor, so a forward pays nothing for it. But a write to it must
+reach the master too (see Note [Exact rows] in shards/exact.py). So its class overrides just the
+methods that write, or that lead to a write: views, `.data`, and arithmetic outside autograd.
+
+    GatheredTensor  the weight itself
+    Alias           a view of it, and the base class of GatheredTensor and Watched
+    Watched         its `.data`, or a result computed from it, which sees every function
+    Freed           any of those that lie in the weight's memory, while that is freed
 """
 
 import weakref
@@ -14,8 +20,8 @@ from torch.compiler import is_compiling
 from tsharded._compat import _dynamo, _tensors
 from tsharded.precision.function_mode import read_attribute
 from tsharded.shards import in_use
-from tsharded.shards.exact import EXACT, Exact, derive, exact_of, outlived, replay
-from tsharded.shards.operation import Operation, Rerun, kind_of
+from tsharded.shards.exact import EXACT, ExactRows, derive, exact_of, outlived, replay
+from tsharded.shards.operation import Operation, Recomputation, kind_of
 from tsharded.shards.origin import path_of, reshaping_error
 from tsharded.shards.tensor import ShardedTensor
 from tsharded.weights.storage import freed_message
@@ -33,19 +39,22 @@ _ARITHMETIC = (
 )
 _CONVERSIONS = ("to", "float", "double", "type_as", "cpu", "cuda", "contiguous")
 
+# These read no values, so they need no all-gather.
 DESCRIPTIONS = {
     *("dtype", "device", "shape", "ndim", "size", "dim", "numel", "element_size"),
     *("requires_grad", "is_floating_point", "is_cuda", "is_meta", "__hash__"),
 }
-_MORE_DESCRIPTIONS = {"layout", "stride", "untyped_storage", "grad_fn", "is_leaf", "_version"}
-_MORE_DESCRIPTIONS |= {"_base", "is_inference", "is_complex", "is_sparse", "storage_offset"}
+_ALLOWED_WHILE_FREED = DESCRIPTIONS | {
+    *("layout", "stride", "untyped_storage", "grad_fn", "is_leaf", "_version", "_base"),
+    *("is_inference", "is_complex", "is_sparse", "storage_offset"),
+}
 
 
 class Alias(torch.Tensor):
     """A tensor on the memory of a gathered weight."""
 
     __torch_function__: Any = _dynamo.NoTorchFunction(read_attribute)
-    _exact: Exact | None = None
+    _exact: ExactRows | None = None
 
     @property
     def data(self) -> torch.Tensor:
@@ -54,8 +63,9 @@ class Alias(torch.Tensor):
             return self.detach()
         data = super().data
         if not is_compiling() and _intercepts(self):
-            _follow_view(data, self, Watched)
-            if isinstance(exact := self._exact, ExactWeight) and exact.usable:
+            _track_view(data, self, Watched)
+            exact = self._exact
+            if isinstance(exact, ExactWeight) and exact.usable:
                 # A kernel may write through it, and no version counter would show that.
                 exact.log.exposed.add(exact.index)
         return data
@@ -85,14 +95,14 @@ setattr(Alias, _tensors.PARAMETER_MARK, _tensors.ParameterForModes())
 
 
 class GatheredTensor(Alias):
-    """A whole weight."""
+    """A whole weight, which its module holds in place of the master during a call."""
 
     _master: torch.Tensor
 
     @property
     def grad(self) -> Any:
-        """The master's, so that `zero_grad` and clipping are not lost on a temporary."""
-        # The compiler would take that for this tensor's, and refuse its shape and dtype.
+        """The master's gradient, so that `zero_grad` and clipping are not lost on a temporary."""
+        # The compiler would take it for this tensor's gradient, and refuse its shape and dtype.
         return None if _dynamo.is_inspecting() else self._master.grad
 
     @grad.setter
@@ -101,9 +111,11 @@ class GatheredTensor(Alias):
 
     @_dynamo.skip_all
     def __radd__(self, other: Any) -> torch.Tensor:  # type: ignore[override]
-        """The backward of `x + weight` may give both the same tensor.
+        """Compute `x + weight`, and give the weight a gradient tensor of its own.
 
-        The weight's waits until the call is closed, and a custom backward may change x's meanwhile.
+        The backward of an addition may give both operands the same tensor. The weight's gradient
+        then waits for the unit's post-backward, and a custom backward may change that of `x` in
+        place meanwhile.
         """
         if not isinstance(other, torch.Tensor):
             return torch.Tensor.__radd__(self, other)
@@ -122,7 +134,8 @@ def _copy_second(grads: Any, _: Any) -> Any:
 class Watched(Alias):
     """A weight's `.data`, or what is computed from weights outside autograd.
 
-    It is there to be written to or from, so it sees every function, such as `torch._foreach_lerp_`.
+    Code makes these in order to edit weights, and seldom in a forward. So this class can afford to
+    see every function, including those that are no methods, such as `torch._foreach_lerp_`.
     """
 
     @classmethod
@@ -137,14 +150,17 @@ class Watched(Alias):
 
 
 class Freed(torch.Tensor):
-    """What an `Alias` is while it has no memory. Before torch 2.16, a read would be a crash."""
+    """The class of an `Alias` while its memory is freed, so that a read raises and does not crash.
+
+    It is needed until torch 2.14 at the latest, where the storage itself can raise.
+    """
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with _tensors.no_torch_function():
-            if name_of(func) in DESCRIPTIONS or name_of(func) in _MORE_DESCRIPTIONS:
+            if name_of(func) in _ALLOWED_WHILE_FREED:
                 return func(*args, **kwargs or {})
             tensors = Operation(func, args, kwargs or {}).tensors()
             culprit = next((tensor for tensor in tensors if type(tensor) is cls), None)
@@ -157,12 +173,14 @@ def _path_of(alias: torch.Tensor) -> str:
 
 
 def name_of(func: Any) -> str:
-    """Of a function, or of the attribute that it reads."""
+    """Return the name of a function, or of the attribute that it reads."""
     return getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
 
 
-def as_gathered(tensor: torch.Tensor, master: torch.Tensor, exact: Exact | None) -> GatheredTensor:
-    """A new tensor on the memory of `tensor`, with the attributes that were set on `master`."""
+def as_gathered(
+    tensor: torch.Tensor, master: torch.Tensor, exact: ExactRows | None
+) -> GatheredTensor:
+    """Make a weight on the memory of `tensor`, with the attributes that were set on `master`."""
     alias = tensor.detach()
     if type(alias) is torch.Tensor:
         alias.__class__ = GatheredTensor
@@ -171,6 +189,7 @@ def as_gathered(tensor: torch.Tensor, master: torch.Tensor, exact: Exact | None)
 
 
 def mark_freed(log: WriteLog) -> None:
+    """Make the weights of `log` and their views raise when they are read."""
     alive = []
     for reference in log.aliases:
         alias = reference()
@@ -182,16 +201,24 @@ def mark_freed(log: WriteLog) -> None:
 
 
 def mark_restored(log: WriteLog) -> None:
+    """Undo `mark_freed`, once the weights have memory again."""
     for reference in log.aliases:
-        if (alias := reference()) is not None:
+        alias = reference()
+        if alias is not None:
             alias.__class__ = GatheredTensor if "_master" in vars(alias) else Alias
 
 
 def stop_watching(log: WriteLog) -> None:
-    """The call is over. What was computed from its weights may become part of another model."""
-    watched, log.watched = log.watched, []
+    """As a call ends, take the class `Watched` from the tensors that were made in it.
+
+    They may become parameters of another model, such as a moving average, and should be plain
+    there.
+    """
+    watched = log.watched
+    log.watched = []
     for reference in watched:
-        if type(tensor := reference()) is Watched:
+        tensor = reference()
+        if type(tensor) is Watched:
             if isinstance(tensor._exact, ExactWeight):
                 tensor.__class__ = Alias  # type: ignore[assignment]
             else:
@@ -200,16 +227,18 @@ def stop_watching(log: WriteLog) -> None:
                 del vars(tensor)["_log"]
 
 
-# What autograd has accumulated in a gathered weight itself.
+# Returns what autograd has accumulated in a gathered weight itself. Its `.grad` is the master's.
 own_grad: Callable[[GatheredTensor], torch.Tensor | None] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def run(operation: Operation, watched: bool) -> Any:
-    """Run an operation that involves gathered weights, with `__torch_function__` turned off.
+    """Run an operation that involves gathered weights. `__torch_function__` must be turned off.
 
-    Unless it is `watched`, it may be part of any forward, and must not cost more than it has to.
+    `watched` says that a `Watched` tensor takes part. If none does, the operation may be part of
+    any forward, so fewer of its results get exact rows.
     """
-    written, kind = operation.written, operation.kind
+    written = operation.written
+    kind = operation.kind
     if isinstance(written, torch.Tensor):
         return _write(operation, written)
     if kind.foreach and kind.in_place:
@@ -223,13 +252,14 @@ def run(operation: Operation, watched: bool) -> Any:
         if type(part) is not torch.Tensor:
             continue
         if isinstance(source, Alias) and _tensors.storage_id(part) == _tensors.storage_id(source):
-            _follow_view(part, source, Watched if type(source) is Watched else Alias)
+            _track_view(part, source, Watched if type(source) is Watched else Alias)
         elif computes and part is result and not part.requires_grad and part.is_floating_point():
-            _follow_result(part, operation, watched or not in_use.running())
+            _track_result(part, operation, watched or not in_use.running())
     return result
 
 
 def _run_as_usual(operation: Operation) -> Any:
+    """Run `operation`, through the `__torch_function__` of a sharded operand if it has one."""
     for tensor in operation.tensors():
         if isinstance(tensor, ShardedTensor):
             return tensor.__torch_function__(operation.func, (type(tensor),), *operation[1:])
@@ -247,16 +277,15 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
                 "be lost. Write inside the `with tsharded.gathered(module):` block, or read the "
                 "weight from its module again."
             )
-        if (
-            operation.kind.name == "set"
-            and len(operation.args) == 2
-            and operation.args[1] is target
-        ):
-            return target  # `register_parametrization` does this, and peft calls it in a forward.
-        if operation.kind.name in ("set", "resize", "resize_as", "as_strided"):
-            raise reshaping_error(exact.param.path)
-        if Rerun.active:
+        name = operation.kind.name
+        if name == "set" and len(operation.args) == 2 and operation.args[1] is target:
+            # `weight.set_(weight)` changes nothing. `register_parametrization` does it, and peft
+            # calls that in a forward.
             return target
+        if name in ("set", "resize", "resize_as", "as_strided"):
+            raise reshaping_error(exact.param.path)
+        if Recomputation.active:
+            return target  # The block's first run has made this write.
     return replay(operation, target, exact)
 
 
@@ -264,7 +293,8 @@ def _log_of(alias: Any) -> WriteLog:
     return vars(alias).get("_log") or alias._exact.log
 
 
-def _follow_view(view: torch.Tensor, source: Alias, cls: type[Alias]) -> None:
+def _track_view(view: torch.Tensor, source: Alias, cls: type[Alias]) -> None:
+    """Give a `view` of `source` the class `cls`, so that a write through it is replayed."""
     exact = source._exact
     if exact is None or view.dtype != source.dtype or view.layout is not torch.strided:
         return
@@ -277,33 +307,46 @@ def _follow_view(view: torch.Tensor, source: Alias, cls: type[Alias]) -> None:
         log.watched.append(weakref.ref(view))
 
 
-def _follow_result(result: torch.Tensor, operation: Operation, thorough: bool) -> None:
+def _track_result(result: torch.Tensor, operation: Operation, for_an_edit: bool) -> None:
+    """Give exact rows to a `result` that was computed from weights, as it may be written to one.
+
+    Unless it is likely `for_an_edit`, only a pointwise result of the weight's own shape gets them.
+    """
     kind = operation.kind
-    if not thorough and not kind.pointwise:
+    if not for_an_edit and not kind.pointwise:
         return
     aliases = [t for t in operation.tensors() if isinstance(t, Alias) and t._exact is not None]
-    if not aliases or not (log := _log_of(aliases[0])).users:
+    if not aliases:
+        return
+    log = _log_of(aliases[0])
+    if not log.users:
         return
     # A conversion to any other format is a rounding that the code asks for.
     shown = (aliases[0].dtype, *log.dtypes, torch.float32, torch.float64)
     if kind.name in _CONVERSIONS and result.dtype not in shown:
         return
-    if (exact := derive(operation, result, any_shape=thorough)) is not None:
+    exact = derive(operation, result, any_shape=for_an_edit)
+    if exact is not None:
         result.__class__ = Watched
         vars(result).update(_exact=exact, _log=log)
         log.watched.append(weakref.ref(result))
 
 
 def _intercepts(alias: Alias) -> bool:
-    """False for an fp8 weight, and in the work of tsharded and of torch itself."""
+    """Whether a method of `alias` should do more than torch's own.
+
+    It should not for a weight that takes no writes, such as an fp8 one, nor in the work of tsharded
+    and of torch itself.
+    """
     enabled = _tensors.torch_function_enabled() and not _tensors.in_dispatch_handler()
     return enabled and alias._exact is not None
 
 
 def __rmul__(weight: torch.Tensor, other: Any) -> torch.Tensor:
-    """Python sends `x * weight` here, and torch's own method would swap the factors.
+    """Compute `x * weight` with the factors in that order.
 
-    On a CPU that rounds an fp32 scalar to the dtype of `x`.
+    Python sends it here because the weight's class is a subclass that overrides this method.
+    torch's own would swap the factors, which on a CPU rounds an fp32 scalar to the dtype of `x`.
     """
     if isinstance(other, torch.Tensor):
         return torch.mul(other, weight)
@@ -311,7 +354,7 @@ def __rmul__(weight: torch.Tensor, other: Any) -> torch.Tensor:
 
 
 def _intercept(name: str, wanted: Callable[..., bool]) -> None:
-    """Give `Alias` its own method `name`, for the calls that are `wanted`."""
+    """Override the method `name` of `Alias`, so that the calls that are `wanted` go to `run`."""
     func = __rmul__ if name == "__rmul__" else getattr(torch.Tensor, name)
 
     @_dynamo.skip_all
@@ -338,10 +381,10 @@ def _intercept_view(name: str) -> None:
             if type(part) is not torch.Tensor:
                 continue
             if _tensors.storage_id(part) == _tensors.storage_id(self):
-                _follow_view(part, self, Alias)
+                _track_view(part, self, Alias)
             elif name == "__getitem__" and not part.requires_grad and not in_use.running():
                 with _tensors.no_torch_function():  # As in `weight[mask] += 0.001`.
-                    _follow_result(part, Operation(func, (self, *args), kwargs), thorough=True)
+                    _track_result(part, Operation(func, (self, *args), kwargs), for_an_edit=True)
         return result
 
     method.__name__ = name
@@ -356,6 +399,7 @@ def _may_become_a_weight(alias: Alias, operands: Any) -> bool:
 
 
 def _converts_for_an_edit(alias: Alias, operands: Any) -> bool:
+    """Whether a conversion is outside autograd and outside any forward, as in `gathered`."""
     return not (alias.requires_grad and torch.is_grad_enabled()) and not in_use.running()
 
 

@@ -1,6 +1,6 @@
 """Carries writes from a unit's gathered weights to its masters, and the other way.
 
-A write through a weight's own methods is repeated on the master as it happens: see Note [Exact
+A write through a weight's own methods is repeated on the master as it happens: see Note [ExactRows
 rows] in shards/exact.py. This file deals with the rest. As a call ends, it looks for writes that
 went round those methods, and keeps each or refuses it.
 """
@@ -13,7 +13,7 @@ import torch
 
 from tsharded._compat import _autograd, _dtensor, _tensors
 from tsharded.params.param import ShardedParam
-from tsharded.shards.exact import Exact, gather_rows
+from tsharded.shards.exact import ExactRows, gather_rows
 from tsharded.weights.storage import DenseStorage, GatheredStorage
 
 
@@ -37,7 +37,7 @@ class WriteLog:
             self.aliases += map(weakref.ref, tensors)
 
 
-class ExactWeight(Exact):
+class ExactWeight(ExactRows):
     """A gathered weight, whose exact rows are its master."""
 
     def __init__(self, storage: DenseStorage, index: int, log: WriteLog) -> None:
