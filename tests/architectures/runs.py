@@ -60,7 +60,7 @@ def run_sharded(subject, folder):
         model = subject.blank(folder / "saved")
         # The model gets the units that it has at its real size.
         limits = {"MIN_ELEMENTS": WIDTH**2, "VOCABULARY_ELEMENTS": WIDTH**2}
-        with mock.patch.multiple("tsharded.blocks", **limits):
+        with mock.patch.multiple("tsharded.params.auto_units", **limits):
             tsharded.shard(model, weights=folder / "saved", **options)
         (runtime,) = runtimes_in(model, "the test")
         blocks = [unit for unit in runtime.units if unit.path and len(unit.params) > 2]

@@ -139,7 +139,7 @@ def test_a_head_outside_the_root_may_be_read_as_a_fused_loss_does(how):
         tokens = torch.arange(batch.step, 40, 3 + batch.rank, device=DEVICE)
         loss_of(model(tokens, how)).backward()
 
-    with mock.patch.multiple("tsharded.blocks", VOCABULARY_ELEMENTS=100, MIN_ELEMENTS=1):
+    with mock.patch.multiple("tsharded.params.auto_units", VOCABULARY_ELEMENTS=100, MIN_ELEMENTS=1):
         model = Language()
         assert units_of(model) == ["embedding", "head", "body.0"]
         model.other = nn.Linear(WIDTH, 50)  # Each rank might call another.

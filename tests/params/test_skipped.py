@@ -23,7 +23,7 @@ MEDIA_TOKEN = 39
 
 
 def tiny_blocks_are_units():
-    return mock.patch.multiple("tsharded.blocks", MIN_ELEMENTS=1, VOCABULARY_ELEMENTS=1)
+    return mock.patch.multiple("tsharded.params.auto_units", MIN_ELEMENTS=1, VOCABULARY_ELEMENTS=1)
 
 
 def units_of(model):
