@@ -52,6 +52,7 @@ def register(
 class KernelSet(Protocol):
     """One way to carry out every operation."""
 
+    # No two sets may share it. A compiled graph can hold no object, and finds its kernels by this.
     name: str
 
     def __getitem__(self, operation: Operation[P, R]) -> Callable[P, R]: ...

@@ -1,18 +1,22 @@
 """Each operation's three functions agree: the launcher, the twin and the cost."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
 import triton
 from torch.utils._pytree import tree_leaves
 
+import tsharded
 from perf.traffic import counting
 from tests.kernels.examples import all_operations, arguments_for
+from tests.models import Block, Stack
+from tsharded.fp8 import activations
 from tsharded_kernels.cost import total_bytes
 from tsharded_kernels.fsdp.unflatten import UNFLATTEN
 from tsharded_kernels.launch import Kernel
-from tsharded_kernels.registry import register
+from tsharded_kernels.registry import KERNEL_SETS, register
 
 pytestmark = pytest.mark.cpu
 
@@ -88,3 +92,14 @@ def test_a_kernel_without_a_tiling_is_told_what_to_add():
 
     with pytest.raises(ValueError, match=r'tilings\.json lacks this kernel\. Add "_new"'):
         Kernel(_new)
+
+
+def test_compiled_fp8_never_finds_the_kernels_of_an_earlier_plan():
+    """It looks its quantizer up by name, and the planner's kernels leave their results unfilled."""
+    with mock.patch.dict(activations._by_name, clear=True):
+        model = Stack(Block(128, 128), width=128)
+        tsharded.plan(model, world_size=8, inputs=torch.ones(16, 128), precision="fp8")
+        (planned,) = activations._by_name.values()
+        for kernels in KERNEL_SETS.values():
+            name = activations.ActivationQuantizer(planned.recipe, kernels).name
+            assert activations.ActivationQuantizer.named(name).kernels is kernels
