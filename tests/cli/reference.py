@@ -30,7 +30,7 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
     metrics = {"loss": [], "grad_norm": [], "eval_loss": []}
     with tempfile.TemporaryDirectory() as scratch:
         corpus = write_token_file(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
-        held_out, rows = TokenDataset(corpus, range(len(corpus))).split(held)
+        held_out, rows = TokenDataset.of(corpus).split(held)
         for step, factor in zip(numbers or count(1), factors, strict=False):
             loss = loss_of(model, rows.batch(step, batch, seed=0))
             loss.backward()
@@ -42,7 +42,7 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
             optimizer.step()
             optimizer.zero_grad()
             if held:
-                metrics["eval_loss"].append(loss_of(model, held_out.part(0, held)).item())
+                metrics["eval_loss"].append(loss_of(model, held_out.in_order(0, held)).item())
     return model, metrics
 
 

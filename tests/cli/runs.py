@@ -68,7 +68,7 @@ def after_step(step, action=lambda: signal.raise_signal(signal.SIGTERM)):
 
 def with_stats_as_on_a_cpu():
     """On a GPU, a run as short as these has them only at its saves."""
-    return mock.patch("tsharded.cli.train.watch._SHORTEST_GAP_AHEAD", 1)
+    return mock.patch("tsharded.cli.train.loop._MIN_STATS_GAP_AHEAD", 1)
 
 
 def metric(out, name):

@@ -31,7 +31,7 @@ def running_ahead(ahead=True):
         return outcome
 
     with (
-        mock.patch("tsharded.cli.train.step_runner.has_a_queue", return_value=ahead),
+        mock.patch("tsharded.cli.train.step_runner.is_asynchronous", return_value=ahead),
         mock.patch.object(StepRunner, "read_step", noted),
     ):
         yield late
@@ -67,7 +67,7 @@ def test_running_ahead_rolls_back_at_the_same_step(llama, data, tmp_path, factor
         with (
             running_ahead(ahead) as late,
             harmful([6], factor),
-            mock.patch("tsharded.cli.train.rollback.LASTING", 2),
+            mock.patch("tsharded.cli.train.loop.LASTING_SPIKE", 2),
         ):
             outputs[ahead] = run(llama, data, tmp_path / str(ahead), *options)
         assert "in steps 7 to 8. Going back to step 0" in outputs[ahead]

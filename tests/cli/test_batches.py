@@ -37,8 +37,8 @@ def test_a_token_that_the_model_lacks_is_refused(tmp_path, tokenizer):
 @pytest.mark.parametrize("size", [2, 7])
 def test_each_pass_takes_every_row_once_but_for_those_held_out(tmp_path, tokenizer, size):
     corpus = corpus_of("abcdefg", tmp_path, tokenizer, seq_len=1)
-    held_out, rows = TokenDataset(corpus, range(len(corpus))).split(2)
-    held = spelled(held_out.part(0, 100)[:, :1], tokenizer)
+    held_out, rows = TokenDataset.of(corpus).split(2)
+    held = spelled(held_out.in_order(0, 100)[:, :1], tokenizer)
     drawn = torch.cat([rows.batch(step, size, seed=0) for step in range(1, 11)])
     passes = spelled(drawn[:, 0].view(-1, 5), tokenizer)
     assert all(sorted([*order, *held]) == list("abcdefg") for order in passes)

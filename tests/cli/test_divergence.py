@@ -142,12 +142,12 @@ def step_of_failure(level, noise, steps=3000):
     hardness = [source.lognormvariate(0, noise) for _ in range(steps + 1)]
     health = Health()
     for step in range(1, steps + 1):
-        health.see(step, level(step) * hardness[step])
+        health.add_step(step, level(step) * hardness[step])
         if health.high < PATIENCE and step < steps:
             continue
         now = mean_loss([[batch, level(step) * hardness[batch]] for batch, _ in health.best])
         replay = Replay(mean_loss(health.best), now, tokens=1024)
-        health.see_replay(replay)
+        health.add_replay(replay)
         if replay.has_diverged if step == steps else health.is_hopeless(replay):
             return step
     return None

@@ -17,7 +17,7 @@ from tests.cli.reference import plain_run
 from tests.cli.runs import after_step, command, metric, saved
 from tests.pool import PATIENCE
 from tsharded.cli.train import checkpointer
-from tsharded.cli.train import run as training
+from tsharded.cli.train.run import _Training
 from tsharded.hooks.module import state_of
 
 pytestmark = pytest.mark.cpu
@@ -102,15 +102,15 @@ def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_pa
     from tests.desync.test_slow_work import TIMEOUT, slowed
     from tsharded.pretrained import export
 
-    finish = training._finish
+    finish = _Training._finish
 
-    def impatiently(job, runner, *others):
+    def impatiently(training):
         # Only from here on, so that a busy machine cannot make a step run out of time.
-        ledger = state_of(runner.model).runtime.tagger.tracker
-        stack.enter_context(mock.patch.object(ledger, "timeout", TIMEOUT))
-        finish(job, runner, *others)
+        tracker = state_of(training._runner.model).runtime.tagger.tracker
+        stack.enter_context(mock.patch.object(tracker, "timeout", TIMEOUT))
+        finish(training)
 
-    with ExitStack() as stack, mock.patch.object(training, "_finish", impatiently):
+    with ExitStack() as stack, mock.patch.object(_Training, "_finish", impatiently):
         if dist.get_rank() == 0:  # One call within the library, and one of the command's own.
             stack.enter_context(slowed(export, "publish", calls=1))
             stack.enter_context(slowed(checkpointer.Checkpointer, "_publish", calls=1))

@@ -20,7 +20,7 @@ def needs(package):
 @needs("matplotlib")
 @pytest.mark.ranks(2)
 def test_stats_are_logged_and_the_run_is_drawn(llama, data, tmp_path):
-    with mock.patch("tsharded.cli.train.watch._FEWEST", 2), with_stats_as_on_a_cpu():
+    with mock.patch("tsharded.cli.train.loop._STATS_IN_A_RUN", 2), with_stats_as_on_a_cpu():
         run(llama, data, tmp_path, "--steps", 5, draw=True)
     stats = metric(tmp_path, "stats")
     assert [each is not None for each in stats] == [False, False, True, False, True]

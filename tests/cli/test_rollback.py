@@ -21,7 +21,7 @@ from tests.cli.runs import (
 )
 from tests.fp8.support import needs_fp8
 from tests.ranks import on_first
-from tsharded.cli.train.spikes import LASTING, Spikes
+from tsharded.cli.train.health import LASTING_SPIKE, Spikes
 from tsharded.cli.train.step_runner import StepRunner
 
 
@@ -82,7 +82,7 @@ def test_nans_go_back_to_the_start_a_bounded_number_of_times(llama, data, tmp_pa
 @pytest.mark.ranks(1)
 def test_the_overflows_that_find_fp16s_loss_scale_are_no_trouble(llama, data, tmp_path):
     options = ["--precision", "fp16", "--seq-len", 1, "--batch-size", 1, "--steps", 5]
-    with mock.patch("tsharded.cli.train.rollback.LASTING", 1):
+    with mock.patch("tsharded.cli.train.loop.LASTING_SPIKE", 1):
         run(llama, data, tmp_path / "a", *options, "--save-every", 9, "--rollback", 1)
     run(llama, data, tmp_path / "b", *options)
     assert metric(tmp_path / "a", "grad_norm")[0] is None
@@ -104,7 +104,7 @@ def test_an_fp8_run_resumes_in_bf16(llama, data, tmp_path):
 def longest_trouble(losses):
     spikes, longest = Spikes(), 0
     for loss in losses:
-        spikes.see(loss, finite=True)
+        spikes.add_step(loss, finite_gradients=True)
         longest = max(longest, spikes.bad)
     return longest
 
@@ -114,6 +114,6 @@ def test_noise_and_short_spikes_are_not_lasting_ones(noise):
     source = random.Random(0)
     losses = [(0.5 + 9 / (1 + n / 30)) * source.lognormvariate(0, noise) for n in range(2000)]
     losses[900:903] = [30, math.nan, 9]
-    assert 3 <= longest_trouble(losses) < LASTING
+    assert 3 <= longest_trouble(losses) < LASTING_SPIKE
     losses[1500:] = [loss + 3 for loss in losses[1500:]]
-    assert longest_trouble(losses) >= LASTING
+    assert longest_trouble(losses) >= LASTING_SPIKE

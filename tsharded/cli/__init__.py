@@ -1,1 +1,1 @@
-"""The command line: a client of the public API."""
+"""The command line: `tsharded train` and `tsharded plan`."""

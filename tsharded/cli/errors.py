@@ -12,6 +12,7 @@ from tqdm import tqdm
 from tsharded.monitor.out_of_memory import is_out_of_memory
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The advice that an out-of-memory error gives in Python, and the same for the command line.
 _FLAGS = {
     "a smaller batch, with gradient accumulation,": "a greater --accumulate",
     "recompute=True": "--recompute",
@@ -28,6 +29,7 @@ class UserError(Exception):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `UserError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -42,12 +44,13 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turn any error into a `UserError` that names the model."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # The hub, transformers and safetensors each have their own.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise UserError(
             f"cannot load the model {name!r}: {reason}. --model takes a Hugging Face name, such "
             "as distilbert/distilgpt2, or a folder written by save_pretrained."
@@ -64,6 +67,11 @@ def advising_in_flags() -> Iterator[None]:
             for option, flag in _FLAGS.items():
                 error.args = (str(error).replace(option, flag),)
         raise
+
+
+def first_line(error: Exception) -> str:
+    """The first line of another library's error, to be quoted within a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def say(message: str) -> None:

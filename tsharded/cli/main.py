@@ -1,13 +1,14 @@
 """Parses the command line."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
 from tsharded.cli.errors import UserError
-from tsharded.cli.plan import add_plan, run_plan
-from tsharded.cli.train.options import TrainOptions, add_options
+from tsharded.cli.plan import add_plan_flags, run_plan
+from tsharded.cli.train.options import TrainOptions, add_train_flags
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -20,20 +21,22 @@ def main(argv: Sequence[str] | None = None) -> None:
                 'install tsharded with its hf extra: `pip install ".[hf]"` in a checkout.'
             )
         if command == "plan":
-            return run_plan(**arguments)
-        from tsharded.cli.train.launch import launch
+            run_plan(**arguments)
+        else:
+            from tsharded.cli.train.launch import launch  # It imports transformers.
 
-        launch(TrainOptions(**arguments))
+            launch(TrainOptions(**arguments))
     except UserError as error:
         sys.exit(f"tsharded {command}: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tsharded", description="Fully sharded training.")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "fine-tune a Hugging Face causal language model"
-    add_options(commands.add_parser("train", help=summary, description=summary))
-    add_plan(commands)
+    add_train_flags(commands.add_parser("train", help=summary, description=summary))
+    summary = "predict a training step's memory and time, with no weights and no GPU"
+    add_plan_flags(commands.add_parser("plan", help=summary, description=summary))
     return parser

@@ -1,6 +1,10 @@
-"""Says which rows a step takes, from the seed and the step alone and with no table of rows."""
+"""Says which sequences a step takes, from the seed and the step alone.
+
+Stored runs resume with this order, so it must never change.
+"""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -12,41 +16,54 @@ _ALL = slice(None)
 
 @dataclass(frozen=True)
 class TokenDataset:
-    """Some of a corpus's rows, spread over all of it."""
+    """Some of the sequences of a token file.
 
-    corpus: TokenFile
+    Attributes:
+        places: The dataset's places in one fixed shuffle of the file. So a held-out share is spread
+            over all of the data, and is the same for every seed.
+    """
+
+    file: TokenFile
     places: range
+
+    @classmethod
+    def of(cls, file: TokenFile) -> "TokenDataset":
+        return cls(file, range(len(file)))
 
     def __len__(self) -> int:
         return len(self.places)
 
     def split(self, count: int) -> tuple["TokenDataset", "TokenDataset"]:
-        return TokenDataset(self.corpus, self.places[:count]), TokenDataset(
-            self.corpus, self.places[count:]
-        )
+        """The first `count` sequences, and the rest."""
+        first = TokenDataset(self.file, self.places[:count])
+        rest = TokenDataset(self.file, self.places[count:])
+        return first, rest
 
     def batch(self, step: int, size: int, seed: int, only: slice = _ALL) -> torch.Tensor:
-        """The global batch of `step`, counted from 1. Each pass has every row, in a new order.
+        """Read the global batch of `step`, counted from 1, or `only` some of its sequences.
 
-        Just the rows that `only` picks from the batch are read.
+        Each epoch has every sequence once, in a new order.
         """
-        draws = range((step - 1) * size, step * size)[only]
-        places = (divmod(draw, len(self)) for draw in draws)
-        return self._read([shuffled(at, len(self), f"{seed} {epoch}") for epoch, at in places])
+        indices = []
+        for draw in range((step - 1) * size, step * size)[only]:
+            epoch, index = divmod(draw, len(self))
+            indices.append(shuffled(index, len(self), key=f"{seed} {epoch}"))
+        return self._read(indices)
 
-    def part(self, start: int, size: int, only: slice = _ALL) -> torch.Tensor:
-        return self._read(list(range(len(self))[start : start + size][only]))
+    def in_order(self, start: int, size: int, only: slice = _ALL) -> torch.Tensor:
+        """Read up to `size` sequences from `start` on, or `only` some of them."""
+        return self._read(range(len(self))[start : start + size][only])
 
-    def _read(self, indices: list[int]) -> torch.Tensor:
-        rows = len(self.corpus)
-        return self.corpus.read(shuffled(self.places[index], rows, "split") for index in indices)
+    def _read(self, indices: Iterable[int]) -> torch.Tensor:
+        count = len(self.file)
+        return self.file.read(shuffled(self.places[index], count, key="split") for index in indices)
 
 
 def shuffled(index: int, count: int, key: str) -> int:
     """Where the permutation of `range(count)` that `key` picks sends `index`.
 
-    A Feistel network permutes the numbers of so many bits. Repeating it until the result is in
-    range permutes the range.
+    It needs no table, however large `count` is. A Feistel network permutes the numbers of twice
+    `bits` bits, and repeating it until the result is in range permutes the range.
     """
     bits = max(2, (count.bit_length() + 1) // 2)
     while True:
@@ -54,5 +71,6 @@ def shuffled(index: int, count: int, key: str) -> int:
         for turn in range(4):
             noise = hashlib.blake2s(f"{key} {turn} {right}".encode(), digest_size=8).digest()
             left, right = right, (left + int.from_bytes(noise)) % (1 << bits)
-        if (index := left << bits | right) < count:
+        index = left << bits | right
+        if index < count:
             return index

@@ -27,13 +27,16 @@ STOPPED = 128 + signal.SIGTERM
 
 
 def launch(options: TrainOptions) -> None:
-    started = dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
-    if not (_run_as_rank(options) if started else _start_ranks(options)):
+    """Train, and exit with the code of a SIGTERM if one has stopped the run."""
+    is_a_rank = dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
+    finished = _run_as_rank(options) if is_a_rank else _start_ranks(options)
+    if not finished:
         sys.exit(STOPPED)
 
 
 @record  # For torchrun's summary, which starts with the earliest error.
 def _run_as_rank(options: TrainOptions) -> bool:
+    """Train as one of the ranks that torchrun has started. Returns whether the run finished."""
     nproc = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if options.nproc not in (None, nproc):
         raise UserError(f"torchrun started {nproc} ranks here. Leave out --nproc.")
@@ -44,20 +47,22 @@ def _run_as_rank(options: TrainOptions) -> bool:
         launchers = sorted(set(filter(None, ranks.all_gather_object(_launcher()))))
         run = ranks.run_on_rank0(claim.enter_context, prepare_run(options, launchers))
         finished = run is None or train(run, ranks)
-        ranks.run_on_rank0(claim.close)  # torchrun ends all ranks as soon as one exits with a code.
+        # No rank may exit before rank 0 has tidied the folder, or torchrun would end rank 0 too.
+        ranks.run_on_rank0(claim.close)
     return finished
 
 
 def _start_ranks(options: TrainOptions) -> bool:
-    ranks = options.nproc or torch.cuda.device_count() or 2
-    _check_gpus(ranks)
-    _check_groups(options, ranks)
+    """Start the ranks on this machine, and wait for them. Returns whether the run finished."""
+    nproc = options.nproc or torch.cuda.device_count() or 2
+    _check_gpus(nproc)
+    _check_groups(options, nproc)
     # Otherwise every rank would take every core.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // nproc)))
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
-        nproc_per_node=ranks,
+        nproc_per_node=nproc,
         run_id=uuid.uuid4().hex,
         rdzv_backend="c10d",
         rdzv_endpoint="127.0.0.1:0",
@@ -71,7 +76,7 @@ def _start_ranks(options: TrainOptions) -> bool:
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     supervisor = Supervisor(START_METHOD)
-    before = signal.signal(signal.SIGTERM, _pass_on)
+    before = signal.signal(signal.SIGTERM, _forward_sigterm)
     try:
         with prepare_run(options) as run, supervisor.supervising():
             return run is None or elastic_launch(config, _rank)(run, supervisor)[0]
@@ -79,14 +84,17 @@ def _start_ranks(options: TrainOptions) -> bool:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as failed:
         if failed.get_first_failure()[1].exitcode == -signal.SIGTERM:
-            return False  # A rank defers the signal whenever it has something to save.
-        raise UserError(supervisor.first(failed)) from None
+            # The rank had nothing to save yet, or it would have deferred the signal.
+            return False
+        raise UserError(supervisor.first_error(failed)) from None
     finally:
         signal.signal(signal.SIGTERM, before)
 
 
-def _pass_on(*_: object) -> None:
-    if not (ranks := multiprocessing.active_children()):
+def _forward_sigterm(*_: object) -> None:
+    """Pass the launcher's SIGTERM on to the ranks, which save the run."""
+    ranks = multiprocessing.active_children()
+    if not ranks:
         sys.exit(STOPPED)
     for rank in ranks:
         rank.terminate()
@@ -115,10 +123,11 @@ def _check_groups(options: TrainOptions, ranks: int) -> None:
 
 
 def _launcher() -> str | None:
-    """Names the torchrun that started this rank, by the folder that it keeps for its attempts.
+    """Name the torchrun that started this rank, by the folder that it keeps for its attempts.
 
-    Its count of restarts would not do: a start that was refused somebody else's --out is restarted
-    too, and a node whose own ranks did not fail counts nothing.
+    That tells a restart, which resumes, from another launch. torchrun's count of restarts would
+    not do: a start that was refused somebody else's --out is restarted too, and a node whose own
+    ranks did not fail counts nothing.
     """
     logs, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
     return f"{socket.gethostname()}:{logs}" if found else None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+# Each gives the share of the peak rate, for a progress from 0 to 1 after the warmup.
 DECAYS: dict[str, Callable[[float], float]] = {
     "none": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,

@@ -1,11 +1,13 @@
-"""Shows a run's progress, and records it in metrics.jsonl."""
+"""Shows a run's progress, and records it in metrics.jsonl and for TensorBoard."""
 
 import json
 import math
 import os
 import resource
 from array import array
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,29 +15,32 @@ from tqdm import tqdm
 
 from tsharded.cli.errors import say, writing
 from tsharded.cli.train.prepare import PreparedRun
-from tsharded.cli.train.tensorboard_log import TensorBoardLogger
 from tsharded.desync import report_progress
 
 
 class MetricsLogger:
-    """Only rank 0 calls its methods."""
+    """Writes one line of JSON, a *record*, for each step. Only rank 0 calls its methods."""
 
     def __init__(self, run: PreparedRun, device: torch.device) -> None:
-        self._run, self._path, self._device = run, run.dir.metrics, device
-        self._board: TensorBoardLogger | None = None
+        self._run = run
+        self._path = run.dir.metrics
+        self._device = device
+        self._tensorboard: TensorBoardLogger | None = None
         self._bar: tqdm[Any] | None = None
         self._losses = array("d")
-        self._last: dict[str, Any] = {}
-        self._last_start = 0
+        self._last: dict[str, Any] = {}  # The last record.
+        self._last_start = 0  # Its offset in the file.
 
     def open(self, step: int, steps: int) -> dict[str, Any]:
         """Cut the file back to `step`, and return that step's record if it is there."""
         self.close()
-        self._losses, self._last = array("d"), {}
+        self._losses = array("d")
+        self._last = {}
         with writing(self._path), self._path.open("a+b") as file:
             start = end = file.seek(0)
             for line in file:
-                if record := _parse(line):
+                record = _parse(line)
+                if record is not None:
                     if record["step"] > step:
                         break
                     self._remember(record, start)
@@ -45,16 +50,28 @@ class MetricsLogger:
             file.truncate(end)
         if self._run.options.tensorboard:
             with writing(self._run.dir.tensorboard):
-                self._board = TensorBoardLogger(self._run.dir.tensorboard, step)
+                self._tensorboard = TensorBoardLogger(self._run.dir.tensorboard, step)
         self._bar = tqdm(initial=step, total=steps, unit="step", dynamic_ncols=True)
         return self._last if self._last.get("step") == step else {}
 
     def step(
-        self, step: int, values: dict[str, float], tokens_per_second: float, stats: Any
+        self,
+        step: int,
+        values: dict[str, float],
+        tokens_per_second: float,
+        stats: Mapping[str, Any] | None,
     ) -> None:
+        """Write the step's record, and advance the progress bar."""
         memory = self._peak_memory()
-        costs = {"tokens_per_second": round(tokens_per_second, 1), "peak_memory_bytes": memory}
-        self._write({"step": step} | _finite(values) | costs | ({"stats": stats} if stats else {}))
+        record: dict[str, Any] = {
+            "step": step,
+            **_finite(values),
+            "tokens_per_second": round(tokens_per_second, 1),
+            "peak_memory_bytes": memory,
+        }
+        if stats:
+            record["stats"] = stats
+        self._write(record)
         status = f"loss {values['loss']:.3f}, {tokens_per_second:,.0f} tokens/s"
         assert self._bar is not None
         self._bar.set_postfix_str(f"{status}, {memory / 2**30:.1f} GiB", refresh=False)
@@ -68,23 +85,24 @@ class MetricsLogger:
         self._write(self._last | _finite(values))
 
     def sync(self) -> None:
-        """Makes sure that a checkpoint's steps outlast a power cut, as it does."""
+        """Flush the file to disk, so that no power cut leaves a checkpoint without its records."""
         with writing(self._path), self._path.open("ab") as file:
             os.fsync(file.fileno())
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if self._board is not None:
-            self._board.close()
+        if self._tensorboard is not None:
+            self._tensorboard.close()
 
     def draw(self, title: str, rollbacks: list[int]) -> None:
-        """A picture that cannot be made is no reason for a run to fail."""
+        """Plot the records. A plot that cannot be made is no reason for a run to fail."""
         path = self._run.dir.picture
         if not self._losses:
             return
         if find_spec("matplotlib") is None:
-            return say(f"{path} needs matplotlib. Install it with `pip install matplotlib`.")
+            say(f"{path} needs matplotlib. Install it with `pip install matplotlib`.")
+            return
         from tsharded.cli.train.plot import draw
 
         try:
@@ -94,11 +112,14 @@ class MetricsLogger:
             say(f"Cannot write {path}: {error.strerror}.")
 
     def summary(self) -> str:
+        """Compare the mean losses of the run's first and last quarter."""
         count = max(1, len(self._losses) // 4)
-        first, last = (sum(part) / count for part in (self._losses[:count], self._losses[-count:]))
+        first = sum(self._losses[:count]) / count
+        last = sum(self._losses[-count:]) / count
         steps = "step" if count == 1 else f"{count} steps"
         text = f"Loss: {first:.3f} over the first {steps}, {last:.3f} over the last."
-        if (held_out := self._last.get("eval_loss")) is not None:
+        held_out = self._last.get("eval_loss")
+        if held_out is not None:
             text += f" Held-out loss: {held_out:.3f}."
         return text
 
@@ -106,12 +127,13 @@ class MetricsLogger:
         with writing(self._path), self._path.open("ab") as file:
             self._remember(record, file.tell())
             file.write(json.dumps(record).encode() + b"\n")
-        if self._board is not None:
+        if self._tensorboard is not None:
             with writing(self._run.dir.tensorboard):
-                self._board.write(record["step"], {k: v for k, v in record.items() if k != "step"})
+                self._tensorboard.write(record)
 
     def _remember(self, record: dict[str, Any], start: int) -> None:
-        self._last, self._last_start = record, start
+        self._last = record
+        self._last_start = start
         self._losses.append(math.nan if record["loss"] is None else record["loss"])
 
     def _peak_memory(self) -> int:
@@ -120,12 +142,38 @@ class MetricsLogger:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+class TensorBoardLogger:
+    def __init__(self, folder: Path, step: int) -> None:
+        """Log into `folder`, and drop what an earlier start logged there after `step`."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), purge_step=step + 1)
+
+    def write(self, record: dict[str, Any]) -> None:
+        for name, value in _numbers(record, prefix=""):
+            if name != "step":
+                self._writer.add_scalar(name, value, record["step"])
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _numbers(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    """The numbers in nested dicts, each with a name such as "stats/memory_bytes/shards"."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, value
+
+
 def _finite(values: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity."""
+    """`values` with None in place of NaN and infinity, which JSON lacks."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
+    """The line's record, or None if it is not one, as when a kill has cut it short."""
     try:
         record = json.loads(line)
         whole = isinstance(record["step"], int) and isinstance(record["loss"], float | int | None)

@@ -22,7 +22,7 @@ class Microbatch:
 
 
 class MicrobatchLoader:
-    """Every rank must make the same calls.
+    """Reads this rank's sequences of a batch. Every rank must make the same calls.
 
     A read that fails gives no microbatches, and the next `Ranks.told_to_stop` raises its error on
     all ranks.
@@ -31,38 +31,38 @@ class MicrobatchLoader:
     def __init__(self, run: PreparedRun, ranks: Ranks) -> None:
         self._run = run
         self._ranks = ranks
-        seen = all(rows.corpus.is_here() for rows in (run.dataset, run.held_out) if rows)
-        self._all_can_read = ranks.sum(seen, "the ranks that see the tokens") == ranks.size
+        can_read = all(token_file.is_here() for token_file in run.token_files)
+        self._all_can_read = ranks.sum(can_read, "the ranks that see the tokens") == ranks.size
 
     def training(self, number: int) -> list[Microbatch]:
-        """Of the batch with that number, counted from 1."""
+        """The microbatches of the training batch with that number, counted from 1."""
         options = self._run.options
         read = partial(self._run.dataset.batch, number, options.batch_size, options.seed)
         return self._microbatches(read, options.batch_size)
 
     def held_out(self, start: int) -> list[Microbatch]:
-        """Of the batch that begins with that held-out sequence."""
-        rows = self._run.held_out
-        assert rows is not None
-        size = min(self._run.options.batch_size, len(rows) - start)
-        return self._microbatches(partial(rows.part, start, size), size)
+        """The microbatches of the held-out batch that begins with sequence number `start`."""
+        dataset = self._run.held_out
+        assert dataset is not None
+        size = min(self._run.options.batch_size, len(dataset) - start)
+        return self._microbatches(partial(dataset.in_order, start, size), size)
 
     def _microbatches(self, read: Reader, size: int) -> list[Microbatch]:
         if not self._all_can_read:
             read = self._from_rank_0(read, size).__getitem__
-        return self._ranks.deferring_error(self._own_part, read, size) or []
+        return self._ranks.deferring_error(self._read_own, read, size) or []
 
     def _from_rank_0(self, read: Reader, size: int) -> torch.Tensor:
-        """The whole batch, for nodes that do not see the file which rank 0 has tokenized into."""
+        """Broadcast the whole batch, for nodes that do not see the token file that rank 0 wrote."""
         ranks = self._ranks
         batch = ranks.deferring_error(read, slice(None)) if ranks.rank == 0 else None
-        if batch is None:
+        if batch is None:  # Rank 0 broadcasts after a failed read too, since the others wait.
             batch = torch.zeros((size, self._run.options.seq_len + 1), dtype=torch.int32)
         ranks.broadcast(batch, "the batch")
         return batch
 
-    def _own_part(self, read: Reader, size: int) -> list[Microbatch]:
-        """All ranks have the same number of microbatches."""
+    def _read_own(self, read: Reader, size: int) -> list[Microbatch]:
+        """Read and split this rank's sequences. All ranks get the same number of microbatches."""
         ranks = self._ranks
         count = min(self._run.options.accumulate, math.ceil(size / ranks.size))
         own = read(slice(ranks.rank, None, ranks.size))

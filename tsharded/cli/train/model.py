@@ -19,7 +19,7 @@ MAX_GRAD_NORM = 1.0
 
 
 def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
-    """Its tokenizer, and how many tokens it knows. No weight is read."""
+    """Check the model, and return its tokenizer and its vocabulary's size. No weight is read."""
     config = _config(name)
     _check_config(config, name, seq_len)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -29,13 +29,16 @@ def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
 
 
 def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsharded.AdamW]:
+    """Load and shard the model, and make its optimizer."""
     transformers.utils.logging.disable_progress_bar()
     if options.master == "bf16" and not allows_bf16_masters(as_precision(precision).compute):
         raise UserError(
             "--master bf16 has fewer digits than --precision fp16. Choose another --precision, or "
             "save memory with --state 8bit alone."
         )
-    on_meta = ranks.sum(ranks.run_all(_has_plain_safetensors, options.model), "files") == ranks.size
+    # From safetensors files, each rank reads only its shards. Other weights are loaded whole.
+    has_safetensors = ranks.run_all(_has_plain_safetensors, options.model)
+    on_meta = ranks.sum(has_safetensors, "files") == ranks.size
     model = ranks.run_all(_unsharded, options, on_meta)
     try:
         tsharded.shard(
@@ -51,13 +54,18 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
     except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.
         raise UserError(str(error)) from error
     trainable = [param for param in model.parameters() if param.requires_grad]
-    return model, tsharded.AdamW(
+    optimizer = tsharded.AdamW(
         trainable, lr=options.lr, weight_decay=0.0, max_grad_norm=MAX_GRAD_NORM, state=options.state
     )
+    return model, optimizer
 
 
 def _has_plain_safetensors(name: str) -> bool:
-    """Fetches them too, here where the ranks may wait long for each other."""
+    """Whether the weights are in safetensors files, and not quantized.
+
+    This downloads them too. Here the ranks wait for each other however long that takes, and within
+    `shard` they would time out.
+    """
     with loading(name):
         try:
             weight_files(name)
@@ -67,7 +75,8 @@ def _has_plain_safetensors(name: str) -> bool:
 
 
 def _unsharded(options: TrainOptions, on_meta: bool) -> Any:
-    name, auto = options.model, transformers.AutoModelForCausalLM
+    name = options.model
+    auto = transformers.AutoModelForCausalLM
     with loading(name):
         if on_meta:
             with torch.device("meta"):
@@ -84,7 +93,7 @@ def _with_adapters(model: Any, rank: int) -> Any:
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
     )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # It sets that itself, for GPT-2.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it itself, for GPT-2.
         try:
             return peft.get_peft_model(model, config)
         except ValueError as error:

@@ -4,14 +4,18 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from tsharded.cli.flags import add_count, add_memory_flags, whole_number
 from tsharded.cli.train.lr_schedule import DECAYS
 from tsharded.config.options import KERNELS, PRECISIONS, Kernels, MasterFormat
 
 
 @dataclass(frozen=True)
 class TrainOptions:
+    """One field for each flag. Some names are keys in a run's folder: see resume.py."""
+
     model: str
     data: list[Path] | None
     nproc: int | None
@@ -43,44 +47,40 @@ class TrainOptions:
     tensorboard: bool
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    def count(flag: str, default: int | None, meaning: str, least: int = 1) -> None:
-        meaning += "" if default is None else " (default: %(default)s)"
-        add(flag, type=_integer(least), default=default, metavar="N", help=meaning)
-
-    def files(flag: str, meaning: str) -> None:
-        add(flag, nargs="+", action="extend", type=Path, metavar="FILE", help=meaning)
-
+def add_train_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    count = partial(add_count, parser)
+    files = partial(add, nargs="+", action="extend", type=Path, metavar="FILE")
     add("--model", required=True, metavar="NAME_OR_FOLDER", help="a hub name or a local folder")
     files(
         "--data",
-        'text files, or JSON records with a "text" or "messages" field '
+        help='text files, or JSON records with a "text" or "messages" field '
         "(default: the language reference that ships with Python)",
     )
     count("--nproc", None, "ranks (default: all GPUs, or 2 on a CPU)")
     count("--shard-size", None, "shard in groups of N ranks, which are replicas (default: all)")
     stuck = "give up on a rank that keeps the others waiting (default: as the process group does)"
-    add("--timeout", type=_below(math.inf, "600"), metavar="SECONDS", help=stuck)
+    add("--timeout", type=_positive("600"), metavar="SECONDS", help=stuck)
     count("--steps", 100, "optimizer steps")
     count("--seq-len", 128, "tokens a row")
     count("--batch-size", 8, "rows a step, over all ranks together")
-    count("--accumulate", 1, "take each step's rows in N parts, to save memory")
-    add("--lr", type=_below(math.inf, "5e-5"), default=5e-5, metavar="X", help="default: 5e-5")
+    add("--lr", type=_positive("5e-5"), default=5e-5, metavar="X", help="default: 5e-5")
     count("--warmup", 0, "steps in which the rate rises to --lr", least=0)
     add("--decay", choices=DECAYS, default="none", help="of the rate, to zero (default: none)")
-    add("--lora", type=_integer(1), metavar="RANK", help="train only LoRA adapters of this rank")
+    add("--lora", type=whole_number(), metavar="RANK", help="train only LoRA adapters of this rank")
     add("--precision", choices=PRECISIONS, help="default: bf16 on GPUs that have it, fp32 on a CPU")
     add("--kernels", choices=KERNELS, default="auto", help="default: Triton on GPUs")
     count("--seed", 0, "of data order, dropout and adapters", least=0)
 
-    add("--master", choices=("fp32", "bf16"), default="fp32", help="of shards and gradients")
-    add("--state", choices=("fp32", "8bit"), default="fp32", help="of AdamW's moments")
-    add("--recompute", action="store_true", help="run each block again in backward")
-    add("--offload", action="store_true", help="keep shards and the optimizer in host memory")
+    add_memory_flags(parser)
 
-    files("--eval-data", "held-out files, in the formats of --data")
-    add("--eval-share", type=_below(1, "0.05"), metavar="X", help="or hold out this much of --data")
+    files("--eval-data", help="held-out files, in the formats of --data")
+    add(
+        "--eval-share",
+        type=_positive("0.05", limit=1),
+        metavar="X",
+        help="or hold out this much of --data",
+    )
     count("--eval-every", None, "steps between held-out losses (default: only after the last)")
 
     add("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: in runs/)")
@@ -91,16 +91,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--tensorboard", action="store_true", help="also log to FOLDER/tensorboard")
 
 
-def _integer(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) < 2**63:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
+def _positive(example: str, limit: float = math.inf) -> Callable[[str], float]:
+    """An argparse `type` for a number above 0 and below `limit`."""
 
-    return whole_number
-
-
-def _below(limit: float, example: str) -> Callable[[str], float]:
     def number(text: str) -> float:
         try:
             value = float(text)

@@ -14,7 +14,7 @@ from tsharded.cli.data.token_file import TokenFile, find_token_file, survey, wri
 from tsharded.cli.errors import UserError, loading, say, writing
 from tsharded.cli.train.model import describe_model
 from tsharded.cli.train.options import TrainOptions
-from tsharded.cli.train.resume import announcements, check_same, settings_of
+from tsharded.cli.train.resume import announced_changes, check_same, settings_of
 from tsharded.cli.train.run_dir import RunDir
 
 
@@ -22,29 +22,40 @@ from tsharded.cli.train.run_dir import RunDir
 class PreparedRun:
     options: TrainOptions
     dir: RunDir
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # What a resumed run must share with this one.
     tokenizer: Any
     dataset: TokenDataset
     held_out: TokenDataset | None
     exported: int  # The step whose model is in the folder, or 0.
     rollbacks: list[dict[str, Any]]  # Those of earlier starts.
 
+    @property
+    def token_files(self) -> list[TokenFile]:
+        datasets = (self.dataset, self.held_out)
+        return [dataset.file for dataset in datasets if dataset is not None]
+
 
 @contextmanager
 def prepare_run(
     options: TrainOptions, launchers: Sequence[str] = ()
 ) -> Iterator[PreparedRun | None]:
-    """Claim the run's folder and tokenize the data into it. There is no job if the run is over.
+    """Claim the run's folder, and tokenize the data into it. Yields None if the run is over.
 
     One process does this for all ranks. If one of the `launchers` has started the run before, this
     is its restart, and resumes.
     """
     _check_options(options)
-    label = re.sub(r"[^\w.-]+", "-", Path(options.model).name)
-    run_dir = RunDir(options.out or Path("runs") / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
-    for path in [options.out] if options.out else Path("runs").glob(f"{label}-*"):
-        if RunDir(path).was_started_by(launchers):
-            options, run_dir = replace(options, resume=True), RunDir(path)
+    name = re.sub(r"[^\w.-]+", "-", Path(options.model).name)
+    if options.out:
+        run_dir = RunDir(options.out)
+        earlier = [run_dir]
+    else:
+        run_dir = RunDir(Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        earlier = [RunDir(path) for path in Path("runs").glob(f"{name}-*")]
+    for candidate in earlier:
+        if candidate.was_started_by(launchers):
+            run_dir = candidate
+            options = replace(options, resume=True)
     with run_dir.claimed(options.resume):
         yield _prepare(options, run_dir, launchers)
 
@@ -52,62 +63,70 @@ def prepare_run(
 def _prepare(
     options: TrainOptions, run_dir: RunDir, launchers: Sequence[str]
 ) -> PreparedRun | None:
-    record = run_dir.read_record() if run_dir.has_work() else None
+    """Check everything from the quickest to the slowest, so that a mistake is found early."""
+    record = run_dir.read_record() if run_dir.has_work() else None  # Of the run to resume.
     with loading(options.model):
-        tokenizer, known = describe_model(options.model, options.seq_len)
-        settings = settings_of(options, None)
+        tokenizer, vocab_size = describe_model(options.model, options.seq_len)
+        settings = settings_of(options)
     settings["launchers"] = list(launchers)
 
-    def check(digest: str | None) -> None:
-        settings["digests"]["data"] = digest
+    def check_settings(data_digest: str | None) -> None:
+        settings["digests"]["data"] = data_digest
         if record:
             check_same(record["settings"], settings, run_dir.path)
 
-    def corpus_of(paths: Sequence[Path] | None, digest: str | None, flag: str) -> TokenFile:
-        # Tokens that a run left before its first step may be another tokenizer's.
-        corpus = find_token_file(tokens, digest, options.seq_len) if record else None
-        if corpus is None:
-            corpus = write_token_file(tokens, paths, tokenizer, known, options.seq_len)
-        if not len(corpus):
-            raise UserError(
-                f"{flag} has {corpus.tokens} tokens, and one row needs {options.seq_len + 1}. Add "
-                "data, or lower --seq-len."
-            )
-        return corpus
-
     rollbacks = run_dir.read_rollbacks()
-    # From the quickest check to the slowest.
-    check(None)
-    check(digest := survey(options.data))
-    held_digest = survey(options.eval_data) if options.eval_data else None
+    check_settings(data_digest=None)
+    digest = survey(options.data)
+    check_settings(digest)
+    held_out_digest = survey(options.eval_data) if options.eval_data else None
     exported = record["exported"] if record and run_dir.model.exists() else 0
     if not _has_steps_left(options, run_dir, exported):
         return None
-    tokens = run_dir.scratch / "tokens"
-    corpus = corpus_of(options.data, digest, "--data")
-    check(corpus.digest)
-    rows, held_out = TokenDataset(corpus, range(len(corpus))), None
-    if options.eval_data:
-        other = corpus_of(options.eval_data, held_digest, "--eval-data")
-        held_out = TokenDataset(other, range(len(other)))
-    elif options.eval_share:
-        held_out, rows = rows.split(max(1, round(len(rows) * options.eval_share)))
-        if not len(rows):
-            raise UserError(
-                f"--eval-share {options.eval_share} leaves none of the {len(corpus)} rows to train "
-                "on. Add data, or lower it or --seq-len."
-            )
-    with writing(tokens):
-        for stale in set(tokens.iterdir()) - {
-            each.corpus.path for each in (rows, held_out) if each
-        }:
-            stale.unlink()
 
+    folder = run_dir.scratch / "tokens"
+
+    def tokenized(paths: Sequence[Path] | None, digest: str | None, flag: str) -> TokenDataset:
+        # Tokens that a run left before its first step may be another tokenizer's.
+        file = find_token_file(folder, digest, options.seq_len) if record else None
+        if file is None:
+            file = write_token_file(folder, paths, tokenizer, vocab_size, options.seq_len)
+        if not len(file):
+            raise UserError(
+                f"{flag} has {file.tokens} tokens, and one row needs {options.seq_len + 1}. Add "
+                "data, or lower --seq-len."
+            )
+        return TokenDataset.of(file)
+
+    dataset = tokenized(options.data, digest, "--data")
+    check_settings(dataset.file.digest)  # Data from a pipe has a digest only now.
+    held_out = None
+    if options.eval_data:
+        held_out = tokenized(options.eval_data, held_out_digest, "--eval-data")
+    elif options.eval_share:
+        held_out, dataset = _hold_out(dataset, options.eval_share)
+
+    run = PreparedRun(options, run_dir, settings, tokenizer, dataset, held_out, exported, rollbacks)
+    with writing(folder):
+        for stale in set(folder.iterdir()) - {file.path for file in run.token_files}:
+            stale.unlink()
     if not options.data:
         say("No --data given: training on Python's language reference.")
-    for change in announcements(record["settings"], settings) if record else ():
-        say(change)
-    return PreparedRun(options, run_dir, settings, tokenizer, rows, held_out, exported, rollbacks)
+    if record:
+        for change in announced_changes(record["settings"], settings):
+            say(change)
+    return run
+
+
+def _hold_out(dataset: TokenDataset, share: float) -> tuple[TokenDataset, TokenDataset]:
+    """Split the data into the held-out sequences, at least one, and those to train on."""
+    held_out, rest = dataset.split(max(1, round(len(dataset) * share)))
+    if not len(rest):
+        raise UserError(
+            f"--eval-share {share} leaves none of the {len(dataset)} rows to train on. Add data, "
+            "or lower it or --seq-len."
+        )
+    return held_out, rest
 
 
 def _check_options(options: TrainOptions) -> None:

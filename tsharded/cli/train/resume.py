@@ -8,7 +8,8 @@ from typing import Any
 from tsharded.cli.errors import UserError
 from tsharded.cli.train.options import TrainOptions
 
-# These decide what the weights mean, or which rows a step takes.
+# The names in both tuples are keys in tsharded.json and in every checkpoint.
+# These decide what the weights mean, or which sequences a step takes.
 _FIXED = ("model", "lora", "data", "seq_len", "batch_size", "seed", "eval_share")
 # These may change, but forgetting one would change the run unnoticed.
 _ANNOUNCED = ("lr", "warmup", "decay")
@@ -17,21 +18,29 @@ _MODEL_FILES = (
     *("config.json", "*.safetensors", "pytorch_model*.bin"),
     *("tokenizer*", "vocab*", "merges.txt", "chat_template*"),
 )
-_SAMPLES, _SAMPLE_BYTES = 32, 2**16
+_SAMPLES = 32  # Of each file.
+_SAMPLE_BYTES = 2**16
 
 
-def settings_of(options: TrainOptions, data_digest: str | None) -> dict[str, Any]:
-    """Models and data are known by their contents, so that they may move."""
+def settings_of(options: TrainOptions) -> dict[str, Any]:
+    """The options that are stored with a run. The caller fills in the digest of the data.
+
+    The model and the data are compared by their digests, so that their files may move.
+    """
     settings = {name: getattr(options, name) for name in _FIXED + _ANNOUNCED}
     settings["data"] = options.data and " ".join(map(str, options.data))
-    return settings | {"digests": {"model": _model_digest(options.model), "data": data_digest}}
+    return settings | {"digests": {"model": _model_digest(options.model), "data": None}}
 
 
 def check_same(old: dict[str, Any], new: dict[str, Any], owner: Path) -> None:
-    """Data whose digest is not known yet passes."""
+    """Raise if the `new` settings cannot continue the run or checkpoint at `owner`.
+
+    Data whose digest is not known yet passes.
+    """
     changes = []
     for name in _FIXED:
-        was, now = _flag(name, old.get(name)), _flag(name, new[name])
+        was = _flag(name, old.get(name))
+        now = _flag(name, new[name])
         if name not in new["digests"]:
             same = was == now
         else:
@@ -45,7 +54,8 @@ def check_same(old: dict[str, Any], new: dict[str, Any], owner: Path) -> None:
         )
 
 
-def announcements(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def announced_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """A sentence for each setting that may change on resuming, and has."""
     return [
         f"The run had {_flag(name, old.get(name))}, and goes on with {_flag(name, new[name])}."
         for name in _ANNOUNCED
@@ -59,7 +69,7 @@ def _flag(name: str, value: Any) -> str:
 
 
 def _model_digest(name: str) -> str:
-    """A folder's files are only sampled, as they may hold hundreds of gigabytes."""
+    """A hub name itself, or a hash of samples of a folder's files, which may be terabytes."""
     folder = Path(name)
     if not folder.is_dir():
         return name

@@ -1,149 +1,158 @@
 """One rank's run, from building the model to exporting it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 import tsharded
 from tsharded.cli.errors import UserError, advising_in_flags, say, writing
 from tsharded.cli.train.checkpointer import Checkpointer
-from tsharded.cli.train.health import BlownUp
-from tsharded.cli.train.loop import Loop
+from tsharded.cli.train.health import Diverged
+from tsharded.cli.train.loop import Loop, check_drift
 from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.step_runner import StepRunner
-from tsharded.cli.train.watch import check_drift
 from tsharded.config.options import FP8_FORMATS
 
 
 @advising_in_flags()
 def train(run: PreparedRun, ranks: Ranks) -> bool:
-    """Returns whether the run finished. If not, a SIGTERM stopped it and it is saved."""
-    options, run_dir = run.options, run.dir
-    runner, metrics = StepRunner(run, ranks), MetricsLogger(run, ranks.device)
-    checkpointer = Checkpointer(run, runner, metrics, ranks)
-    ranks.run_on_rank0(_introduce, run, runner, ranks)
-    if options.resume:
-        checkpointer.resume()
-    with ranks.deferring_sigterm():
-        ranks.run_on_rank0(run_dir.write_record, run.settings, run.exported)
-        with _drawing(run, runner, metrics, ranks):
+    """Train as one rank. Returns True if the run finished, and False if a SIGTERM saved it."""
+    return _Training(run, ranks).train()
+
+
+class _Training:
+    """What comes before the loop, and the three ways for it to end: finished, stopped, diverged."""
+
+    def __init__(self, run: PreparedRun, ranks: Ranks) -> None:
+        self._run = run
+        self._dir = run.dir
+        self._ranks = ranks
+        self._runner = StepRunner(run, ranks)
+        self._metrics = MetricsLogger(run, ranks.device)
+        self._checkpointer = Checkpointer(run, self._runner, self._metrics, ranks)
+
+    def train(self) -> bool:
+        self._ranks.run_on_rank0(self._introduce)
+        if self._run.options.resume:
+            self._checkpointer.resume()
+        with self._ranks.deferring_sigterm():
+            self._write_record(exported=self._run.exported)
             try:
-                with closing(metrics):
-                    stopped = Loop(run, runner, metrics, checkpointer, ranks).run()
-            except BlownUp as error:
-                raise UserError(f"{error} {_give_up(run, runner, checkpointer)}") from None
-            if stopped:
-                _stop(run, runner, checkpointer, ranks)
-            else:
-                _finish(run, runner, metrics, checkpointer, ranks)
-    return not stopped
+                finished = self._run_to_the_end()
+            except UserError:
+                # All ranks raise a `UserError` together. After any other error, the ranks are out
+                # of step, and this call could hang.
+                self._ranks.run_on_rank0(self._draw)
+                raise
+            self._ranks.run_on_rank0(self._draw)
+        return finished
 
+    def _run_to_the_end(self) -> bool:
+        loop = Loop(self._run, self._runner, self._metrics, self._checkpointer, self._ranks)
+        try:
+            with closing(self._metrics):
+                stopped = loop.run()
+        except Diverged as error:
+            advice = self._give_up()
+            raise UserError(f"{error} {advice}") from None
+        if stopped:
+            self._stop()
+        else:
+            self._finish()
+        return not stopped
 
-@contextmanager
-def _drawing(
-    run: PreparedRun, runner: StepRunner, metrics: MetricsLogger, ranks: Ranks
-) -> Iterator[None]:
-    """At the end, unless an error has left the ranks out of step. A `UserError` is on all."""
-
-    def draw() -> None:
-        metrics.draw(_title(run, runner, ranks), [each["to"] for each in runner.rollbacks])
-
-    try:
-        yield
-    except UserError:
-        ranks.run_on_rank0(draw)
-        raise
-    ranks.run_on_rank0(draw)
-
-
-def _give_up(run: PreparedRun, runner: StepRunner, checkpointer: Checkpointer) -> str:
-    """Leave the folder ready for `--resume`. Returns what the user should know and do."""
-    run_dir = run.dir
-    step = checkpointer.leave_last_good()
-    kept = f"{run_dir.model} is still that of step {run.exported}"
-    sentences = [f"{kept if run.exported else 'No model was written'}."]
-    with suppress(UserError):  # A full disk must not hide why the run ended.
-        checkpointer.save_diverged()
-        sentences.append(f"Step {runner.step} is set aside in {run_dir.diverged}.")
-    start = f"go on from step {step}, the last good checkpoint" if step else "start again"
-    sentences.append(
-        f"To {start}, repeat the command with --resume --out {run_dir.path} and a lower --lr. "
-        "A longer --warmup, a wider --precision or more --rollback may help too."
-    )
-    return " ".join(sentences)
-
-
-def _stop(run: PreparedRun, runner: StepRunner, checkpointer: Checkpointer, ranks: Ranks) -> None:
-    check_drift(tsharded.stats(runner.model), runner.step)
-    checkpointer.save()
-    ranks.run_on_rank0(
-        say,
-        f"Stopped by SIGTERM and saved at step {runner.step} of {run.options.steps}. To go on, "
-        f"run the same command with --resume --out {run.dir.path}",
-    )
-
-
-def _finish(
-    run: PreparedRun,
-    runner: StepRunner,
-    metrics: MetricsLogger,
-    checkpointer: Checkpointer,
-    ranks: Ranks,
-) -> None:
-    """The model comes first: it is smaller than a checkpoint, and the disk may hold only one."""
-    options, run_dir = run.options, run.dir
-    try:
-        _export(run, runner, ranks)
-    except UserError:
-        with suppress(OSError):
-            run_dir.model.rmdir()  # Only if it is empty, when it might pass for a model.
-        with suppress(UserError):
-            checkpointer.save()
-        raise
-    try:
-        checkpointer.save()
-    except UserError as error:
-        ranks.run_on_rank0(
-            say, f"The last step has no checkpoint, which only more --steps need: {error}"
+    def _give_up(self) -> str:
+        """Leave the folder ready for `--resume`. Returns what the user should know and do."""
+        step = self._checkpointer.leave_last_good()
+        if self._run.exported:
+            sentences = [f"{self._dir.model} is still that of step {self._run.exported}."]
+        else:
+            sentences = ["No model was written."]
+        with suppress(UserError):  # A full disk must not hide why the run ended.
+            self._checkpointer.save_diverged()
+            sentences.append(f"Step {self._runner.step} is set aside in {self._dir.diverged}.")
+        start = f"go on from step {step}, the last good checkpoint" if step else "start again"
+        sentences.append(
+            f"To {start}, repeat the command with --resume --out {self._dir.path} and a lower "
+            "--lr. A longer --warmup, a wider --precision or more --rollback may help too."
         )
-    ranks.run_on_rank0(run_dir.remove_scratch)
-    if ranks.rank == 0:
-        adapter = f", and the adapter in {run_dir.adapter}" if options.lora else ""
-        print(f"{metrics.summary()} The model is in {run_dir.model}{adapter}", flush=True)
+        return " ".join(sentences)
 
+    def _stop(self) -> None:
+        """Save the run after a SIGTERM."""
+        step = self._runner.step
+        check_drift(tsharded.stats(self._runner.model), step)
+        self._checkpointer.save()
+        self._ranks.run_on_rank0(
+            say,
+            f"Stopped by SIGTERM and saved at step {step} of {self._run.options.steps}. To go on, "
+            f"run the same command with --resume --out {self._dir.path}",
+        )
 
-def _export(run: PreparedRun, runner: StepRunner, ranks: Ranks) -> None:
-    run_dir, lora = run.dir, bool(run.options.lora)
-    ranks.run_on_rank0(
-        run_dir.write_record, run.settings, 0
-    )  # If this is cut short, --resume repeats it.
-    with writing(run_dir.model):
-        tsharded.export(run_dir.model, runner.model, tokenizer=run.tokenizer, merge=lora)
-    if lora:
-        with writing(run_dir.adapter):
-            tsharded.export(run_dir.adapter, runner.model, tokenizer=run.tokenizer)
-    ranks.run_on_rank0(run_dir.write_record, run.settings, runner.step)
+    def _finish(self) -> None:
+        """Export the model, and save the last step.
 
+        The model comes first: it is smaller than a checkpoint, and the disk may hold only one.
+        """
+        try:
+            self._export()
+        except UserError:
+            with suppress(OSError):
+                self._dir.model.rmdir()  # Only if it is empty, when it might pass for a model.
+            with suppress(UserError):
+                self._checkpointer.save()
+            raise
+        try:
+            self._checkpointer.save()
+        except UserError as error:
+            message = f"The last step has no checkpoint, which only more --steps need: {error}"
+            self._ranks.run_on_rank0(say, message)
+        self._ranks.run_on_rank0(self._dir.remove_scratch)
+        if self._ranks.rank == 0:
+            message = f"{self._metrics.summary()} The model is in {self._dir.model}"
+            if self._run.options.lora:
+                message += f", and the adapter in {self._dir.adapter}"
+            print(message, flush=True)
 
-def _title(run: PreparedRun, runner: StepRunner, ranks: Ranks) -> str:
-    where = f"{ranks.size} {ranks.device.type} rank{'s' * (ranks.size > 1)}"
-    if (size := run.options.shard_size or ranks.size) < ranks.size:
-        where += f" in groups of {size}"
-    return f"{run.options.model} in {runner.precision} on {where}"
+    def _export(self) -> None:
+        model = self._runner.model
+        tokenizer = self._run.tokenizer
+        has_adapter = self._run.options.lora is not None
+        self._write_record(exported=0)  # If the export is cut short, --resume then repeats it.
+        with writing(self._dir.model):
+            tsharded.export(self._dir.model, model, tokenizer=tokenizer, merge=has_adapter)
+        if has_adapter:
+            with writing(self._dir.adapter):
+                tsharded.export(self._dir.adapter, model, tokenizer=tokenizer)
+        self._write_record(exported=self._runner.step)
 
+    def _write_record(self, exported: int) -> None:
+        self._ranks.run_on_rank0(self._dir.write_record, self._run.settings, exported)
 
-def _introduce(run: PreparedRun, runner: StepRunner, ranks: Ranks) -> None:
-    rows = f"{len(run.dataset):,} rows of data"
-    if run.held_out:
-        rows += f" and {len(run.held_out):,} held out"
-    print(f"{_title(run, runner, ranks)}, {rows}", flush=True)
-    if runner.precision not in FP8_FORMATS:
-        return
-    by_reason = defaultdict(list)
-    for path, reason in tsharded.bf16_layers(runner.model).items():
-        by_reason[reason].append(path)
-    for reason, (path, *others) in by_reason.items():
-        more = f" (as do {len(others)} more)" if others else ""
-        print(f"{path} stays in bf16{more}: {reason}", flush=True)
+    def _introduce(self) -> None:
+        """Print what is being trained, and in fp8 which layers stay in bf16."""
+        message = f"{self._title()}, {len(self._run.dataset):,} rows of data"
+        if self._run.held_out is not None:
+            message += f" and {len(self._run.held_out):,} held out"
+        print(message, flush=True)
+        if self._runner.precision not in FP8_FORMATS:
+            return
+        by_reason = defaultdict(list)
+        for path, reason in tsharded.bf16_layers(self._runner.model).items():
+            by_reason[reason].append(path)
+        for reason, (path, *others) in by_reason.items():
+            more = f" (as do {len(others)} more)" if others else ""
+            print(f"{path} stays in bf16{more}: {reason}", flush=True)
+
+    def _draw(self) -> None:
+        self._metrics.draw(self._title(), [each["to"] for each in self._runner.rollbacks])
+
+    def _title(self) -> str:
+        options = self._run.options
+        size = self._ranks.size
+        noun = "ranks" if size > 1 else "rank"
+        title = f"{options.model} in {self._runner.precision} on {size} {self._ranks.device.type}"
+        if options.shard_size is not None and options.shard_size < size:
+            return f"{title} {noun} in groups of {options.shard_size}"
+        return f"{title} {noun}"

@@ -11,15 +11,14 @@ import torch
 import torch.nn.functional as F
 
 import tsharded
-from tsharded.cli.train.health import PATIENCE, BlownUp, Health, Replay, mean_loss
+from tsharded.cli.train.async_scalars import AsyncScalars, Timestamp, is_asynchronous
+from tsharded.cli.train.health import PATIENCE, Diverged, Health, Replay, Spikes, mean_loss
 from tsharded.cli.train.lr_schedule import lr_factor
 from tsharded.cli.train.microbatches import Microbatch, MicrobatchLoader
 from tsharded.cli.train.model import build
 from tsharded.cli.train.no_padding import NoPadding
 from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
-from tsharded.cli.train.readout import AsyncScalars, Timestamp, has_a_queue
-from tsharded.cli.train.spikes import Spikes
 from tsharded.config.compatibility import native_16_bit_format
 from tsharded.hooks.module import runtimes_in
 from tsharded.runtime.runtime import report_error
@@ -31,7 +30,7 @@ _CLOCK_RESOLUTION = 1e-6  # Seconds, of CUDA's events.
 
 @dataclass(frozen=True)
 class StepResult:
-    """Of one step. All ranks have the same, but for the speed."""
+    """A step's numbers, once the host has read them. All ranks have the same, but for the speed."""
 
     step: int
     loss: float
@@ -47,11 +46,11 @@ class StepResult:
 
 
 @dataclass(frozen=True)
-class _Queued:
+class _QueuedStep:
     step: int
     lr: float
     start: Timestamp
-    readout: AsyncScalars  # This rank's summed loss, the gradient norm and the next loss scale.
+    scalars: AsyncScalars  # This rank's summed loss, the gradient norm and the next loss scale.
 
 
 class StepRunner:
@@ -67,7 +66,7 @@ class StepRunner:
         self._options = run.options
         self._ranks = ranks
         self.precision = run.options.precision or _default_precision(ranks.device)
-        self.runs_ahead = has_a_queue(ranks.device)
+        self.runs_ahead = is_asynchronous(ranks.device)
         torch.manual_seed(run.options.seed)
         self.model, self.optimizer = build(run.options, self.precision, ranks)
         torch.manual_seed(run.options.seed + ranks.rank)  # Each rank draws its own dropout.
@@ -75,7 +74,7 @@ class StepRunner:
         self._loader = MicrobatchLoader(run, ranks)
         self._tokens_in_a_step = run.options.batch_size * run.options.seq_len
         self._next_batch: list[Microbatch] = []
-        self._queued: deque[_Queued] = deque()
+        self._queued: deque[_QueuedStep] = deque()
         self.step = 0
         self.skips = 0  # In a row.
         self.spikes = Spikes()
@@ -90,7 +89,10 @@ class StepRunner:
         return len(self._queued)
 
     def state(self) -> dict[str, Any]:
-        """All but the model, the optimizer and the random state. The step fixes data and rate."""
+        """What a checkpoint holds beside the model, the optimizer and the random state.
+
+        The order of the data and the learning rate follow from the step, so they have no state.
+        """
         assert not self.unread, "see Note [Running ahead]"
         return {
             "step": self.step,
@@ -104,14 +106,18 @@ class StepRunner:
         assert not self.unread, "see Note [Running ahead]"
         self.step = state["step"]
         self.skips = state["skips"]
-        self.spikes = Spikes(**state.get("spikes", {}))
+        self.spikes = Spikes(**state["spikes"])
+        # The first release saved no "health", and took every checkpoint for good.
         self.health = Health(**state.get("health", {"last_good": self.step}))
         self._replayed = None
         if state["scaler"]:  # It is empty unless the run was in fp16.
             self._scaler.load_state_dict(state["scaler"])
 
     def batch_number(self, step: int | None = None) -> int:
-        """Of a step, by default the present one: more by the batches that rollbacks skipped."""
+        """The number of the batch that a step takes, by default the present step.
+
+        It is the step's own number, plus the batches that rollbacks have skipped.
+        """
         step = self.step if step is None else step
         for rollback in reversed(self.rollbacks):
             if rollback["to"] < step:
@@ -119,7 +125,7 @@ class StepRunner:
         return step
 
     def read_next_batch(self) -> None:
-        """If there is a next step. `Ranks.told_to_stop` must follow, to raise what went wrong."""
+        """Read the next step's batch, if any. `Ranks.told_to_stop` must follow, to raise errors."""
         if self.step < self._options.steps:
             self._next_batch = self._loader.training(self.batch_number(self.step + 1))
 
@@ -127,8 +133,8 @@ class StepRunner:
         """Queue the next step. Nothing here may wait for the device."""
         options = self._options
         device = self._ranks.device
-        # Behind another step, the time between the two counts too.
-        start = self._queued[-1].readout.arrival if self._queued else Timestamp(device)
+        # A step that is queued behind another is timed from that one's end, so no gap is lost.
+        start = self._queued[-1].scalars.arrival if self._queued else Timestamp(device)
         self.step += 1
         self._replayed = None
         lr = options.lr * lr_factor(self.step, options.steps, options.warmup, options.decay)
@@ -136,7 +142,9 @@ class StepRunner:
             group["lr"] = lr
         try:
             loss = self._forward_and_backward(self._next_batch)
-        except RuntimeError as error:  # The loss, which is the largest tensor, is not the model's.
+        except RuntimeError as error:
+            # The loss is computed outside the model, whose hooks explain running out of memory.
+            # Its fp32 logits are the largest tensor of a step, so it is the likeliest place.
             report_error(error, runtimes_in(self.model, "train"))
             raise
         self._scaler.step(self.optimizer)
@@ -145,14 +153,14 @@ class StepRunner:
 
         assert self.optimizer.grad_norm is not None
         loss_scale = self._scaler.scale(torch.ones((), device=device))  # `get_scale` would wait.
-        readout = AsyncScalars([loss, self.optimizer.grad_norm, loss_scale], device)
-        self._queued.append(_Queued(self.step, lr, start, readout))
+        scalars = AsyncScalars([loss, self.optimizer.grad_norm, loss_scale], device)
+        self._queued.append(_QueuedStep(self.step, lr, start, scalars))
 
     def read_step(self) -> StepResult:
         """Wait for the oldest step that is unread, and for no later one."""
         queued = self._queued.popleft()
-        own_loss, grad_norm, loss_scale = queued.readout.read()
-        seconds = max(queued.readout.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
+        own_loss, grad_norm, loss_scale = queued.scalars.read()
+        seconds = max(queued.scalars.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
         result = StepResult(
             step=queued.step,
             loss=self._ranks.sum(own_loss, "the loss") / self._tokens_in_a_step,
@@ -162,24 +170,29 @@ class StepRunner:
             is_finding_its_scale=loss_scale > 1,
         )
         self.skips = self.skips + 1 if result.skipped else 0
-        self.spikes.see(result.loss, finite=not result.skipped or result.is_finding_its_scale)
-        self.health.see(self.batch_number(result.step), result.loss)
+        # An overflow while fp16 finds its loss scale is no sign of a spike.
+        finite_gradients = not result.skipped or result.is_finding_its_scale
+        self.spikes.add_step(result.loss, finite_gradients)
+        self.health.add_step(self.batch_number(result.step), result.loss)
         self._is_finding_its_scale = result.is_finding_its_scale
         return result
 
     def check_progress(self) -> None:
-        """Raise `BlownUp` if more steps would be wasted, or the last has left no model to keep."""
+        """Raise `Diverged` if more steps would be wasted, or the last has left no model to keep."""
         is_last = self.step == self._options.steps
         ends_stuck = is_last and self.skips >= _MAX_LAST_SKIPS and not self._is_finding_its_scale
         if ends_stuck or self.skips >= min(MAX_SKIPS, self._options.steps):
-            raise BlownUp(
+            raise Diverged(
                 f"the gradients were not finite for {self.skips} steps in a row, so none was "
                 "applied."
             )
         if not is_last and self.health.high < PATIENCE:
             return
         replay = self._replay()
-        if replay and (replay.has_diverged if is_last else self.health.is_hopeless(replay)):
+        if replay is None:
+            return
+        has_failed = replay.has_diverged if is_last else self.health.is_hopeless(replay)
+        if has_failed:
             raise replay.error(self.step)
 
     def is_good(self) -> bool:
@@ -192,7 +205,10 @@ class StepRunner:
         return replay is None or replay.is_good
 
     def _replay(self) -> Replay | None:
-        """See Note [Replay]. There is none until a step has had a finite loss."""
+        """Compute the loss of the best batches again. See Note [Replay].
+
+        Returns None until a step has had a finite loss.
+        """
         assert not self.unread, "see Note [Running ahead]"
         best = self.health.best
         if self._replayed is not None or not best:
@@ -201,18 +217,20 @@ class StepRunner:
         with self._evaluating():
             for number, _ in best:
                 microbatches = self._loader.training(number)
-                self._ranks.told_to_stop()  # Only for a read's error: a SIGTERM's save needs this.
+                # This call only raises a failed read's error. A SIGTERM must not end the replay,
+                # since the checkpoint that follows a SIGTERM needs it.
+                self._ranks.told_to_stop()
                 for microbatch in microbatches:
                     total += self._summed_loss(microbatch)
         tokens = len(best) * self._tokens_in_a_step
         loss = self._ranks.sum(total.item(), "the replayed loss") / tokens
         self._replayed = Replay(before=mean_loss(best), now=loss, tokens=tokens)
-        self.health.see_replay(self._replayed)
+        self.health.add_replay(self._replayed)
         return self._replayed
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Without dropout, so the random state stays as it is."""
+        """Turn off gradients and dropout. Without dropout, the random state stays as it is."""
         self.model.eval()
         try:
             with torch.no_grad():
@@ -242,9 +260,10 @@ class StepRunner:
         return {"eval_loss": self._ranks.sum(total.item(), "the held-out loss") / tokens}
 
     def _forward_and_backward(self, microbatches: list[Microbatch]) -> torch.Tensor:
-        """Returns the sum of the losses of this rank's tokens."""
+        """Accumulate the microbatches' gradients, and return the summed loss of their tokens."""
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
-        # The ranks' gradients are averaged, however unevenly the batch splits.
+        # The runtime averages the ranks' gradients. With this weight on each token's loss, that
+        # gives the mean over all tokens, however unevenly the batch splits among the ranks.
         weight = self._ranks.size / self._tokens_in_a_step
         for microbatch in microbatches:
             loss = self._summed_loss(microbatch)

@@ -18,11 +18,15 @@ from tsharded.cli.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
 _GRACE = 0.5  # Seconds for the launcher to see a rank that has died, before it kills the rest.
-_LONGEST = 12_000  # Characters of a report, so that the first fits into a pipe.
+_MAX_REPORT = 12_000  # Characters of a report, so that the first fits into a pipe.
 
 
 def end_with_torchrun() -> None:
-    """Unless a shell stands in between: a SIGTERM ends that at once, and the rank has to save."""
+    """Have this rank killed when the torchrun that is its parent ends.
+
+    It does nothing if the parent is a shell in between. A SIGTERM ends a shell at once, and the
+    rank would then be killed while it saves.
+    """
     with suppress(OSError):
         parent = os.getppid()
         if is_torchelastic_launched() and Path(f"/proc/{parent}/exe").samefile("/proc/self/exe"):
@@ -32,12 +36,12 @@ def end_with_torchrun() -> None:
 def _end_with(launcher: int) -> None:
     """Have Linux kill this process when its parent ends, also if it is stopped or blocked then."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != launcher:
+    if os.getppid() != launcher:  # It had ended already.
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Supervisor:
-    """Made by the launcher, and passed to the ranks."""
+    """Carries errors from the ranks to the launcher, which makes it and passes it to them."""
 
     def __init__(self, start_method: str) -> None:
         self._launcher = os.getpid()
@@ -46,9 +50,10 @@ class Supervisor:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Around a rank's work. One that fails stays until it is killed.
+        """In a rank: send an error to the launcher, and then wait to be killed.
 
-        If it left, the others would fail for that reason, and might be the first to say so.
+        If the rank exited, the others' collectives would fail for that reason, and their errors
+        might reach the launcher before the real one.
         """
         _end_with(self._launcher)
         try:
@@ -63,7 +68,10 @@ class Supervisor:
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
-        """Around the launch. After a failure, torch would wait 30 s for ranks that are blocked."""
+        """In the launcher: kill all ranks soon after one has failed or died.
+
+        torch's launcher would wait 30 s for ranks that are blocked in a collective.
+        """
         handlers = {signal.SIGALRM: self._kill_ranks, signal.SIGCHLD: self._notice_death}
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         try:
@@ -85,17 +93,20 @@ class Supervisor:
             with suppress(ProcessLookupError):
                 rank.kill()
 
-    def first(self, failed: ChildFailedError) -> str:
+    def first_error(self, failed: ChildFailedError) -> str:
+        """The message of the error that ended the run."""
         rank, failure = failed.get_first_failure()
         if failure.pid in self._killed and not self._reports.empty():
             return self._reports.get()
-        hint = " That usually means that the machine ran out of memory." * (failure.exitcode == -9)
-        return f"rank {rank} ended with exit code {failure.exitcode}.{hint}"
+        message = f"rank {rank} ended with exit code {failure.exitcode}."
+        if failure.exitcode == -signal.SIGKILL:
+            message += " That usually means that the machine ran out of memory."
+        return message
 
 
 def _report(error: Exception) -> str:
     if isinstance(error, UserError):
-        return str(error)[:_LONGEST]
+        return str(error)[:_MAX_REPORT]
     summary = f"rank {os.environ['RANK']} failed: {type(error).__name__}: {error}"
     stack = "".join(traceback.format_exception(error))
-    return f"{summary[: _LONGEST // 2]}\n\n{stack[-_LONGEST // 2 :]}"
+    return f"{summary[: _MAX_REPORT // 2]}\n\n{stack[-_MAX_REPORT // 2 :]}"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 
-def has_a_queue(device: torch.device) -> bool:
-    """Whether work is only queued there, so that the host can run ahead of it."""
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether an operator only queues work on `device`, so that the host can run ahead of it."""
     return device.type == "cuda"
 
 
@@ -26,7 +26,7 @@ class Timestamp:
             self._event.synchronize()
 
     def seconds_since(self, earlier: "Timestamp") -> float:
-        """Call `wait` first."""
+        """The time since `earlier`, by the device's clock. Call `wait` first."""
         if self._event is None or earlier._event is None:
             return self._on_host - earlier._on_host
         return earlier._event.elapsed_time(self._event) / 1e3
