@@ -22,6 +22,7 @@ from tsharded.pytree import find_tensors
 from tsharded_kernels.launch import Kernel
 
 WORLD, ROWS, TOKENS = 2, 2, 64
+LAYERS = 6
 ARCHITECTURES = ("llama", "gpt2", "mixtral", "t5", "vit")
 SMALL: dict[str, Any] = {"precision": Precision(master="bf16"), "state": "8bit"}
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -39,7 +40,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def build(name: str, layers: int = 6) -> Any:
+def build(name: str, layers: int = LAYERS) -> Any:
     """Deep enough for a plan to skip blocks. Attention has no dropout, which a CPU cannot fuse."""
     import transformers as hf
 
@@ -95,7 +96,9 @@ class _OnDevice(Live):
         return super().bytes() - sum(storage.nbytes() for storage in self._on_host)
 
 
-def tracked(name: str, state: str = "fp32", accumulate: int = 1, **options: Any) -> int:
+def tracked(
+    name: str, layers: int = LAYERS, state: str = "fp32", accumulate: int = 1, **options: Any
+) -> int:
     """The peak of all live tensors in this rank's second step."""
     with ExitStack() as stack:
         if options.get("precision") == "fp8":
@@ -103,7 +106,7 @@ def tracked(name: str, state: str = "fp32", accumulate: int = 1, **options: Any)
             options["kernels"] = "triton"
             stack.enter_context(mock.patch.object(Kernel, "run", lambda *_: None))  # noqa: PT008
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-        model = build(name).train()
+        model = build(name, layers).train()
         live, offload = stack.enter_context(_OnDevice()), options.get("offload")
         if offload:
             stack.enter_context(

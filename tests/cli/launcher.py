@@ -23,9 +23,11 @@ def _warm_up():
     import transformers
 
     from tsharded.cli.train import launch
+    from tsharded.cli.train.metrics import MetricsLogger
 
     torch.set_num_threads(1)
     launch.START_METHOD = "fork"
+    MetricsLogger.draw = lambda *_: None  # A picture takes longer than one of these runs.
     for name in ("AutoModelForCausalLM", "AutoTokenizer", "GPT2LMHeadModel", "LlamaForCausalLM"):
         getattr(transformers, name)
 

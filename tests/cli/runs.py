@@ -29,7 +29,8 @@ def attempt(*arguments, draw=False):
     code, output = 0, io.StringIO()
     # A picture takes longer than one of these runs.
     drawing = nullcontext() if draw else mock.patch.object(MetricsLogger, "draw")
-    with redirect_stdout(output), redirect_stderr(output), drawing:
+    # No test cuts the power, so none needs to wait for the disk.
+    with redirect_stdout(output), redirect_stderr(output), drawing, mock.patch("os.fsync"):
         try:
             main(command(*arguments[:3], "--precision", "fp32", *arguments[3:]))
         except SystemExit as stop:

@@ -59,7 +59,9 @@ def test_running_ahead_trains_stops_and_resumes_as_plain_pytorch_does(llama, dat
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("factor", [1e4, math.nan], ids=["spike", "nan"])
+@pytest.mark.parametrize(
+    "factor", [pytest.param(1e4, marks=pytest.mark.slow), math.nan], ids=["spike", "nan"]
+)
 def test_running_ahead_rolls_back_at_the_same_step(llama, data, tmp_path, factor):
     options = ["--steps", 11, "--batch-size", 1, "--save-every", 9, "--rollback", 1]
     outputs = {}

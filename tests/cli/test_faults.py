@@ -119,7 +119,7 @@ def test_slow_writing_on_rank_0_does_not_time_the_others_out(llama, data, tmp_pa
     assert (tmp_path / "model/model.safetensors").exists()
 
 
-def two_nodes(arguments, folder):
+def two_nodes(arguments, folder, nproc):
     """The last rank is killed after step 3 of its first attempt."""
     from torch.distributed.run import main as torchrun
 
@@ -134,7 +134,7 @@ def two_nodes(arguments, folder):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = [
-        *("--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--local-addr=127.0.0.1"),
+        *("--nnodes=2", f"--nproc-per-node={nproc}", "--max-restarts=3", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"),
         *("--start-method=fork", "--run-path", str(Path(tsharded.__file__).parent / "__main__.py")),
     ]
@@ -147,15 +147,16 @@ def two_nodes(arguments, folder):
         return [agent.exit_code() for agent in agents], "".join(agent.output for agent in agents)
 
 
+@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_torchrun_agents_train_as_two_nodes_and_resume_after_a_restart(
-    warm, llama, data, tmp_path
+    warm, llama, data, tmp_path, nproc
 ):
-    options = ["--shard-size", 2, "--save-every", 2, "--timeout", 10]
+    options = ["--shard-size", nproc, "--save-every", 2, "--timeout", 10]
     arguments = command(llama, data, tmp_path / "out", *options)
-    codes, output = warm(two_nodes, arguments, tmp_path)
+    codes, output = warm(two_nodes, arguments, tmp_path, nproc)
     assert codes == [0, 0], output
-    assert (tmp_path / "died").read_text() == "3 1"
-    assert "on 4 cpu ranks in groups of 2" in output
+    assert (tmp_path / "died").read_text() == f"{2 * nproc - 1} 1"
+    assert f"on {2 * nproc} cpu ranks in groups of {nproc}" in output
     assert "Resuming from step 2" in output
     expected = plain_run(llama, data)[1]["loss"]
     assert metric(tmp_path / "out", "loss") == pytest.approx(expected, abs=1e-5)

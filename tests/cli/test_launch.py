@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ from tests.cli.launcher import launched, lines
 from tests.cli.reference import plain_run
 from tests.cli.runs import assert_same_run, command, metric, saved
 from tests.programs import ROOT, python
+from tsharded.cli.train import launch
 
 KILLS = int(os.environ.get("TSHARDED_KILLS", 2))
 
 
+@pytest.mark.slow
 def test_defaults_use_what_the_machine_has(llama, tmp_path):
     result = python("-m", "tsharded", *command(llama, None, tmp_path))
     assert result.returncode == 0, result.stderr
@@ -45,6 +48,27 @@ def test_trains_under_torchrun_and_saves_on_its_sigterm(llama, data, tmp_path):
 def finish(arguments):
     with launched(arguments) as run:
         assert run.exit_code() == 0, run.output
+        return run.output
+
+
+def finish_by_spawning(arguments):
+    with mock.patch.object(launch, "START_METHOD", "spawn"):
+        return finish(arguments)
+
+
+@pytest.mark.cpu
+def test_a_cpu_gets_two_ranks_and_the_default_data(warm, llama, tmp_path):
+    output = warm(finish, command(llama, None, tmp_path))
+    assert "in fp32 on 2 cpu ranks" in output
+    assert "tokens/s" in output
+    assert metric(tmp_path, "loss") == pytest.approx(plain_run(llama, None)[1]["loss"], abs=1e-5)
+
+
+@pytest.mark.cpu
+def test_a_rank_that_is_spawned_gets_the_run(warm, llama, data, tmp_path):
+    """As for a user. Unlike the forks of the other tests, it gets the run as a pickle."""
+    warm(finish_by_spawning, command(llama, data, tmp_path, "--nproc", 1))
+    assert metric(tmp_path, "loss") == pytest.approx(plain_run(llama, data)[1]["loss"], abs=1e-5)
 
 
 def signal_a_run(arguments, out, target, number):
@@ -56,7 +80,7 @@ def signal_a_run(arguments, out, target, number):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("target", ["launcher", "rank"])
+@pytest.mark.parametrize("target", ["launcher", pytest.param("rank", marks=pytest.mark.slow)])
 def test_sigterm_saves_the_run(warm, gpt2, data, tmp_path, target):
     arguments = command(gpt2, data, tmp_path, "--steps", 10**6)
     code, output = warm(signal_a_run, arguments, tmp_path, target, signal.SIGTERM)
@@ -99,6 +123,7 @@ def kill_while_saving(arguments, out, seed):
         return run.output
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_after_kill_9_while_saving_resume_finds_a_whole_checkpoint(warm, gpt2, data, tmp_path):
     out, options = tmp_path / "out", ["--save-every", 1, "--keep", 1, "--resume"]

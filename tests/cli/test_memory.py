@@ -38,7 +38,9 @@ def test_offload_goes_with_replicas(llama, data, tmp_path):
 
 @needs_fp8
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("more", [[], ["--lora", 2]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "more", [[], pytest.param(["--lora", 2], marks=pytest.mark.slow)], ids=["full", "lora"]
+)
 def test_all_of_them_train_in_fp8_and_resume_exactly(llama, data, tmp_path, more):
     options = [*ALL, *more, "--precision", "fp8", "--steps", 3, "--batch-size", 2]
     run(llama, data, tmp_path / "whole", *options)

@@ -75,7 +75,7 @@ def test_replicas_average_once_a_step_and_stop_when_they_drift(llama, data, tmp_
     with mock.patch.object(StepRunner, "take_step", faulty), counting_averages() as averages:
         message = refusal(llama, data, tmp_path, *options)
     assert "at step 3 the replicas hold different values of 'model.norm.weight'" in message
-    assert averages.call_count == 3 * 3
+    assert averages.call_count == 3 * 2  # Steps, and units.
     assert saved(tmp_path) == ["step-1", "step-2"]
     expected = plain_run(llama, data, [1] * 3, batch=8)[1]["loss"]
     assert metric(tmp_path, "loss") == pytest.approx(expected, abs=1e-5)

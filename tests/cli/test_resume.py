@@ -66,7 +66,9 @@ def damage(checkpoint):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("more", [[], ["--lora", 2]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "more", [pytest.param([], marks=pytest.mark.slow), ["--lora", 2]], ids=["full", "lora"]
+)
 def test_sigterm_to_one_rank_saves_and_resuming_equals_the_whole_run(gpt2, data, tmp_path, more):
     options = ["--warmup", 1, "--decay", "cosine", "--eval-share", 0.2, "--eval-every", 2, *more]
     run(gpt2, data, tmp_path / "whole", *options)
@@ -83,7 +85,7 @@ def test_sigterm_to_one_rank_saves_and_resuming_equals_the_whole_run(gpt2, data,
     assert not (out / ".scratch").exists()
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2, slow=[2])
 def test_after_a_kill_the_metrics_are_cut_back_and_old_checkpoints_go(gpt2, data, tmp_path):
     options = ["--steps", 8, "--save-every", 2, "--resume"]
     assert "starts at step 1" in run(gpt2, data, tmp_path / "whole", *options, "--keep", 3)
@@ -141,7 +143,7 @@ def test_each_number_of_ranks_extends_the_run_of_the_one_before(llama, data, sha
     assert_same_outputs(load(shared_run / "model"), model)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2, slow=[2])
 def test_a_damaged_checkpoint_is_named_and_an_older_one_is_used(gpt2, data, tmp_path):
     run(gpt2, data, tmp_path / "whole", "--steps", 5)
     out = tmp_path / "out"
@@ -161,7 +163,7 @@ def test_a_damaged_checkpoint_is_named_and_an_older_one_is_used(gpt2, data, tmp_
     assert_same_run(out, tmp_path / "whole")
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2, slow=[2])
 def test_another_run_is_refused_by_name(llama, gpt2, data, tmp_path):
     out, model = tmp_path / "out", tmp_path / "model"
     on_first(shutil.copytree, llama, model)

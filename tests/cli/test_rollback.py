@@ -40,7 +40,7 @@ def harmful(batch, factor):
         yield
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2, slow=[2])
 def test_a_spike_is_undone_and_its_batches_stay_skipped_after_resuming(llama, data, tmp_path):
     options = ["--steps", 17, "--save-every", 3, "--keep", 1, "--batch-size", 2]
     with harmful([8], 1e4):
@@ -90,7 +90,7 @@ def test_the_overflows_that_find_fp16s_loss_scale_are_no_trouble(llama, data, tm
 
 
 @needs_fp8
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2, slow=[2])
 def test_an_fp8_run_resumes_in_bf16(llama, data, tmp_path):
     options = ["--batch-size", 2, "--resume"]
     with with_stats_as_on_a_cpu():

@@ -46,7 +46,7 @@ def test_trains_with_the_triton_kernels(llama, data, tmp_path):
     assert metric(tmp_path, "loss") == pytest.approx(expected["loss"], abs=1e-5)
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(1, 2, 3, slow=[1, 2])
 def test_accumulation_schedule_and_held_out_loss_on_any_ranks(llama, data, tmp_path):
     schedule, held_out = ["--warmup", 2, "--decay", "linear"], ["--eval-share", 0.5]
     parts = ["--batch-size", 4, "--accumulate", 3]
@@ -57,7 +57,7 @@ def test_accumulation_schedule_and_held_out_loss_on_any_ranks(llama, data, tmp_p
     assert metric(tmp_path, "eval_loss") == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2, slow=[2])
 def test_the_loss_on_eval_data_has_no_dropout_and_changes_no_step(gpt2, data, tmp_path):
     text = "Three rows of sixteen tokens, and some more to spare."
     on_first((tmp_path / "held.txt").write_text, text)
@@ -71,6 +71,7 @@ def test_the_loss_on_eval_data_has_no_dropout_and_changes_no_step(gpt2, data, tm
     assert trained.generation_config.max_new_tokens == 7
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_windows_array_of_chats_gives_the_run_of_a_clean_file(llama, tmp_path):
     chats = [{"messages": [{"role": "user", "content": f"Is {n} odd?"}]} for n in range(9)]

@@ -1,7 +1,8 @@
 """The main job on two simulated H100s: through compiled kernels and NCCL's calls.
 
 A process takes seconds to import torch and transformers. So only the bf16 run starts as a user's
-does, and the other three share one pair of ranks.
+does, and the fp8 run shares one pair of ranks with its resumed copy. fp8 leaves the embedding, the
+norms and attention in bf16, so the bf16 run is left to `make test-all`.
 """
 
 import json
@@ -25,7 +26,9 @@ pytestmark = [
     pytest.mark.cpu,
     pytest.mark.skipif(torch.version.cuda is None, reason="the simulator needs torch's CUDA build"),
 ]
-each_precision = pytest.mark.parametrize("precision", ["bf16", "fp8"])
+each_precision = pytest.mark.parametrize(
+    "precision", [pytest.param("bf16", marks=pytest.mark.slow), "fp8"]
+)
 
 STEPS = 6
 SAVED = 3
@@ -75,27 +78,47 @@ def simulate(*arguments):
     return result.stdout
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    runs = Runs(tmp_path_factory.mktemp("simulated"))
+def with_model_and_data(folder):
+    runs = Runs(folder)
     build("llama", hidden=432).save_pretrained(runs.model)  # fp8 needs multiples of 16.
     character_tokenizer().save_pretrained(runs.model)
     (runs.folder / "data.txt").write_text(TEXT)
+    return runs
 
+
+def resuming(runs, precision):
+    out = runs.resumed(precision)
+    arguments = command(*runs.arguments(precision, out, "--resume"))
+    return {"out": out, "arguments": arguments, "copy_of": runs.whole(precision), "step": SAVED}
+
+
+def on_one_pair_of_ranks(runs, *commands):
+    (runs.folder / "commands.json").write_text(json.dumps(commands, default=str))
+    return simulate("-m", "tests.cli.simulated_ranks", runs.folder)
+
+
+@pytest.fixture(scope="module")
+def bf16_runs(tmp_path_factory):
+    runs = with_model_and_data(tmp_path_factory.mktemp("bf16"))
     output = simulate("-m", "tsharded", *command(*runs.arguments("bf16", runs.whole("bf16"))))
     assert "in bf16 on 2 cuda ranks" in output
+    on_one_pair_of_ranks(runs, resuming(runs, "bf16"))
+    return runs
 
+
+@pytest.fixture(scope="module")
+def fp8_runs(tmp_path_factory):
+    runs = with_model_and_data(tmp_path_factory.mktemp("fp8"))
     out = runs.whole("fp8")
-    commands = [{"out": out, "arguments": command(*runs.arguments("fp8", out))}]
-    for precision in ("bf16", "fp8"):
-        out = runs.resumed(precision)
-        arguments = command(*runs.arguments(precision, out, "--resume"))
-        start = {"copy_of": runs.whole(precision), "step": SAVED}
-        commands.append({"out": out, "arguments": arguments} | start)
-    (runs.folder / "commands.json").write_text(json.dumps(commands, default=str))
-    output = simulate("-m", "tests.cli.simulated_ranks", runs.folder)
+    whole = {"out": out, "arguments": command(*runs.arguments("fp8", out))}
+    output = on_one_pair_of_ranks(runs, whole, resuming(runs, "fp8"))
     assert output.count("in fp8 on 2 cuda ranks") == 2
     return runs
+
+
+@pytest.fixture
+def runs(request, precision):
+    return request.getfixturevalue(f"{precision}_runs")
 
 
 def run_on_the_cpu(arguments):
@@ -124,8 +147,8 @@ def test_the_losses_and_the_exported_model_agree_with_the_cpu_run(
         assert error < UPDATE_ERRORS[precision], name
 
 
-def test_every_linear_layer_of_the_blocks_ran_in_fp8(runs):
-    layers = metric(runs.whole("fp8"), "stats")[-1]["fp8"]
+def test_every_linear_layer_of_the_blocks_ran_in_fp8(fp8_runs):
+    layers = metric(fp8_runs.whole("fp8"), "stats")[-1]["fp8"]
     assert len(layers) == 2 * 7
     assert all(figures["input"] and figures["gradient"] for figures in layers.values())
 

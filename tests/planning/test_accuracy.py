@@ -1,4 +1,4 @@
-"""A plan's memory, against real runs and against a rehearsal of every block."""
+"""A plan's memory, against real runs and against a simulation of every block."""
 
 from dataclasses import asdict
 from unittest import mock
@@ -20,14 +20,20 @@ pytestmark = pytest.mark.cpu
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("name", "label"),
-    [("llama", "offload"), ("gpt2", "fp8, recompute"), ("vit", "small optimizer")],
+    ("name", "layers", "label"),
+    [
+        ("llama", 2, "offload"),
+        ("gpt2", 6, "fp8, recompute"),  # Deep enough for the plan to skip a block.
+        ("vit", 2, "bf16"),
+        pytest.param("llama", 6, "offload", marks=pytest.mark.slow),
+        pytest.param("vit", 6, "small optimizer", marks=pytest.mark.slow),
+    ],
 )
-def test_the_peak_is_that_of_a_real_run(name, label, world):
+def test_the_peak_is_that_of_a_real_run(name, layers, label, world):
     options = plan_memory.OPTIONS[label]
-    peak = plan_memory.tracked(name, **options)
+    peak = plan_memory.tracked(name, layers, **options)
     if dist.get_rank() == 0:  # Beside a real group, which the next test goes on using.
-        plan = plan_memory.planned(plan_memory.build(name), world, options)
+        plan = plan_memory.planned(plan_memory.build(name, layers), world, options)
         assert plan.peak_bytes == pytest.approx(peak, rel=0.02)
 
 
@@ -41,7 +47,7 @@ def gemma():
     ("build", "label"),
     [
         (lambda: plan_memory.build("llama", 9), "all savers"),
-        (lambda: plan_memory.build("t5", 7), "direct"),
+        pytest.param(lambda: plan_memory.build("t5", 7), "direct", marks=pytest.mark.slow),
         (gemma, "recompute"),
     ],
 )
@@ -59,9 +65,12 @@ def test_skipping_blocks_changes_no_figure(build, label):
     assert short == whole
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": True, "transport": "packed"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"recompute": True, "transport": "packed"}, marks=pytest.mark.slow)],
+)
 def test_skipping_blocks_changes_no_reserve(options):
-    """At this size, it matters which block's tensor a repeated entry frees."""
+    """At this size, it matters which block's tensor a repeated record frees."""
     config = llama("8B")
     config.num_hidden_layers = 10
     short = tsharded.plan(config, world_size=8, seq_len=4096, **options)

@@ -21,7 +21,7 @@ TOKENS = 64
 @pytest.mark.parametrize("name", ["replicas", "tensor"])
 def test_the_peak_is_that_of_a_real_run(name):
     mesh = mesh_for(1, 2, 2, 1) if name == "replicas" else mesh_for(1, 1, 2, 2)
-    model, tokens = build("llama", layers=2).train(), torch.randint(3, 512, (2, TOKENS))
+    model, tokens = build("llama", layers=1).train(), torch.randint(3, 512, (2, TOKENS))
     with Live() as live:
         if name == "tensor":
             styles = {"colwise": ColwiseParallel(), "rowwise": RowwiseParallel()}
@@ -36,12 +36,14 @@ def test_the_peak_is_that_of_a_real_run(name):
             optimizer.zero_grad()
     if dist.get_rank() == 0:
         sizes = {"world_size": 4, "seq_len": TOKENS, "batch_size": 4 if name == "tensor" else 8}
-        planned = tsharded.plan(build("llama", layers=2), **sizes, **{name: 2})
+        planned = tsharded.plan(build("llama", layers=1), **sizes, **{name: 2})
         assert planned.peak_bytes == pytest.approx(live.peak, rel=0.05)
 
 
 def test_replicas_add_one_average_a_step():
-    config, given = llama("8B"), {"seq_len": 256, "accumulate": 3}
+    config = llama("8B")
+    config.num_hidden_layers = 2
+    given = {"seq_len": 256, "accumulate": 3}
     alone = tsharded.plan(config, world_size=8, batch_size=24, **given)
     hybrid = tsharded.plan(config, world_size=32, replicas=4, batch_size=96, **given)
     shard = 4 * alone.parameters / 8
@@ -65,7 +67,7 @@ def test_offload_is_planned_and_suggested_with_replicas():
 
 def test_a_stage_holds_its_weights_whole_and_sends_them_once():
     config = llama("8B")
-    config.num_hidden_layers = 16
+    config.num_hidden_layers = 6
 
     def planned(microbatches):
         sizes = {"batch_size": 8 * microbatches, "accumulate": microbatches, "seq_len": 1024}

@@ -1,7 +1,9 @@
 """What `plan` takes, what it says, and what it leaves alone."""
 
+import importlib.util
 import json
 import random
+import sys
 from dataclasses import asdict, replace
 from unittest import mock
 
@@ -42,8 +44,13 @@ def test_70b_fits_on_one_node_with_the_small_optimizer():
     assert 0.45 < 8 * plan.parameters * 4096 / plan.step_seconds / 989e12 < 0.7
 
 
-def test_every_alternative_fits_when_it_is_planned():
-    config, given = llama("8B"), {"gpu": "a100-40", "world_size": 4, "batch_size": 8}
+@pytest.mark.parametrize(
+    ("layers", "gpu"), [(2, "a100,memory=14"), pytest.param(32, "a100-40", marks=pytest.mark.slow)]
+)
+def test_every_alternative_fits_when_it_is_planned(layers, gpu):
+    config = llama("8B")
+    config.num_hidden_layers = layers
+    given = {"gpu": gpu, "world_size": 4, "batch_size": 8}
     plan = tsharded.plan(config, seq_len=2048, **given)
     assert not plan.fits
     assert len(plan.alternatives) > 2
@@ -121,6 +128,18 @@ def test_attention_keeps_no_scores_and_logits_are_counted():
     assert long["logits"] == 3 * 4 * (1 << 30)  # The log-softmax, and two gradients in fp32.
 
 
+def test_the_planner_is_imported_only_when_plan_is_used(monkeypatch):
+    """A fresh copy of the package's top module, for which the planner cannot be imported."""
+    planner = importlib.import_module("tsharded.planning.api")
+    monkeypatch.setitem(sys.modules, planner.__name__, None)
+    package = importlib.util.module_from_spec(tsharded.__spec__)
+    tsharded.__spec__.loader.exec_module(package)
+    assert set(package.__all__) <= set(dir(package))
+    assert not hasattr(package, "plans")
+    monkeypatch.undo()
+    assert package.plan is planner.plan
+
+
 def test_it_leaves_no_trace():
     model, inputs = stack(), torch.randn(4, 96)
     model.head = nn.Sequential(nn.Dropout(), nn.Linear(96, 2))
@@ -154,11 +173,11 @@ class Routed(nn.Module):
 
 
 def test_tokens_are_spread_evenly_over_experts():
-    model, rows = Routed(), []
+    model, tokens = Routed(), []
     for expert in model.experts:
-        expert.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+        expert.register_forward_pre_hook(lambda _, args: tokens.append(len(args[0])))
     assert not tsharded.plan(model, world_size=2, inputs=torch.zeros(4096, 8)).notes
-    assert rows == [1024] * 8
+    assert tokens == [1024] * 8
 
 
 class Between(Stack):
@@ -213,11 +232,11 @@ def test_the_command_runs_no_remote_code(tmp_path):
         ("l40s", "L40S-48GB"),
     ],
 )
-def test_names_of_cards_are_forgiving(text, name):
+def test_names_of_gpus_are_forgiving(text, name):
     assert find_gpu(text).name == name
 
 
-def test_a_card_can_be_given_by_its_figures():
+def test_a_gpu_can_be_given_by_its_figures():
     assert find_gpu("h100, memory=94") == replace(find_gpu("h100"), name=mock.ANY, memory=94)
     assert find_gpu("memory=24,tflops=121,bandwidth=300").flops(2) == 121e12
 
