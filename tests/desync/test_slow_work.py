@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import wraps
 from unittest import mock
 
 import pytest
@@ -39,6 +40,7 @@ def slowed(owner, name, calls):
     original = getattr(owner, name)
     delays = [SLOW / calls] * calls
 
+    @wraps(original)  # The ranks compare the names of the functions that they wait for.
     def slowly(*arguments):
         time.sleep(delays.pop() if delays else 0)
         return original(*arguments)
