@@ -17,9 +17,9 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
-def loss_of(model, rows):
-    rows = rows.long()
-    return F.cross_entropy(model(rows[:, :-1]).logits.transpose(1, 2), rows[:, 1:])
+def loss_of(model, tokens):
+    tokens = tokens.long()
+    return F.cross_entropy(model(tokens[:, :-1]).logits.transpose(1, 2), tokens[:, 1:])
 
 
 def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, held=0, numbers=None):
@@ -29,10 +29,10 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0)
     metrics = {"loss": [], "grad_norm": [], "eval_loss": []}
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = write_token_file(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
-        held_out, rows = TokenDataset.of(corpus).split(held)
+        token_file = write_token_file(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
+        held_out, dataset = TokenDataset.of(token_file).split(held)
         for step, factor in zip(numbers or count(1), factors, strict=False):
-            loss = loss_of(model, rows.batch(step, batch, seed=0))
+            loss = loss_of(model, dataset.batch(step, batch, seed=0))
             loss.backward()
             metrics["loss"].append(loss.item())
             metrics["grad_norm"].append(

@@ -100,8 +100,8 @@ def test_a_rank_reads_its_own_sequences_if_it_sees_the_tokens(llama, data, tmp_p
     first = dist.get_rank() == 0
     counts, read = [], TokenFile.read
 
-    def counted(corpus, rows):
-        counts.append(len(tokens := read(corpus, rows)))
+    def counted(token_file, indices):
+        counts.append(len(tokens := read(token_file, indices)))
         return tokens
 
     with (

@@ -7,43 +7,47 @@ from tsharded.cli.errors import UserError
 from tsharded.cli.train.lr_schedule import lr_factor
 
 
-def corpus_of(text, folder, tokenizer, seq_len, known=None):
+def tokenized(text, folder, tokenizer, seq_len, known=None):
     (folder / "a.txt").write_text(text)
     return write_token_file(folder / "tokens", [folder / "a.txt"], tokenizer, known, seq_len)
 
 
-def spelled(rows, tokenizer):
-    return ["".join(tokenizer.convert_ids_to_tokens(row)) for row in rows]
+def spelled(sequences, tokenizer):
+    return ["".join(tokenizer.convert_ids_to_tokens(each)) for each in sequences]
 
 
-def test_rows_predict_each_token_once(tmp_path, tokenizer):
-    corpus = corpus_of("abcdefghijkl", tmp_path, tokenizer, seq_len=4)
-    assert spelled(corpus.read(range(len(corpus))), tokenizer) == ["abcde", "efghi", "ijkl</s>"]
+def test_sequences_predict_each_token_once(tmp_path, tokenizer):
+    token_file = tokenized("abcdefghijkl", tmp_path, tokenizer, seq_len=4)
+    assert spelled(token_file.read(range(len(token_file))), tokenizer) == [
+        "abcde",
+        "efghi",
+        "ijkl</s>",
+    ]
 
 
 def test_tokens_are_found_again_only_if_whole(tmp_path, tokenizer):
-    corpus = corpus_of("abcdefgh", tmp_path, tokenizer, seq_len=4)
+    token_file = tokenized("abcdefgh", tmp_path, tokenizer, seq_len=4)
     digest = survey([tmp_path / "a.txt"])
-    assert find_token_file(tmp_path / "tokens", digest, 4) == corpus
-    corpus.path.write_bytes(corpus.path.read_bytes()[::-1])
+    assert find_token_file(tmp_path / "tokens", digest, 4) == token_file
+    token_file.path.write_bytes(token_file.path.read_bytes()[::-1])
     assert find_token_file(tmp_path / "tokens", digest, 4) is None
 
 
 def test_a_token_that_the_model_lacks_is_refused(tmp_path, tokenizer):
     with pytest.raises(UserError, match="gives token 95, but the model has only 95"):
-        corpus_of("az", tmp_path, tokenizer, seq_len=1, known=95)
+        tokenized("az", tmp_path, tokenizer, seq_len=1, known=95)
 
 
 @pytest.mark.parametrize("size", [2, 7])
-def test_each_pass_takes_every_row_once_but_for_those_held_out(tmp_path, tokenizer, size):
-    corpus = corpus_of("abcdefg", tmp_path, tokenizer, seq_len=1)
-    held_out, rows = TokenDataset.of(corpus).split(2)
+def test_each_pass_takes_every_sequence_once_but_for_those_held_out(tmp_path, tokenizer, size):
+    token_file = tokenized("abcdefg", tmp_path, tokenizer, seq_len=1)
+    held_out, dataset = TokenDataset.of(token_file).split(2)
     held = spelled(held_out.in_order(0, 100)[:, :1], tokenizer)
-    drawn = torch.cat([rows.batch(step, size, seed=0) for step in range(1, 11)])
+    drawn = torch.cat([dataset.batch(step, size, seed=0) for step in range(1, 11)])
     passes = spelled(drawn[:, 0].view(-1, 5), tokenizer)
     assert all(sorted([*order, *held]) == list("abcdefg") for order in passes)
     assert len(set(passes)) > 1
-    assert not torch.equal(rows.batch(1, 20, seed=0), rows.batch(1, 20, seed=1))
+    assert not torch.equal(dataset.batch(1, 20, seed=0), dataset.batch(1, 20, seed=1))
 
 
 def test_the_order_is_a_permutation_that_mixes_well():

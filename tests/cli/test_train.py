@@ -32,7 +32,7 @@ def assert_follows(out, model, metrics):
 
 
 @pytest.mark.ranks(3)
-def test_trains_as_plain_pytorch_does_with_more_ranks_than_rows(llama, data, tmp_path):
+def test_trains_as_plain_pytorch_does_with_more_ranks_than_sequences(llama, data, tmp_path):
     run(llama, data, tmp_path, "--batch-size", 2)
     assert_follows(tmp_path, *plain_run(llama, data, batch=2))
     assert metric(tmp_path, "lr") == [LR] * 4
