@@ -12,7 +12,7 @@ import tsharded
 from tests.models import WIDTH, Block, Stack, loss_of
 from tests.parity import Batch, Pair, plain_step, sharded
 from tests.pool import DEVICE
-from tests.runtime.ordering import Wait, Work, is_implied, races, recording
+from tests.runtime.ordering import Work, order_of, races, recording, streams_with_needed_waits
 
 
 class Shapes(nn.Module):
@@ -95,8 +95,5 @@ def test_one_rank_still_uploads_offloaded_masters_a_unit_early():
     with recording(model) as trace:
         plain_step(model, Batch(1, 0))
     assert races(trace) == []
-    work = [(entry.name, entry.writes[0][1]) for entry in trace if isinstance(entry, Work)]
-    assert work.index(("UPLOAD", 2)) < work.index(("FREE", 1))
-    waits = [index for index, entry in enumerate(trace) if isinstance(entry, Wait)]
-    needed = [index for index in waits if not is_implied(trace, index)]
-    assert {trace[index].stream for index in needed} == {"compute", "upload", "download", "host"}
+    assert order_of(trace, U="launch upload", F="free").startswith("U0 U1 U2 F1")
+    assert streams_with_needed_waits(trace) == {"compute", "upload", "download", "host"}
