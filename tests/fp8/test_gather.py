@@ -27,7 +27,7 @@ from tests.kernels.samples import assert_same_bits
 from tests.models import build, loss_of, rows, task_loss
 from tests.pool import DEVICE
 from tests.runtime.ordering import races, recording
-from tsharded.fp8.weight import layouts_of
+from tsharded.fp8.weight import fp8_data_of
 from tsharded.weights.tensor import GatheredTensor
 from tsharded_kernels.fp8.shard_amax import SHARD_AMAX
 from tsharded_kernels.registry import KERNEL_SETS
@@ -40,9 +40,9 @@ def gathered_in_both_passes(layer, precision, **options):
     seen = []
 
     def look(*_):
-        layouts = layouts_of(layer.weight)
-        ((transposed, data),) = layouts.data.items()
-        seen.append((transposed, data.t() if transposed else data, layouts.scales.clone()))
+        weight = fp8_data_of(layer.weight)
+        ((transposed, data),) = weight.layouts.items()
+        seen.append((transposed, data.t() if transposed else data, weight.scales.clone()))
 
     def after_forward(module, args, output):
         look()

@@ -14,7 +14,7 @@ from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, sharded, whole
 from tests.pool import DEVICE
 from tsharded._compat import _collectives, _dtensor, _tensors
-from tsharded.fp8.weight import layouts_of
+from tsharded.fp8.weight import fp8_data_of
 from tsharded.hooks.module import state_of
 from tsharded.runtime.layout import go_direct
 
@@ -89,7 +89,7 @@ def test_collectives_use_the_weights_and_autograds_own_gradients(precision):
         return original(wholes, *args)
 
     def look(layer, args, output):
-        weight = layouts_of(layer.weight).data[False] if precision == "fp8" else layer.weight
+        weight = fp8_data_of(layer.weight).layouts[False] if precision == "fp8" else layer.weight
         seen["in place"] = _tensors.storage_id(weight) in map(_tensors.storage_id, filled)
         layer.weight.register_hook(lambda grad: seen.update(grad=grad.data_ptr()))
 

@@ -20,7 +20,7 @@ from tests.parity import assert_close, whole
 from tests.pool import DEVICE
 from tests.pretrained.support import blank, saved
 from tests.scale.layouts import Layout, Run, batch, make_model, mesh_for, split
-from tsharded.fp8.weight import layouts_of
+from tsharded.fp8.weight import fp8_data_of
 
 pytestmark = pytest.mark.ranks(4)
 
@@ -103,7 +103,7 @@ def test_a_tensorwise_scale_is_that_of_the_whole_weight():
     for name in ("layers.1.up", "layers.1.down"):
         model.get_submodule(name).register_forward_pre_hook(
             lambda layer, _, name=name: scales.update(
-                {name: layouts_of(layer.weight).scales.item()}
+                {name: fp8_data_of(layer.weight).scales.item()}
             )
         )
     model(batch(0, 0)[0])

@@ -36,12 +36,12 @@ def check_offload(offload: bool, *, tensor_parallel: bool) -> None:
 
 
 def native_16_bit_format(capability: float) -> str:
-    """Returns "bf16" if a GPU of this compute capability has tensor cores for it, else "fp16"."""
+    """Return "bf16" if a GPU of this compute capability has tensor cores for it, else "fp16"."""
     return "bf16" if capability >= _LEAST_BF16_CAPABILITY else "fp16"
 
 
 def check_fp8(recipe: Recipe, gpu: str, capability: float, cuda: str | None = None) -> None:
-    """Raises ValueError unless the GPU called `gpu` can run `recipe`.
+    """Raise ValueError unless the GPU called `gpu` can run `recipe`.
 
     `cuda` is the version that torch was built for. A plan for another machine does not know it.
     """

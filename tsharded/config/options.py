@@ -28,7 +28,7 @@ FP8_FORMATS: dict[PrecisionName, RecipeName] = {
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:
-    """Raises ValueError unless `value` is one of `choices`. Types count, so 1 is not True."""
+    """Raise ValueError unless `value` is one of `choices`. Types count, so 1 is not True."""
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{option}={value!r} is not supported. Use one of: {listed}.")
@@ -79,7 +79,7 @@ class Precision:
 
 
 def _as_selectors(value: object) -> tuple[object, ...]:
-    """Makes a tuple of one selector or several. A string or an `nn.Sequential` is only one."""
+    """Make a tuple of one selector or several. A string or an `nn.Sequential` is only one."""
     if isinstance(value, Iterable) and not isinstance(value, str) and not callable(value):
         return tuple(value)
     return (value,)
@@ -106,7 +106,7 @@ class Options:
 
 
 def as_precision(value: Any) -> Precision:
-    """Returns the `Precision` for anything that `shard` takes as its `precision`."""
+    """Return the `Precision` for anything that `shard` takes as its `precision`."""
     if isinstance(value, Precision):
         return value
     if te_class_names(value):
@@ -118,7 +118,7 @@ def as_precision(value: Any) -> Precision:
 
 
 def as_seconds(timeout: object) -> float | None:
-    """Checks the `timeout` of `shard`, and returns it in seconds."""
+    """Check the `timeout` of `shard`, and return it in seconds."""
     if timeout is None:
         return None
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout

@@ -84,7 +84,7 @@ class TeRecipe(Protocol):
 
 
 def as_recipe(value: object) -> Recipe:
-    """Returns the recipe for a name or for one of TE's recipe objects, or raises ValueError."""
+    """Return the recipe for a name or for one of TE's recipe objects, or raise ValueError."""
     if isinstance(value, str) and value in RECIPES:
         return RECIPES[value]
     te_classes = te_class_names(value)
@@ -104,7 +104,7 @@ def as_recipe(value: object) -> Recipe:
 
 
 def _from_te(te_recipe: Any, base: Recipe) -> Recipe:
-    """Returns `base` with the settings of TE's recipe of the same kind."""
+    """Return `base` with the settings of TE's recipe of the same kind."""
     unsupported = _unsupported_settings(te_recipe, base)
     if unsupported:
         raise ValueError(
@@ -123,7 +123,7 @@ def _from_te(te_recipe: Any, base: Recipe) -> Recipe:
 
 
 def _unsupported_settings(te_recipe: Any, base: Recipe) -> list[str]:
-    """Describes each setting of TE's recipe that a `Recipe` cannot express."""
+    """Describe each setting of TE's recipe that a `Recipe` cannot express."""
     required: dict[str, object] = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
     formats = ["E4M3", "HYBRID"]
     if base is BLOCKWISE:

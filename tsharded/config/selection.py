@@ -6,7 +6,7 @@ from torch import nn
 
 
 def modules_named(option: str, selector: object, paths: dict[nn.Module, str]) -> list[nn.Module]:
-    """Returns the modules in `paths` that `selector`, one item of the option `option`, matches."""
+    """Return the modules in `paths` that `selector`, one item of the option `option`, matches."""
     if isinstance(selector, str):
         return [module for module, path in paths.items() if fnmatchcase(path, selector)]
     if isinstance(selector, type):
@@ -17,7 +17,7 @@ def modules_named(option: str, selector: object, paths: dict[nn.Module, str]) ->
 
 
 def shown(selector: object) -> str:
-    """Describes `selector` for an error message."""
+    """Describe `selector` for an error message."""
     if isinstance(selector, str):
         return repr(selector)
     if isinstance(selector, type):

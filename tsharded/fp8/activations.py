@@ -47,15 +47,15 @@ class ActivationQuantizer:
 
     @staticmethod
     def named(name: str) -> "ActivationQuantizer":
-        """Returns a quantizer with this `name`. A compiled graph holds strings, but no objects."""
+        """Return a quantizer with this `name`. A compiled graph holds strings, but no objects."""
         return _by_name[name]
 
     def forward_starts(self, path: str) -> None:
-        """Forgets the shared input, which may have been refilled without a change of version."""
+        """Forget the shared input, which may have been refilled without a change of version."""
         self._forget_input()
 
     def quantize_input(self, x: torch.Tensor, transposed: bool) -> QuantizedPair:
-        """Returns the plain layout of `x`, and the transposed one if that is asked for."""
+        """Return the plain layout of `x`, and the transposed one if that is asked for."""
         return self.kernels[QUANTIZE](
             _as_matrix(x), self.granularity, self.scaling, True, transposed
         )
@@ -78,7 +78,7 @@ class ActivationQuantizer:
     def quantize_gradient(
         self, grad: torch.Tensor, weight: Quantized | None, transposed: bool
     ) -> QuantizedPair:
-        """Quantizes an output's gradient: plain if given the `weight` that it will multiply.
+        """Quantize an output's gradient: plain if given the `weight` that it will multiply.
 
         Rowwise scales of a weight lie along backward's contraction, where a matmul cannot apply
         them. With W = diag(s) Q, dY W = (dY diag(s)) Q, so they are folded into the gradient.
@@ -92,7 +92,7 @@ class ActivationQuantizer:
         )
 
     def from_tensors(self, data: torch.Tensor, scales: torch.Tensor) -> Quantized:
-        """Puts a quantized input together again from its two tensors, as autograd saved them.
+        """Put a quantized input together again from its two tensors, as autograd saved them.
 
         A saved-tensor hook such as `save_on_cpu` may return other strides than it was given, and
         cuBLAS reads block scales only in column-major order.

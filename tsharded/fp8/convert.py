@@ -7,12 +7,13 @@ from functools import cache
 from torch import nn
 
 from tsharded.comm.mesh import ShardMesh
+from tsharded.config.options import Kernels
 from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.linear import Fp8Forward
 from tsharded.fp8.select import Fp8Selection, conv1d_class
 from tsharded.fp8.tensor_parallel import TensorParallelForward
-from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
+from tsharded.fp8.weight_scales import WeightScales, WeightScaleSpec
 from tsharded.runtime.unit import Unit
 from tsharded_kernels.registry import select_kernels
 
@@ -20,17 +21,17 @@ _REASON = "_tsharded_bf16_reason"  # The attribute in which a layer keeps why it
 
 
 def apply(
-    choice: Fp8Selection, units: Sequence[Unit], kernels: str, mesh: ShardMesh
+    selection: Fp8Selection, units: Sequence[Unit], kernels: Kernels, mesh: ShardMesh
 ) -> list[Callable[[str], None]]:
-    """Gives the selected layers an fp8 forward, and has their weights all-gathered in fp8.
+    """Give the selected layers an fp8 forward, and have their weights all-gathered in fp8.
 
-    Returns what the runtime must call as each outermost forward starts.
+    Return what the runtime must call as each outermost forward starts.
     """
-    if choice.recipe is None:
+    if selection.recipe is None:
         return []
-    for layer, reason in choice.reasons.items():
+    for layer, reason in selection.reasons.items():
         vars(layer)[_REASON] = reason
-    if mesh.shard.rank == 0 and not choice.layers:
+    if mesh.shard.rank == 0 and not selection.layers:
         warnings.warn(
             "no layer of this model can be in fp8, so tsharded keeps it in bf16. "
             "tsharded.bf16_layers(model) gives the reasons.",
@@ -39,26 +40,26 @@ def apply(
     elif mesh.shard.rank == 0 and mesh.device.type == "cpu":
         _say_that_a_cpu_is_slow()
 
-    quantizer = ActivationQuantizer(choice.recipe, select_kernels(kernels, mesh.device))
+    quantizer = ActivationQuantizer(selection.recipe, select_kernels(kernels, mesh.device))
     params = {place: param for unit in units for param in unit.params for place in param.places}
-    weights = {}
-    for layer in choice.layers:
+    specs = {}
+    for layer in selection.layers:
         param = params[layer, "weight"]
         inputs_first = conv1d_class(layer) is not None
-        weights[param] = WeightScaleSpec(param, choice.recipe, inputs_first, mesh)
+        specs[param] = WeightScaleSpec(param, selection.recipe, inputs_first, mesh)
         if param.split is None:
             vars(layer)["forward"] = Fp8Forward(layer, quantizer)
         else:
             vars(layer)["forward"] = TensorParallelForward(layer, quantizer, param.split)
-    scales = Scales(list(weights.values()), quantizer.scaling, mesh)
-    formats = dict.fromkeys(weights, Fp8Format(weights, scales))
+    scales = WeightScales(list(specs.values()), quantizer.scaling, mesh)
+    formats = dict.fromkeys(specs, Fp8Format(specs, scales))
     for unit in units:
         unit.set_formats(formats)
     return [scales.forward_starts, quantizer.forward_starts]
 
 
 def reasons_in(model: nn.Module) -> dict[str, str]:
-    """Returns the paths of the layers that were left in bf16, each with the reason."""
+    """Return the paths of the layers that were left in bf16, each with the reason."""
     return {path: vars(m)[_REASON] for path, m in model.named_modules() if _REASON in vars(m)}
 
 

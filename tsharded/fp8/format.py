@@ -6,7 +6,7 @@ import torch
 
 from tsharded._compat import _autograd, _dtensor
 from tsharded.fp8.weight import Fp8Storage
-from tsharded.fp8.weight_scales import Scales, WeightScaleSpec
+from tsharded.fp8.weight_scales import WeightScales, WeightScaleSpec
 from tsharded.params.param import ShardedParam
 from tsharded.runtime.formats import ParamFormat, Payload, Slot
 from tsharded_kernels.fp8.quantize_pack import QUANTIZE_PACK
@@ -20,7 +20,7 @@ _E4M3 = torch.float8_e4m3fn
 class Fp8Format(ParamFormat[Fp8Storage]):
     """Each weight has two payloads: its e4m3 codes, and the fp32 scales that dequantize them."""
 
-    def __init__(self, specs: dict[ShardedParam, WeightScaleSpec], scales: Scales) -> None:
+    def __init__(self, specs: dict[ShardedParam, WeightScaleSpec], scales: WeightScales) -> None:
         self._specs = specs
         self._scales = scales
 
@@ -32,7 +32,7 @@ class Fp8Format(ParamFormat[Fp8Storage]):
         return Fp8Storage(self._specs[param], device)
 
     def masters_changed(self, params: Sequence[ShardedParam]) -> None:
-        self._scales.expire(self._specs[param] for param in params)
+        self._scales.invalidate(self._specs[param] for param in params)
 
     def pack(
         self,
@@ -43,7 +43,7 @@ class Fp8Format(ParamFormat[Fp8Storage]):
     ) -> list[torch.Tensor | None]:
         """Quantize the shards straight into their slots, and leave the scales to the runtime."""
         by_spec = {self._specs[param]: shard for param, shard in zip(params, shards, strict=True)}
-        weight_shards, inverses = self._scales.of(by_spec, kernels)
+        weight_shards, inverses = self._scales.for_shards(by_spec, kernels)
         code_slots = slots[::2]
         spans = [slot.span for slot in code_slots]
         inputs = [slot.buffer.local_input for slot in code_slots]
@@ -61,18 +61,18 @@ class Fp8Format(ParamFormat[Fp8Storage]):
         for storage, slot in zip(storages, slots[::2], strict=True):
             spec = self._specs[storage.param]
             shape = storage.param.shape
-            weight = storage.layouts
-            weight.data.clear()
-            weight.scales = torch.empty(spec.grid, dtype=torch.float32, device=device)
+            weight = storage.fp8_data
+            weight.layouts.clear()
+            weight.scales = torch.empty(spec.scales_shape, dtype=torch.float32, device=device)
             codes = None
-            for transposed in spec.take_layouts(in_backward):
+            for transposed in spec.layouts_to_gather(in_backward):
                 if transposed:
-                    weight.data[True] = torch.empty(shape[::-1], dtype=_E4M3, device=device)
-                    transposes.append((slot.buffer.by_rank, slot.span, weight.data[True]))
+                    weight.layouts[True] = torch.empty(shape[::-1], dtype=_E4M3, device=device)
+                    transposes.append((slot.buffer.by_rank, slot.span, weight.layouts[True]))
                 elif slot.payload.direct:  # Its own buffer has all rows in order, so keep that.
-                    weight.data[False] = slot.buffer.flat.view(_E4M3).view(shape)
+                    weight.layouts[False] = slot.buffer.flat.view(_E4M3).view(shape)
                 else:
-                    weight.data[False] = codes = torch.empty(shape, dtype=_E4M3, device=device)
+                    weight.layouts[False] = codes = torch.empty(shape, dtype=_E4M3, device=device)
             targets += [codes, weight.scales]
         if transposes:
             buffers, spans, tensors = zip(*transposes, strict=True)
@@ -84,5 +84,5 @@ class Fp8Format(ParamFormat[Fp8Storage]):
     ) -> dict[WeightScaleSpec, WeightShard]:
         """Return the shards with their scales, outside an all-gather. Every rank must call this."""
         shards = {self._specs[p]: _dtensor.shard_in(p.master).to(device) for p in params}
-        weight_shards, _ = self._scales.of(shards, kernels)
+        weight_shards, _ = self._scales.for_shards(shards, kernels)
         return dict(zip(shards, weight_shards, strict=True))

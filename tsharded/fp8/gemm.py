@@ -15,7 +15,7 @@ from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
 def matmul(
     gemm: Gemm, a: Quantized, b: Quantized, bias: torch.Tensor | None = None, fast: bool = False
 ) -> torch.Tensor:
-    """Returns a @ b.T + bias, in bf16. With `fast`, tensor cores add up at their own precision."""
+    """Return a @ b.T + bias, in bf16. With `fast`, tensor cores add up at their own precision."""
     return _GEMMS[gemm](a, b, bias, fast)
 
 
@@ -74,7 +74,7 @@ def _scaled_mm_on(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def _cublas_block_scales(scales: torch.Tensor) -> torch.Tensor:
-    """Turns [outputs, contraction] into its transpose, column-major, with columns of 16 bytes."""
+    """Turn [outputs, contraction] into its transpose, column-major, with columns of 16 bytes."""
     rows, columns = scales.shape
     if columns % 4 or scales.stride() != (columns, 1):
         padded = scales.new_zeros((rows, columns + -columns % 4))

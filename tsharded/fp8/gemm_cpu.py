@@ -74,7 +74,7 @@ def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> tor
 def _check_operands(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, *scales: torch.Tensor
 ) -> None:
-    """Checks what CUDA asks of every fp8 matmul of A, [M, K], and B, [K, N]."""
+    """Check what CUDA asks of every fp8 matmul of A, [M, K], and B, [K, N]."""
     k, n = b.shape
     _require(a.shape[1] == k, "A's columns to match B's rows")
     _require(k % MULTIPLE == 0 and n % MULTIPLE == 0, "K and N to be multiples of 16")
@@ -104,7 +104,7 @@ def _require(holds: bool, rule: str) -> None:
 
 @cache
 def _has_rowwise() -> bool:
-    """Returns whether torch takes rowwise scales on a CPU, which 2.11 does not."""
+    """Return whether torch takes rowwise scales on a CPU, which 2.11 does not."""
     data = torch.zeros((16, 16), dtype=torch.float8_e4m3fn, device="cpu")
     scales = torch.ones((16, 1), dtype=torch.float32, device="cpu")
     try:

@@ -11,7 +11,7 @@ from tsharded._compat import _autograd, _dynamo, _tensors
 from tsharded.fp8 import linear_math, ops
 from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.linear_math import MatmulGradients
-from tsharded.fp8.weight import Fp8Weight, layouts_of
+from tsharded.fp8.weight import Fp8Weight, fp8_data_of
 from tsharded.precision.casts import cast
 from tsharded.precision.function_mode import under_autocast
 
@@ -70,7 +70,7 @@ def linear(
 
 @torch.compiler.disable(reason="the input does not fit the fp8 layer")
 def _path_of(weight: Fp8Weight) -> str:
-    return layouts_of(weight).path
+    return fp8_data_of(weight).path
 
 
 class _Linear(torch.autograd.Function):
@@ -92,7 +92,7 @@ class _Linear(torch.autograd.Function):
         ctx.input_shape = x.shape
         (ctx.input_proxy,) = input_proxy
 
-        data = layouts_of(weight)
+        data = fp8_data_of(weight)
         plain = None
         if x.numel():
             # A recomputation may not find the shared input that the original forward found.
@@ -108,7 +108,7 @@ class _Linear(torch.autograd.Function):
         weight = ctx.weight
         if ctx.needs_input_grad[0] and _tensors.version(weight) != ctx.weight_version:
             raise RuntimeError(
-                f"'{layouts_of(weight).path}' is needed for a gradient, but has been modified by "
+                f"'{fp8_data_of(weight).path}' is needed for a gradient, but has been modified by "
                 "an inplace operation since the forward. Run backward before the optimizer's step."
             )
         matmuls = _differentiable_matmuls if torch.is_grad_enabled() else _fp8_matmuls
@@ -124,17 +124,17 @@ def _fp8_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
     # quantized keeps the gradient's two fp8 copies out of that peak of memory.
     x_transposed = ctx.quantizer.from_tensors(*ctx.saved_tensors) if needs_weight else None
     input_shape = ctx.input_shape if needs_x else None
-    data = layouts_of(ctx.weight)
+    data = fp8_data_of(ctx.weight)
     return linear_math.matmul_gradients(grad, x_transposed, data, ctx.quantizer, input_shape)
 
 
 def _differentiable_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
-    """Runs backward's matmuls in bf16, for `create_graph`, on the operands that forward used."""
+    """Run backward's matmuls in bf16, for `create_graph`, on the operands that forward used."""
     needs_x, needs_weight = ctx.needs_input_grad[:2]
     inputs_first = ctx.weight.inputs_first
     grad_x = grad_weight = None
     if needs_x:
-        weight = _Proxy.apply(ctx.weight, [layouts_of(ctx.weight).dequantize()])
+        weight = _Proxy.apply(ctx.weight, [fp8_data_of(ctx.weight).dequantize()])
         grad_x = (grad @ (weight.t() if inputs_first else weight)).view(ctx.input_shape)
     if needs_weight:
         x_transposed = ctx.quantizer.from_tensors(*ctx.saved_tensors)
@@ -146,7 +146,7 @@ def _differentiable_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
 
 
 class _Proxy(torch.autograd.Function):
-    """Makes a tensor that has other values than `source`, but passes its gradient on to `source`.
+    """A tensor that has other values than `source`, but passes its gradient on to `source`.
 
     `values` is one tensor, in a list to hide it from autograd. With None, the result has the shape
     of `source`, no meaningful values, and one element of memory.

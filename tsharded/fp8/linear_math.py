@@ -33,7 +33,7 @@ MatmulGradients = tuple[Tensor | None, Tensor | None]
 def output(
     recipe: Recipe, x: Quantized, weight: Quantized, bias: Tensor | None, shape: Sequence[int]
 ) -> Tensor:
-    """Returns Y in `shape`. `weight` comes from `Fp8WeightData.for_forward`."""
+    """Return Y in `shape`. `weight` comes from `Fp8WeightData.for_forward`."""
     if bias is not None:
         bias = bias.to(torch.bfloat16)
     return _unpadded(matmul(recipe.gemm, x, weight, bias, recipe.fast_accumulation), shape)
@@ -42,7 +42,7 @@ def output(
 def input_gradient(
     recipe: Recipe, grad: Quantized, weight: Quantized, shape: Sequence[int]
 ) -> Tensor:
-    """Returns dX in `shape`. `weight` comes from `Fp8WeightData.for_backward`.
+    """Return dX in `shape`. `weight` comes from `Fp8WeightData.for_backward`.
 
     If the weight has rowwise scales, `grad` must have had them folded in: see `quantize_gradient`.
     """
@@ -52,7 +52,7 @@ def input_gradient(
 def weight_gradient(
     recipe: Recipe, grad_transposed: Quantized, x_transposed: Quantized, inputs_first: bool
 ) -> Tensor:
-    """Returns dW, or its transpose for a weight that is stored with its inputs first."""
+    """Return dW, or its transpose for a weight that is stored with its inputs first."""
     if inputs_first:
         return matmul(recipe.gemm, x_transposed, grad_transposed)
     return matmul(recipe.gemm, grad_transposed, x_transposed)
@@ -65,8 +65,8 @@ def forward(
     bias: Tensor | None,
     quantizer: ActivationQuantizer,
 ) -> Tensor:
-    """Returns Y. `quantized` is the plain layout of `x`, or None if `x` has no tokens."""
-    spec = weight.weight
+    """Return Y. `quantized` is the plain layout of `x`, or None if `x` has no tokens."""
+    spec = weight.spec
     if _autograd.running_backward() is not None:
         spec.recomputed = True
     shape = (*x.shape[:-1], spec.out_features)
@@ -86,8 +86,8 @@ def matmul_gradients(
     quantizer: ActivationQuantizer,
     input_shape: Sequence[int] | None,
 ) -> MatmulGradients:
-    """Quantizes dY, and returns dX if given an `input_shape`, and dW if given `x_transposed`."""
-    spec = weight.weight
+    """Quantize dY, and return dX if given an `input_shape`, and dW if given `x_transposed`."""
+    spec = weight.spec
     operand = None if input_shape is None else weight.for_backward(quantizer.kernels)
     plain, transposed = quantizer.quantize_gradient(grad, operand, x_transposed is not None)
     spec.samples.take("gradient", grad, plain, transposed)
@@ -110,7 +110,7 @@ def backward(
     weight_shape: Sequence[int],
     run_matmuls: Callable[[Tensor], MatmulGradients],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Returns the gradients of the input, the weight and the bias, each if it is `needed`.
+    """Return the gradients of the input, the weight and the bias, each if it is `needed`.
 
     `run_matmuls` takes dY as a matrix, and leads to `matmul_gradients`. The compiler traces this
     function, so that it can fuse the bias's sum, and there `run_matmuls` is an opaque operator.
@@ -127,7 +127,7 @@ def backward(
 
 
 def _unpadded(product: Tensor, shape: Sequence[int]) -> Tensor:
-    """Drops the rows that padded the tokens."""
+    """Drop the rows that padded the tokens."""
     # Autograd forbids in-place changes to a view that a custom function returned, so an in-place
     # ReLU after this layer would raise. `detach` hides that this is a view.
     return product[: math.prod(shape[:-1])].view(shape).detach()

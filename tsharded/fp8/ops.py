@@ -37,7 +37,7 @@ def linear(
 
 @_dynamo.operator_named("fp8_quantize")
 def _quantize(x: Tensor, quantizer_name: str, transposed: bool) -> list[Tensor]:
-    """Returns the bytes and the scales of a matrix, and then those of its transpose if asked."""
+    """Return the bytes and the scales of a matrix, and then those of its transpose if asked."""
     tensors = []
     for layout in ActivationQuantizer.named(quantizer_name).quantize_input(x, transposed):
         if layout is not None:
@@ -73,10 +73,10 @@ def _linear(
     out_features: int,
     quantizer_name: str,
 ) -> Tensor:
-    """Multiplies `quantized`, which is `_quantize` of `x`. `x` is there to get the gradient."""
+    """Multiply `quantized`, which is `_quantize` of `x`. `x` is there to get the gradient."""
     quantizer = ActivationQuantizer.named(quantizer_name)
     plain = quantizer.from_tensors(*quantized[:2]) if quantized else None
-    return linear_math.forward(x, plain, Fp8WeightData.behind(weight), bias, quantizer)
+    return linear_math.forward(x, plain, Fp8WeightData.from_handle(weight), bias, quantizer)
 
 
 @_linear.register_fake
@@ -100,10 +100,10 @@ def _matmul_gradients(
     weight_shape: Sequence[int],
     quantizer_name: str,
 ) -> list[Tensor]:
-    """Returns the input's gradient if given its shape, and then the weight's if given `saved`."""
+    """Return the input's gradient if given its shape, and then the weight's if given `saved`."""
     quantizer = ActivationQuantizer.named(quantizer_name)
     x_transposed = quantizer.from_tensors(*saved) if saved else None
-    data = Fp8WeightData.behind(weight)
+    data = Fp8WeightData.from_handle(weight)
     gradients = linear_math.matmul_gradients(grad, x_transposed, data, quantizer, input_shape)
     return [gradient for gradient in gradients if gradient is not None]
 

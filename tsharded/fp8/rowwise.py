@@ -30,7 +30,7 @@ def rowwise_mm(
     bias: torch.Tensor | None,
     fast: bool,
 ) -> torch.Tensor:
-    """Returns what `scaled_mm` would for the other arguments, with scales of [M, 1] and [1, N]."""
+    """Return what `scaled_mm` would for the other arguments, with scales of [M, 1] and [1, N]."""
 
     def fused() -> torch.Tensor:
         return scaled_mm(a, b, scale_a, scale_b, bias=bias, fast=fast)
@@ -49,7 +49,7 @@ def rowwise_mm(
 
 
 def _is_supported(problem: tuple[object, ...], multiply: Callable[[], torch.Tensor]) -> bool:
-    """Returns whether cuBLAS has a kernel for `problem`, by calling `multiply` the first time."""
+    """Return whether cuBLAS has a kernel for `problem`, by calling `multiply` the first time."""
     if problem not in _supported:
         try:
             # A recomputation will not repeat this trial, so a selective checkpoint must not see it.
@@ -66,5 +66,5 @@ def _is_supported(problem: tuple[object, ...], multiply: Callable[[], torch.Tens
 
 @cache
 def unit_scales(count: int, device: torch.device) -> torch.Tensor:
-    """Returns a row of scales that change nothing."""
+    """Return a row of scales that change nothing."""
     return torch.ones((1, count), dtype=torch.float32, device=device)

@@ -13,7 +13,7 @@ _LARGEST_FINITE_BITS = {torch.float8_e4m3fn: 0x7E, torch.float8_e5m2: 0x7B}
 
 
 def tally(values: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Returns five figures about `values`, which `scales` turned into the fp8 `codes`.
+    """Return five figures about `values`, which `scales` turned into the fp8 `codes`.
 
     Three count the values that are not zero, that underflowed to zero, and that saturated. The last
     two are the largest scale and the negated smallest, so that one MAX all-reduce combines both.
@@ -40,7 +40,7 @@ class Samples:
     def take(
         self, kind: str, tensor: torch.Tensor, plain: Quantized | None, transposed: Quantized | None
     ) -> None:
-        """Tallies evenly spaced tokens of `tensor` if `kind` is wanted. One layout may be None."""
+        """Tally evenly spaced tokens of `tensor` if `kind` is wanted. One layout may be None."""
         if kind not in self.wanted:
             return
         self.wanted.remove(kind)

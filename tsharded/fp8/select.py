@@ -35,7 +35,7 @@ class Fp8Selection:
     reasons: dict[nn.Module, str] = field(default_factory=dict)  # Why the others are not.
 
     def describe(self) -> list[str]:
-        """Returns lines that must be the same on every rank."""
+        """Return lines that must be the same on every rank."""
         return [f"fp8={self.recipe}", *(f"'{path}' in fp8" for path in self.layers.values())]
 
 
@@ -46,7 +46,7 @@ def choose(
     kept: Fp32Params,
     device: torch.device,
 ) -> Fp8Selection:
-    """Puts every linear layer in fp8, unless something rules that out or a default spares it.
+    """Put every linear layer in fp8, unless something rules that out or a default spares it.
 
     `fp8_include` overrides only the defaults, such as that for the output head.
     """
@@ -93,7 +93,7 @@ def choose(
 
 
 def check_device(recipe: Recipe, device: torch.device) -> None:
-    """Raises ValueError if `device` is a GPU that cannot run `recipe`. A CPU emulates them all."""
+    """Raise ValueError if `device` is a GPU that cannot run `recipe`. A CPU emulates them all."""
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
@@ -101,7 +101,7 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
 
 
 def conv1d_class(module: nn.Module) -> type | None:
-    """Returns GPT-2's class of linear layer, which stores [inputs, outputs], if `module` is one."""
+    """Return GPT-2's class of linear layer, which stores [inputs, outputs], if `module` is one."""
     return foreign_classes(module, "transformers.pytorch_utils").get("Conv1D")
 
 
@@ -115,7 +115,7 @@ def _last_name(path: str) -> str:
 
 
 def _why_unsupported(layer: nn.Module, tied: set[int]) -> str | None:
-    """Returns why `layer` cannot be in fp8, or None. `tied` holds the ids of tied parameters."""
+    """Return why `layer` cannot be in fp8, or None. `tied` holds the ids of tied parameters."""
     if te_class_names(layer):
         return "it is a Transformer Engine module, which follows TE's own autocast"
     base: Any = conv1d_class(layer) or nn.Linear
@@ -140,7 +140,7 @@ def _why_unsupported(layer: nn.Module, tied: set[int]) -> str | None:
 
 
 def _in_bf16_by_default(layers: list[nn.Module], paths: Paths) -> dict[nn.Module, str]:
-    """Returns the layers where fp8 would work but cost accuracy or speed, each with the reason."""
+    """Return the layers where fp8 would work but cost accuracy or speed, each with the reason."""
     reasons = dict.fromkeys(_output_heads(layers, paths), "it is the output head")
     for module in paths:
         children = dict(module.named_children())
@@ -155,7 +155,7 @@ def _in_bf16_by_default(layers: list[nn.Module], paths: Paths) -> dict[nn.Module
 
 
 def _output_heads(layers: list[nn.Module], paths: Paths) -> list[nn.Module]:
-    """Returns the layers that are declared or named as heads, or else a last one outside blocks."""
+    """Return the layers that are declared or named as heads, or else a last one outside blocks."""
     in_blocks = _modules_in_blocks(paths)
     outside = [layer for layer in layers if layer not in in_blocks]
     heads = [head for head in map(_declared_head, paths) if head is not None and head in paths]
@@ -166,7 +166,7 @@ def _output_heads(layers: list[nn.Module], paths: Paths) -> list[nn.Module]:
 
 
 def _declared_head(module: nn.Module) -> nn.Module | None:
-    """Asks a model of transformers for its head."""
+    """Ask a model of transformers for its head."""
     get_head = getattr(type(module), "get_output_embeddings", None)
     try:
         return get_head(module) if callable(get_head) else None
@@ -175,7 +175,7 @@ def _declared_head(module: nn.Module) -> nn.Module | None:
 
 
 def _modules_in_blocks(paths: Paths) -> set[nn.Module]:
-    """Returns all that lies below a member of a list. In an `nn.Sequential` it must be repeated."""
+    """Return all that lies below a member of a list. In an `nn.Sequential` it must be repeated."""
     in_blocks: set[nn.Module] = set()
     for container in filter(is_list, paths):
         classes = [type(child) for child in container.children()]
@@ -186,7 +186,7 @@ def _modules_in_blocks(paths: Paths) -> set[nn.Module]:
 
 
 def _layers_named(option: str, selectors: Iterable[object], paths: Paths) -> set[nn.Module]:
-    """Returns the linear layers in all the modules that `selectors` match."""
+    """Return the linear layers in all the modules that `selectors` match."""
     selected: set[nn.Module] = set()
     for selector in selectors:
         matches = modules_named(option, selector, paths)

@@ -28,59 +28,59 @@ class Fp8WeightData:
     made from it on demand.
     """
 
-    def __init__(self, weight: WeightScaleSpec) -> None:
-        self.weight = weight
-        self.path = weight.param.path
-        self.data: dict[bool, torch.Tensor] = {}  # By whether it is the master's transpose.
+    def __init__(self, spec: WeightScaleSpec) -> None:
+        self.spec = spec
+        self.path = spec.param.path
+        self.layouts: dict[bool, torch.Tensor] = {}  # By whether it is the master's transpose.
         self.scales = torch.empty(0)  # Those that dequantize, always in the master's orientation.
 
     def new_handle(self) -> torch.Tensor:
-        """Returns a tiny CPU tensor that stands for the weight in a compiled graph."""
+        """Return a tiny CPU tensor that stands for the weight in a compiled graph."""
         _by_id[id(self)] = self
         handle = torch.tensor([id(self)], device="cpu")
         vars(handle)["fp8_data"] = self  # A graph that saves the handle keeps this object alive.
         return handle
 
     @staticmethod
-    def behind(handle: torch.Tensor) -> "Fp8WeightData":
-        """Looks a handle up. The compiler may pass a copy, which has only the number."""
+    def from_handle(handle: torch.Tensor) -> "Fp8WeightData":
+        """Look a handle up. The compiler may pass a copy, which has only the number."""
         return vars(handle).get("fp8_data") or _by_id[int(handle)]
 
     def for_forward(self, kernels: KernelSet) -> Quantized:
-        """Returns the weight as [outputs, inputs]."""
-        return self._in_layout(self.weight.inputs_first, kernels)
+        """Return the weight as [outputs, inputs]."""
+        return self._in_layout(self.spec.inputs_first, kernels)
 
     def for_backward(self, kernels: KernelSet) -> Quantized:
-        """Returns the weight as [inputs, outputs]."""
-        return self._in_layout(not self.weight.inputs_first, kernels)
+        """Return the weight as [inputs, outputs]."""
+        return self._in_layout(not self.spec.inputs_first, kernels)
 
     def dequantize(self) -> torch.Tensor:
-        """Returns the weight in bf16, in the master's orientation."""
+        """Return the weight in bf16, in the master's orientation."""
         transposed = self._present_layout()
         values = self._quantized(transposed).dequantize().bfloat16()
         return values.t().contiguous() if transposed else values
 
     def _in_layout(self, transposed: bool, kernels: KernelSet) -> Quantized:
-        if transposed not in self.data:
-            source = self.data[self._present_layout()]
+        if transposed not in self.layouts:
+            source = self.layouts[self._present_layout()]
             target = source.new_empty(source.shape[::-1])
             # To the kernel, the other layout is the all-gather buffer of a single rank.
             size = source.numel()
             buffer = source.view(torch.uint8).view(1, size)
             kernels[UNFLATTEN_TRANSPOSED]([buffer], [Span(0, size, size, size)], [target])
-            self.data[transposed] = target
+            self.layouts[transposed] = target
         return self._quantized(transposed)
 
     def _present_layout(self) -> bool:
-        """Returns a key of `data`: that of the master's own layout if it is there."""
-        if not self.data:
+        """Return a key of `layouts`: that of the master's own layout if it is there."""
+        if not self.layouts:
             raise RuntimeError(freed_message(self.path))
-        return False not in self.data
+        return False not in self.layouts
 
     def _quantized(self, transposed: bool) -> Quantized:
         if transposed:
-            return Quantized(self.data[True], self.scales.t(), self.weight.transposed_granularity)
-        return Quantized(self.data[False], self.scales, self.weight.granularity)
+            return Quantized(self.layouts[True], self.scales.t(), self.spec.transposed_granularity)
+        return Quantized(self.layouts[False], self.scales, self.spec.granularity)
 
 
 class Fp8Weight(GatheredTensor):
@@ -90,7 +90,7 @@ class Fp8Weight(GatheredTensor):
     inputs_first: bool
 
     @staticmethod
-    def around(
+    def from_handle(
         handle: torch.Tensor, inputs_first: bool, shape: torch.Size, device: torch.device
     ) -> "Fp8Weight":
         with torch.inference_mode(False):  # An inference tensor would have no version counter.
@@ -110,7 +110,7 @@ class Fp8Weight(GatheredTensor):
         strides: Sequence[int],
     ) -> "Fp8Weight":
         inputs_first, device = settings
-        return Fp8Weight.around(inner["handle"], inputs_first, shape, device)
+        return Fp8Weight.from_handle(inner["handle"], inputs_first, shape, device)
 
     def _stable_hash_for_caching(self) -> str:
         """The key of the compiler's cache on disk."""
@@ -121,7 +121,7 @@ class Fp8Weight(GatheredTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             (weight,) = args
-            return cls.around(weight.handle, weight.inputs_first, weight.shape, weight.device)
+            return cls.from_handle(weight.handle, weight.inputs_first, weight.shape, weight.device)
         if func.namespace == "tsharded":  # The operators in ops.py, which take the handle.
             return func(*(arg.handle if isinstance(arg, cls) else arg for arg in args))
         args, kwargs = map_tensors(_as_plain_tensor, (args, kwargs or {}))
@@ -132,7 +132,7 @@ class Fp8Weight(GatheredTensor):
 
     def data_ptr(self) -> int:
         raise RuntimeError(
-            f"'{layouts_of(self).path}' is gathered in fp8, so it has no bf16 memory for a kernel "
+            f"'{fp8_data_of(self).path}' is gathered in fp8, so it has no bf16 memory for a kernel "
             "to read. Name its layer in Precision(fp8_exclude=...)."
         )
 
@@ -142,11 +142,12 @@ class Fp8Weight(GatheredTensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        raise _refusal(layouts_of(self).path)
+        raise _write_error(fp8_data_of(self).path)
 
 
-def layouts_of(weight: Fp8Weight) -> Fp8WeightData:
-    return Fp8WeightData.behind(weight.handle)
+def fp8_data_of(weight: Fp8Weight) -> Fp8WeightData:
+    """Return the bytes and scales that `weight` stands for."""
+    return Fp8WeightData.from_handle(weight.handle)
 
 
 def _as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,8 +158,8 @@ def _as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 @_dynamo.operator_named("fp8_dequantize")
 def _dequantize(handle: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-    """Serves code that reads an fp8 weight itself, as `F.linear(x, layer.weight)` does."""
-    data = Fp8WeightData.behind(handle)
+    """Serve code that reads an fp8 weight itself, as `F.linear(x, layer.weight)` does."""
+    data = Fp8WeightData.from_handle(handle)
     warnings.warn(
         f"'{data.path}' is gathered in fp8 but was read without calling its layer. That "
         "costs fp8's rounding and gains no speed: name the layer in Precision(fp8_exclude=...).",
@@ -172,7 +173,7 @@ def _(handle: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch
     return torch.empty(shape, dtype=torch.bfloat16, device=device)
 
 
-def _refusal(path: str) -> RuntimeError:
+def _write_error(path: str) -> RuntimeError:
     return RuntimeError(
         f"'{path}' is gathered in fp8, so a forward cannot edit it. Edit it inside `with "
         "tsharded.gathered(module):`, or name its layer in Precision(fp8_exclude=...)."
@@ -183,20 +184,22 @@ class Fp8Storage(GatheredStorage):
     """Autograd saves no bytes of an fp8 weight, so freeing them is dropping them."""
 
     def __init__(self, spec: WeightScaleSpec, device: torch.device) -> None:
-        self.layouts = Fp8WeightData(spec)
-        handle = self.layouts.new_handle()
-        tensor = Fp8Weight.around(handle, spec.inputs_first, torch.Size(spec.param.shape), device)
+        self.fp8_data = Fp8WeightData(spec)
+        handle = self.fp8_data.new_handle()
+        tensor = Fp8Weight.from_handle(
+            handle, spec.inputs_first, torch.Size(spec.param.shape), device
+        )
         super().__init__(spec.param, tensor)
         self.saved = [tensor, handle]
 
     def free(self) -> None:
-        self.layouts.data.clear()
+        self.fp8_data.layouts.clear()
 
     def restore(self) -> None:
         """`Fp8Format.unflatten` allocates, since only it knows which layouts are needed."""
 
     def memory(self) -> list[torch.Tensor]:
-        return list(self.layouts.data.values())
+        return list(self.fp8_data.layouts.values())
 
     def write_error(self) -> RuntimeError:
-        return _refusal(self.param.path)
+        return _write_error(self.param.path)

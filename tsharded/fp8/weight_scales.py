@@ -47,7 +47,7 @@ class WeightScaleSpec:
         by_inputs = ScaleGranularity(recipe.weight_granularity[::-1])
         self.granularity = by_inputs if inputs_first else by_outputs
         self.transposed_granularity = by_outputs if inputs_first else by_inputs
-        self.grid = self.granularity.grid(rows, columns)  # The shape of the whole weight's scales.
+        self.scales_shape = self.granularity.grid(rows, columns)  # Of the whole weight.
         self.recomputed = False  # Whether activation checkpointing has run its layer in backward.
         self.samples = Samples()
 
@@ -64,26 +64,26 @@ class WeightScaleSpec:
         self.sent_shape: tuple[int, ...]  # The shape in which the inverses are all-gathered.
         if self.spans_shards:
             # After the all-reduce every rank has all scales, so each sends an even share.
-            self.computed_shape = self.grid
-            self.sent_shape = (math.prod(self.grid),)
+            self.computed_shape = self.scales_shape
+            self.sent_shape = (math.prod(self.scales_shape),)
             self._sent = own_rows(self.sent_shape[0], rank, size)
             if in_blocks:
                 self._used_rows = slice(own.start // SIDE, math.ceil(own.stop / SIDE))
         else:
             self.computed_shape = self.granularity.grid(own.stop - own.start, columns)
-            self.sent_shape = self.grid
+            self.sent_shape = self.scales_shape
             self._sent = slice(None)
 
     def shard_scales(self, scales: torch.Tensor, inverses: torch.Tensor) -> _ShardScales:
-        """Picks this rank's views out of the flat scales and inverses that it computes."""
+        """Pick this rank's views out of the flat scales and inverses that it computes."""
         return _ShardScales(scales.view(self.computed_shape)[self._used_rows], inverses[self._sent])
 
     def weight_shard(self, shard: torch.Tensor, scales: torch.Tensor) -> WeightShard:
-        """Describes this rank's shard to the kernels."""
+        """Describe this rank's shard to the kernels."""
         return WeightShard(shard, self.granularity, self._skipped_rows, scales)
 
-    def take_layouts(self, in_backward: bool) -> list[bool]:
-        """Returns the layouts that an all-gather should fill, as True for the master's transpose.
+    def layouts_to_gather(self, in_backward: bool) -> list[bool]:
+        """Return the layouts that an all-gather should fill, as True for the master's transpose.
 
         If the last backward recomputed the layer, this one probably will, and then needs forward's
         layout as well. That guess is used up here. A wrong one costs only a separate transpose.
@@ -112,7 +112,7 @@ class _ScaleBuffer:
         self.views = {weight: weight.shard_scales(*part) for weight, part in parts}
 
 
-class Scales:
+class WeightScales:
     """The scales of all fp8 weights of one model."""
 
     def __init__(
@@ -131,18 +131,18 @@ class Scales:
         return vars(self) | {"_buffers": {}, "_latest": {}, "_up_to_date": set()}
 
     def forward_starts(self, path: str) -> None:
-        """Outdates all scales: the masters may have changed in any way since the last forward."""
+        """Invalidate all scales: the masters may have changed in any way since the last forward."""
         self._up_to_date = set()
         self._forward_prefix = f"{path}." if path else ""
 
-    def expire(self, weights: Iterable[WeightScaleSpec]) -> None:
-        """Outdates the scales of weights whose masters were edited within a forward."""
+    def invalidate(self, weights: Iterable[WeightScaleSpec]) -> None:
+        """Invalidate the scales of weights whose masters were edited within a forward."""
         self._up_to_date.difference_update(weights)
 
-    def of(
+    def for_shards(
         self, shards: dict[WeightScaleSpec, torch.Tensor], kernels: KernelSet
     ) -> tuple[list[WeightShard], list[torch.Tensor]]:
-        """Returns each shard with the scales to quantize it, and the inverses to all-gather.
+        """Return each shard with the scales to quantize it, and the inverses to all-gather.
 
         The first call in a forward computes the scales of all weights below that forward's module,
         with one all-reduce. An offloaded weight waits for its own call, which has its shard on the
@@ -174,7 +174,7 @@ class Scales:
         shards: dict[WeightScaleSpec, torch.Tensor],
         kernels: KernelSet,
     ) -> None:
-        """Computes the scales of `weights` from their `shards`, or else from their masters."""
+        """Compute the scales of `weights` from their `shards`, or else from their masters."""
         device = self._mesh.device
         if weights not in self._buffers:
             self._buffers[weights] = _ScaleBuffer(weights, device)
