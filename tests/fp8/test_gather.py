@@ -29,7 +29,6 @@ from tests.pool import DEVICE
 from tests.runtime.ordering import races, recording
 from tsharded.fp8.weight import fp8_data_of
 from tsharded.weights.tensor import GatheredTensor
-from tsharded_kernels.fp8.shard_amax import SHARD_AMAX
 from tsharded_kernels.registry import KERNEL_SETS
 
 pytestmark = [needs_fp8, pytest.mark.both_transports, pytest.mark.pairwise]
@@ -107,6 +106,8 @@ def counting():
     def counted(name, function):
         def call(*args, **kwargs):
             calls[name] += 1
+            if name == "shard_amax":
+                calls["weights in shard_amax"] += len(args[0])
             return function(*args, **kwargs)
 
         return call
@@ -165,12 +166,12 @@ def test_only_a_weight_that_is_not_gathered_again_is_transposed_apart(reshard, c
 @pytest.mark.ranks(2)
 def test_a_submodule_takes_only_its_own_scales():
     model, x = in_fp8(stack()), rows(width=WIDTH)
-    spy = mock.Mock(wraps=KERNEL_SETS["torch"][SHARD_AMAX])
-    with mock.patch.dict(KERNEL_SETS, torch=KERNEL_SETS["torch"]._replace(shard_amax=spy)):
+    expected = model.blocks[1](x)
+    with counting() as calls:
         other = in_fp8(stack(), kernels="torch")
-    other.load_state_dict(model.state_dict())
-    assert torch.equal(other.blocks[1](x), model.blocks[1](x))
-    assert [len(call.args[0]) for call in spy.call_args_list] == [2]
+        other.load_state_dict(model.state_dict())
+        assert torch.equal(other.blocks[1](x), expected)
+    assert (calls["shard_amax"], calls["weights in shard_amax"]) == (1, 2)
 
 
 @pytest.mark.ranks(2)

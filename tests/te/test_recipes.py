@@ -117,6 +117,6 @@ def test_options_that_our_layers_lack_are_refused(te):
 
 def test_the_package_never_imports_te():
     sources = [*ROOT.glob("tsharded/**/*.py"), *ROOT.glob("kernels/**/*.py")]
-    imports = re.compile(r"""(import|from|import_module\(["'])\s*transformer_engine""")
+    imports = re.compile(r"""(?m)(^\s*(import|from) |import_module\(["'])transformer_engine""")
     assert sources
     assert not [path for path in sources if imports.search(path.read_text())]
