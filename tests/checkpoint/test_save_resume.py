@@ -1,6 +1,7 @@
 """A run that is saved and loaded goes on as if it had never stopped."""
 
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -140,6 +141,34 @@ def test_a_tied_weight_is_written_once(tmp_path):
     Run().save(tmp_path)
     items = Reader(tmp_path).items
     assert items["model.blocks.0.weight"].chunks == items["model.blocks.1.weight"].chunks
+
+
+@pytest.mark.parametrize("way", ["pre-hook", "post-hook", "override", "none"])
+def test_the_models_own_loading_code_sees_the_parameters(way, tmp_path):
+    saved, run = Run(), Run()
+    saved.save(tmp_path)
+    layer = run.model.late
+    seen = []
+    stock = layer._load_from_state_dict
+
+    def override(state, *others):
+        seen.extend(state)
+        stock(state, *others)
+
+    if way == "pre-hook":
+        layer.register_load_state_dict_pre_hook(lambda _, state, *others: seen.extend(state))
+    elif way == "post-hook":
+        layer.register_load_state_dict_post_hook(
+            lambda _, result: seen.extend({"late.weight"} - set(result.missing_keys))
+        )
+    elif way == "override":
+        layer._load_from_state_dict = override
+    version = layer.weight._version
+    with mock.patch.object(DTensor, "copy_", None) if way == "none" else nullcontext():
+        run.load(tmp_path)
+    assert seen == ([] if way == "none" else ["late.weight"])
+    assert layer.weight._version > version
+    assert_same(run.state(), saved.state())
 
 
 def test_a_parameter_that_was_unfrozen_keeps_all_its_bits(tmp_path):

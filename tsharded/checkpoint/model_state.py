@@ -11,13 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _dtensor
 from tsharded._compat.foreign import te_class_names
-from tsharded.checkpoint import _dcp
+from tsharded.checkpoint import _dcp, _load_hooks
 from tsharded.checkpoint.errors import check_fit, parsing
 from tsharded.checkpoint.index import Box, Item
 from tsharded.checkpoint.json_codec import DTYPES
 from tsharded.checkpoint.reader import Reader
 from tsharded.checkpoint.state_dict import ShardedStateDict, is_extra_state, stored_name
 from tsharded.materialize.buffers import allocate_buffers
+from tsharded.shards import in_use
 
 _TRUST_TE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"  # Transformer Engine's own switch.
 
@@ -108,8 +109,24 @@ class ModelLoad:
         for key, own in self._sharded.state.items():
             state[key] = self._values[key] if key in self._values else loaded[id(own)]
         allocate_buffers(self._model, self._sharded.mesh.device)
-        # The masters have their values already, and are copied onto themselves. This call loads
-        # the rest, and runs the model's hooks as for any state dict.
+        self._load_state_dict(state)
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load all that is not a parameter. The masters in `state` have their values already.
+
+        `load_state_dict` would copy each master onto itself. That takes DTensor milliseconds for a
+        shape that it has not seen, and torch's search for each module's keys is quadratic. So the
+        masters are left out, unless the model has hooks, which must see a whole state dict.
+        """
+        params = self._sharded.params
+        if not _load_hooks.has_custom_loading(self._model):
+            _note_written([param.master for param in params.values()])
+            rest = copy.copy(state)
+            for key in params:
+                del rest[key]
+            # A key is unexpected if the model renames it when saving. The call below then says so.
+            if not self._model.load_state_dict(rest, strict=False).unexpected_keys:
+                return
         self._model.load_state_dict(state)
 
     def _read(self, source: _Source) -> torch.Tensor:
@@ -129,6 +146,12 @@ class ModelLoad:
             return value
         shard = value.to(self._sharded.mesh.device)
         return _dtensor.distribute(shard, own.device_mesh, own.placements, item.shape)
+
+
+def _note_written(masters: list[DTensor]) -> None:
+    """Tell autograd and the runtime that their copies of the masters are stale, as a write does."""
+    with_copies = in_use.masters_with_copies(masters)
+    in_use.write_to(with_copies, lambda: torch.autograd.graph.increment_version(masters))
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
