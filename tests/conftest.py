@@ -1,5 +1,6 @@
 """Runs a test marked `ranks` in every process of a group. Its arguments must be picklable."""
 
+import gc
 import inspect
 import os
 
@@ -14,9 +15,22 @@ from tests.pool import DEVICE, SIMULATED, Pool, RankError, backend_for
 # The tests build their own models and tokenizers.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+# Several processes of the suite share each core. A thread that waits for another would spin there.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 collect_ignore = ["cuda_sim"] if SIMULATED else ["cuda_sim", "simulated"]
 
+# When each folder runs; any other has turn 2. On a GPU, time may run out, so kernels and the
+# runtime go first, and what kills ranks goes last. On a CPU the long files and those that sleep go
+# first, so that no worker is left to finish one of them alone.
+_GPU_TURNS = {"kernels": 0, "runtime": 1, "hooks": 1, "fp8": 1, "cli": 3, "desync": 4}
+_CPU_TURNS = {"kernels": 0, "perf": 0, "desync": 0, "cli": 1, "randomised": 1, "scale": 1}
+
+_IDLE_GROUPS = 15
+
 _pools = {}
+_worlds = set()
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +53,18 @@ def one_rank_of_eight():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _close_pools_with_many_groups():
+    """Each gloo group wakes a thread on each rank a hundred times a second, even while idle.
+
+    The groups of a few meshes on 4 and 8 ranks would take most of a core from all later files.
+    """
+    yield
+    for world, pool in list(_pools.items()):
+        if DEVICE == "cpu" and pool.groups > _IDLE_GROUPS:
+            _pools.pop(world).close()
+
+
 def pytest_configure(config):
     for mark in (
         "pairwise: `make test` runs cases that hold every pair of values of the test's options",
@@ -59,16 +85,16 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Kernels and the runtime go first, and what kills ranks last.
-
-    On a CPU that also starts the longest file first.
-    """
     pairs.mark_the_rest_slow(items)
     for item in items:
         if item.path.parent.name == "simulated":
             item.add_marker("cuda")
-    turns = {"kernels": 0, "runtime": 1, "hooks": 1, "fp8": 1, "cli": 3, "desync": 4}
+    turns = _CPU_TURNS if DEVICE == "cpu" else _GPU_TURNS
     items.sort(key=lambda item: turns.get(item.path.parent.name, 2))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Tests that collect garbage need not walk through all that was imported.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -104,6 +130,7 @@ def run_on(transport):
 def _run_on(world, function, arguments, transport):
     if world not in _pools:
         _pools[world] = Pool(world, backend_for(world))
+        _worlds.add(world)
     try:
         _pools[world].run(transports.use, {"transport": transport})
         _pools[world].run(function, arguments)
@@ -117,7 +144,7 @@ def _run_on(world, function, arguments, transport):
 
 def pytest_terminal_summary(terminalreporter):
     device = "simulated GPUs" if SIMULATED else DEVICE
-    groups = (f"{world} ranks over {backend_for(world)}" for world in sorted(_pools))
+    groups = (f"{world} ranks over {backend_for(world)}" for world in sorted(_worlds))
     terminalreporter.write_line("; ".join([f"torch {torch.__version__} on {device}", *groups]))
 
 

@@ -23,9 +23,11 @@ PATIENCE = 90 if DEVICE == "cuda" and not SIMULATED else 240
 _HOST = "127.0.0.1"
 
 _context = multiprocessing.get_context("forkserver")
-_preloaded = ["torch", "torch._dynamo", "tsharded", "pytest"]
+# Ranks are forked from a process that has imported these, so that no rank has to.
+_preloaded = ["torch", "torch._dynamo", "tsharded", "tsharded.api", "pytest"]
 if DEVICE == "cpu":  # These may ask the driver for its GPUs, which a forked child cannot then use.
     _preloaded += ["transformers.models.llama.modeling_llama", "transformers.trainer", "peft"]
+    _preloaded += ["torch._inductor.compile_fx", "tsharded.pipelining"]
 _context.set_forkserver_preload(_preloaded)
 
 
@@ -37,6 +39,7 @@ class Pool:
     def __init__(self, world, backend):
         self._store = dist.TCPStore(_HOST, 0, is_master=True, wait_for_workers=False)
         self._pipes, self._processes = [], []
+        self._groups = [1] * world
         for rank in range(world):
             ours, theirs = _context.Pipe()
             arguments = (theirs, rank, world, backend, self._store.port)
@@ -57,12 +60,18 @@ class Pool:
                 raise RankError(f"ranks {[self._pipes.index(pipe) for pipe in waiting]} hang")
             for pipe in ready:
                 waiting.remove(pipe)
+                rank = self._pipes.index(pipe)
                 try:
-                    failure = pipe.recv()
+                    failure, self._groups[rank] = pipe.recv()
                 except (EOFError, ConnectionError):
                     failure = "the process died"
                 if failure:
-                    raise RankError(f"on rank {self._pipes.index(pipe)}:\n{failure}")
+                    raise RankError(f"on rank {rank}:\n{failure}")
+
+    @property
+    def groups(self):
+        """How many process groups the ranks hold, added up over the ranks."""
+        return sum(self._groups)
 
     def close(self):
         for process in self._processes:
@@ -121,6 +130,7 @@ def _serve(pipe, rank, world, backend, port):
             torch.manual_seed(0)
             getattr(importlib.import_module(module), name)(**arguments)
         except BaseException:
-            pipe.send(traceback.format_exc())
+            failure = traceback.format_exc()
         else:
-            pipe.send(None)
+            failure = None
+        pipe.send((failure, len(dist.distributed_c10d._world.pg_map)))
