@@ -9,8 +9,17 @@ import zlib
 from collections import Counter, defaultdict
 from itertools import combinations
 
+import pytest
+
 # For each mark, how many options' values are covered together.
 STRENGTHS = {"each_value": 1, "pairwise": 2}
+
+_ONE_RANK = ("world", "one rank")
+
+
+def slow(*values):
+    """These values of one `parametrize`, for `make test-all` alone."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def covering(needs):
@@ -42,7 +51,7 @@ def mark_the_rest_slow(items):
     for (_, name), cases in tests.items():
         # Each test starts at another case, so that a file's tests do not all choose alike.
         start = zlib.crc32(name.encode()) % len(cases)
-        kept = covering({case: _combinations(case) for case in cases[start:] + cases[:start]})
+        kept = covering(_needs(cases[start:] + cases[:start]))
         for case in cases:
             if case not in kept:
                 case.add_marker("slow")
@@ -52,17 +61,27 @@ def _strength(item):
     return next((STRENGTHS[m.name] for m in item.iter_markers() if m.name in STRENGTHS), None)
 
 
-def _combinations(case):
-    options = _options(case)
-    return set(combinations(options, min(_strength(case), len(options))))
+def _needs(cases):
+    """The combinations of values that each case covers."""
+    always_alone = all(case.callspec.params.get("world") == 1 for case in cases)
+    needs = {}
+    for case in cases:
+        options = _options(case)
+        needs[case] = set(combinations(options, min(_strength(case), len(options))))
+        if _ONE_RANK in options and not always_alone:
+            # One rank shards nothing, so each other value must also run on more ranks.
+            needs[case] = {need for need in needs[case] if _ONE_RANK in need}
+    return needs
 
 
 def _options(case):
-    """Each option's names with the identities of its values, which need not be hashable."""
+    """The case's value of each option. Values need not be hashable, so most go by identity."""
     values = dict(case.callspec.params)
-    if values.get("world") == 1:
-        values.pop("transport", None)  # One rank sends nothing, so it tests neither transport.
     options = []
+    if values.get("world") == 1:
+        options.append(_ONE_RANK)
+        del values["world"]
+        values.pop("transport", None)  # One rank sends nothing, so it tests neither transport.
     for mark in case.iter_markers("parametrize"):
         names = mark.args[0]
         if isinstance(names, str):

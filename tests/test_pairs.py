@@ -62,8 +62,8 @@ def test_each_value_keeps_as_many_cases_as_the_longest_option_has_values(collect
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["test_it", "test_another"])
-def test_one_rank_covers_no_transport(collect, name):
+def test_one_rank_covers_no_other_value(collect, name):
     kept = collect(worlds="1, 2", name=name)
     assert any("1ranks" in case for case in kept)
-    for transport in ("packed", "direct"):
-        assert any(case >= {transport, "2ranks"} for case in kept)
+    on_two = set().union(*(case for case in kept if "2ranks" in case))
+    assert on_two == set().union(*OPTIONS) - {"3ranks"}
