@@ -23,6 +23,7 @@ from tsharded_kernels.registry import OPERATIONS
 
 CPU = torch.device("cpu")
 WORLD = 8
+NOT_STREAMING = {"_count_step", "_scales"}
 SHAPES = [(128, 128), (64, 128)]
 
 

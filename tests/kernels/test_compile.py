@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from tests.kernels.examples import all_kernels
+from tests.kernels.examples import NOT_STREAMING, all_kernels
 from tests.programs import output_of
 from tsharded_kernels.multi_tensor import MODEL_ROWS
 
 pytestmark = pytest.mark.cpu
 
-NOT_STREAMING = {"_count_step", "_scales"}
 REDUCTIONS = {"_sum_squares", "_shard_amax", "_amax"}
 FP8_CASTS = {"_quantize", "_quantize_pack"}
 

@@ -1,20 +1,37 @@
 """The benchmarks run, at small sizes, and check their own results. Nothing here is about speed."""
 
 import json
+import sys
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_hook
 
-from perf import bandwidth, long_run, overlap, profiling, report, sweep
+from perf import (
+    bandwidth,
+    contenders,
+    counts,
+    fp8_counts,
+    host,
+    long_run,
+    overlap,
+    profiling,
+    report,
+    steps,
+    sweep,
+)
 from perf.fake_ranks import filled_reductions
 from perf.fp8_jobs import FP8_JOBS
 from perf.jobs import JOBS
 from perf.report import RESULTS, SIMULATOR
+from perf.shapes import BLOCKS
 from perf.traffic import counting
 from tests.fp8.support import needs_torchao
-from tests.kernels.examples import all_kernels
-from tests.kernels.test_compile import NOT_STREAMING
+from tests.kernels.examples import NOT_STREAMING, all_kernels
+from tests.models import generator
+from tests.pool import DEVICE
 from tests.programs import output_of
 from tsharded_kernels.fp8.quantize import quantize
 from tsharded_kernels.fp8.rounding import Scaling
@@ -30,6 +47,15 @@ def rows_of(folder, name, *arguments):
     record = json.loads((folder / f"{name}-cpu.json").read_text())
     assert {"torch", "triton"} <= set(record["versions"])
     return record["rows"]
+
+
+def counted(script, folder, name, *arguments):
+    """The rows of a script that counts on a CPU. Without a GPU it needs no process of its own."""
+    if DEVICE != "cpu":
+        return rows_of(folder, name, "-m", script.__name__, *arguments)
+    with mock.patch.object(sys, "argv", [name, *arguments, "--out", str(folder)]):
+        script.main()
+    return json.loads((folder / f"{name}-cpu.json").read_text())["rows"]
 
 
 @pytest.mark.slow
@@ -102,7 +128,7 @@ def test_a_profile_counts_overlapping_kernels_once_as_busy_time():
 
 
 def test_direct_moves_and_sends_the_least(tmp_path):
-    fsdp2, packed, direct = rows_of(tmp_path, "counts", "-m", "perf.counts", "--layers", 1)
+    fsdp2, packed, direct = counted(counts, tmp_path, "counts", "--layers", "1")
     moved, sent = "memory bytes a parameter", "bytes sent a parameter"
     assert (fsdp2[moved], fsdp2[sent]) == pytest.approx((21.45, 6.98), rel=0.005)
     assert 7.9 < direct[moved] <= 8.2 < packed[moved] < fsdp2[moved]
@@ -110,23 +136,90 @@ def test_direct_moves_and_sends_the_least(tmp_path):
     assert direct["peak bytes"] <= fsdp2["peak bytes"]
 
 
+class Clock:
+    """Stands in for the `time` module. It moves only when something sleeps."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+def test_the_host_benchmark_counts_only_what_a_runtime_adds_after_its_warm_up(monkeypatch):
+    def taking(*milliseconds):
+        left = [1000, 1000, 1000, *milliseconds]
+        return lambda model: lambda tokens: clock.sleep(left.pop(0) / 1000)
+
+    clock = Clock()
+    runtimes = {
+        "model alone": taking(1, 2, 3),
+        "FSDP2": taking(11, 12, 13),
+        "ours": taking(3, 6, 11),
+    }
+    monkeypatch.setattr(host, "time", clock)
+    monkeypatch.setattr(host, "CONTENDERS", runtimes)
+    fsdp2, ours = host.measure(layers=1, repeats=3)
+    shares = ["lower quartile", "share of FSDP2's", "upper quartile"]
+    assert [fsdp2[key] for key in ["ms added", *shares]] == pytest.approx([10, 1, 1, 1])
+    assert [ours[key] for key in ["ms added", *shares]] == pytest.approx([4, 0.3, 0.4, 0.6])
+
+
+@pytest.mark.slow
 def test_the_host_benchmark_runs(tmp_path):
     rows = rows_of(tmp_path, "host", "-m", "perf.host", "--layers", 1, "--repeats", 1)
     assert [row["runtime"] for row in rows] == ["FSDP2", "packed", "direct"]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param("2", marks=pytest.mark.slow), "fake"])
+@pytest.mark.ranks(2)
+def test_our_benchmarked_step_lowers_the_loss_as_fsdp2s_does():
+    tokens = torch.randint(256, (1, 16), generator=generator(0, dist.get_rank()))
+    losses = []
+    for contender in (contenders.fsdp2, contenders.ours):
+        torch.manual_seed(0)
+        step = contender(BLOCKS["minute"].llama(1).to(DEVICE))
+        losses.append(torch.stack([step(tokens.to(DEVICE)) for _ in range(3)]))
+    theirs, ours = losses
+    assert ours[0].item() == pytest.approx(theirs[0].item(), rel=1e-3)
+    assert (theirs.diff() < 0).all()
+    torch.testing.assert_close(ours.diff(), theirs.diff(), rtol=0.05, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", ["2", "fake"])
 def test_the_step_benchmark_runs_every_runtime(tmp_path, ranks):
     sizes = ["--block", "minute", "--layers", 1, "--seq-len", 16, "--steps", 1, "--warm-up", 1]
     only = ["--only", "tsharded"] if ranks == "fake" else []
     rows = rows_of(tmp_path, f"steps-{ranks}", "-m", "perf.steps", "--ranks", ranks, *sizes, *only)
-    assert len([row for row in rows if row.get("ms", 0) > 0]) >= 9
+    timed = {row["runtime"] for row in rows if row.get("ms", 0) > 0}
+    assert timed >= {name for name in steps.ENTRIES if name.startswith("tsharded")}
+    assert steps.BASELINE in timed or ranks == "fake"
 
 
-def test_the_overlap_benchmark_delays_every_gather(one_rank_of_eight):
-    with filled_reductions():
-        half, whole, double = (row["ms of gathers"] for row in overlap.measure("minute", 2, 8, 1))
-    assert 0 < 4 * half == pytest.approx(double) == 2 * whole
+@pytest.mark.skipif(DEVICE == "cuda", reason="the benchmark is for a CPU")
+@pytest.mark.usefixtures("one_rank_of_eight")
+def test_the_overlap_benchmark_finds_that_prefetch_hides_all_gathers(monkeypatch):
+    """A block's forward takes a second on this clock, its backward two, and all else nothing."""
+
+    def compute(module, args, output):
+        if type(module).__name__ == "LlamaMLP":
+            clock.sleep(1)
+            if output.requires_grad:
+                output.register_hook(lambda grad: clock.sleep(2))
+
+    clock, layers = Clock(), 4
+    monkeypatch.setattr(overlap, "time", clock)
+    with filled_reductions(), register_module_forward_hook(compute):
+        rows = overlap.measure("minute", layers, tokens=8, repeats=1)
+    for row in rows:
+        computing, gathering = 3000 * layers, row["ms of gathers"]
+        assert gathering == 1000 * row["gather / block's forward"] * (1 + 2 * layers)
+        assert row["ms a step, no prefetch"] == computing + gathering
+        assert row["ms a step"] == pytest.approx(computing + (1 - row["share hidden"]) * gathering)
+    assert rows[0]["share hidden"] > 0.6
 
 
 @pytest.mark.ranks(2)
@@ -135,16 +228,51 @@ def test_the_long_run_keeps_no_more_tensors_at_its_end():
     assert 0 < held[-1] < held[0] + 64  # A set of flags for unused parameters may be cached.
 
 
-def test_plots_are_drawn_from_the_results(tmp_path):
-    plots = pytest.importorskip("perf.plots")
+@pytest.fixture
+def figures(monkeypatch):
+    """Each figure that the test saves, by its file's stem."""
+    kind = pytest.importorskip("matplotlib.figure").Figure
+    saved, savefig = {}, kind.savefig
+
+    def save(figure, path, **options):
+        savefig(figure, path, **options)
+        assert path.read_bytes().startswith(b"\x89PNG")
+        saved[path.stem] = figure
+
+    monkeypatch.setattr(kind, "savefig", save)
+    return saved
+
+
+def bars_of(figure):
+    """The length of each bar, by its group and its series."""
+    (axes,) = figure.axes
+    groups = [label.get_text() for label in axes.get_yticklabels()]
+    return {
+        (group, series.get_label()): bar.get_width()
+        for series in axes.containers
+        for group, bar in zip(groups, series, strict=True)
+    }
+
+
+def test_plots_show_the_results(tmp_path, figures):
+    from perf import plots
+
     kernel = {"kernel": "AdamW", "block": "llama-8b", "ranks": 8, "share of copy": 0.5}
-    step = {"runtime": "FSDP2 bf16", "ms": 1}
-    for name, row in [("kernels-card", kernel), ("steps-fake-card", step)]:
-        (tmp_path / f"{name}.json").write_text(json.dumps({"rows": [row]}))
-    plots.without_a_gpu(RESULTS, tmp_path)
+    times = [{"runtime": "FSDP2 bf16", "ms": 3}, {"runtime": "ours", "ms": 2}]
+    times.append({"runtime": "wrong", "ms": 1, "outcome": "failed"})
+    for name, rows in [("kernels-h100", [kernel]), ("steps-fake-h100", times)]:
+        (tmp_path / f"{name}.json").write_text(json.dumps({"rows": rows}))
     plots.on_gpus(tmp_path, tmp_path)
-    drawn = {path.stem for path in tmp_path.glob("*.png")}
-    assert drawn == {"beside-fsdp2", "kernels-card", "steps-fake-card"}
+    assert {name: bars_of(figure) for name, figure in figures.items()} == {
+        "kernels-h100": {("AdamW", "llama-8b, 8 ranks"): 0.5},
+        "steps-fake-h100": {("FSDP2 bf16", "speed"): 1, ("ours", "speed"): 1.5},
+    }
+
+    plots.without_a_gpu(RESULTS, tmp_path)
+    fsdp2, _, direct = json.loads((RESULTS / "counts-cpu.json").read_text())["rows"]
+    share = direct["bytes sent a parameter"] / fsdp2["bytes sent a parameter"]
+    drawn = bars_of(figures["beside-fsdp2"])
+    assert drawn["bytes sent (counted)", "direct"] == pytest.approx(share)
 
 
 def test_traffic_counts_operators_and_kernels_exactly():
@@ -160,7 +288,7 @@ def test_traffic_counts_operators_and_kernels_exactly():
 
 @needs_torchao
 def test_fp8_halves_gathers_saves_less_and_quantizes_with_less_traffic(tmp_path):
-    rows = rows_of(tmp_path, "fp8-counts", "-m", "perf.fp8_counts")
+    rows = counted(fp8_counts, tmp_path, "fp8-counts")
     assert len(rows) == 3
     for row in rows:
         assert 0.5 < row["llama gathers"] <= 0.52
@@ -169,13 +297,19 @@ def test_fp8_halves_gathers_saves_less_and_quantizes_with_less_traffic(tmp_path)
         assert 0.1 < row["quantization"] <= 0.5
 
 
-def test_loss_curves_are_summed_up_and_drawn(tmp_path):
-    curves = pytest.importorskip("perf.fp8_curves")
+def test_loss_curves_are_summed_up_and_drawn(tmp_path, figures):
+    from perf import fp8_curves as curves
+
     losses = {"bf16": [[9, 9, 9, 2.0], [9, 9, 9, 4.0]], "fp8": [[1, 1, 1, 2.02], [1, 1, 1, 3.0]]}
     row = {"precision": "fp8", "seed 0": "2.0200 (+1.00%)", "seed 1": "3.0000 (-25.00%)"}
     assert curves.summary(losses)[1] == row
     curves.draw(losses, tmp_path / "curves.png")
-    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    left, right = figures["curves"].axes
+    # A point is the mean of up to ten steps, so the last is that of all four.
+    ends = {line.get_label(): line.get_ydata()[-1] for line in left.lines}
+    assert ends == pytest.approx({"bf16": 7.5, "fp8": 1.3775})
+    above = [0, 0, 100 * (5.02 / 29 - 1), 100 * (6 / 31 - 1)]
+    assert [line.get_ydata()[-1] for line in right.lines] == pytest.approx(above)
 
 
 def test_the_simulator_saves_no_times_among_the_results(monkeypatch, tmp_path):
