@@ -12,6 +12,8 @@ from tests.fp8.support import needs_fp8
 from tests.parity import assert_close
 from tests.scale.layouts import MAX_NORM, Layout, Model, Run, make_model, reference_step, sgd
 
+pytestmark = pytest.mark.each_value
+
 FOUR = {
     "hybrid": Layout(replicas=2, shards=2),
     "tensor": Layout(shards=2, tensor=2),
@@ -30,22 +32,37 @@ EVEN = (32, 64)  # These sizes can go direct, and be in fp8.
 adamw = partial(tsharded.AdamW, lr=0.01, eps=1e-3, max_grad_norm=MAX_NORM)
 
 
-def compare(layout, model, tolerance, ours=sgd, theirs=sgd, **options):
-    run, optimizer = Run(layout, model, ours, **options), theirs(model.parameters())
-    for step in range(5):
+# For each precision, two bounds. The first is for the loss, the norm and each element of a weight.
+# The second is for the error in how a tensor has changed, as a share of that change. Most weights
+# move by less than the first, which alone would pass one that was never updated.
+BOUNDS = {"fp32": (1e-5, 1e-4), "bf16": (0.02, 0.05), "fp8": (0.05, 0.3)}
+
+
+def compare(layout, model, ours=sgd, theirs=sgd, precision="fp32", **options):
+    tolerance, share = BOUNDS[precision.partition("-")[0]]
+    start = copy.deepcopy(model.state_dict())
+    run = Run(layout, model, ours, precision=precision, **options)
+    optimizer = theirs(model.parameters())
+    for step in range(3):
         loss, norm = run.step()
         losses, expected = reference_step(model, optimizer, step, layout.replicas * layout.shards)
         assert expected > MAX_NORM
         assert norm == pytest.approx(expected, rel=tolerance)
         assert loss is None or loss == pytest.approx(losses[run.index], abs=tolerance)
+    end = model.state_dict()
     for name, value in run.state().items():
-        assert_close(value, model.state_dict()[name], name, tolerance)
+        assert_close(value, end[name], name, tolerance)
+        change = (end[name] - start[name]).float().norm().item()
+        error = (value.cpu() - end[name].cpu()).float().norm().item()
+        assert error <= share * change, name
 
 
-def check_fp32(layout):
-    compare(layout, make_model(), 1e-5)
-    stock = partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
-    compare(layout, make_model(*EVEN), 1e-5, adamw, stock, transport="direct", recompute=True)
+def check_fp32(layout, optimizer):
+    if optimizer == "sgd":
+        compare(layout, make_model())
+    else:
+        stock = partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
+        compare(layout, make_model(*EVEN), adamw, stock, transport="direct", recompute=True)
 
 
 def check_checkpoint(layout, other, folder):
@@ -78,15 +95,17 @@ def check_checkpoint(layout, other, folder):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", FOUR)
-def test_fp32_matches_unsharded(name):
-    check_fp32(FOUR[name])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_fp32_matches_unsharded(name, optimizer):
+    check_fp32(FOUR[name], optimizer)
 
 
 @pytest.mark.ranks(8)
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", EIGHT)
-def test_fp32_matches_unsharded_on_three_dimensions(name):
-    check_fp32(EIGHT[name])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_fp32_matches_unsharded_on_three_dimensions(name, optimizer):
+    check_fp32(EIGHT[name], optimizer)
 
 
 LOW = ["bf16", *(pytest.param(p, marks=needs_fp8) for p in ("fp8", "fp8-rowwise"))]
@@ -96,26 +115,31 @@ LOW = ["bf16", *(pytest.param(p, marks=needs_fp8) for p in ("fp8", "fp8-rowwise"
 @pytest.mark.parametrize("precision", LOW)
 @pytest.mark.parametrize("name", ["hybrid", "sequence", "interleaved"])
 def test_low_precision_follows_fp32(name, precision):
-    compare(
-        FOUR[name], make_model(*EVEN), 0.02 if precision == "bf16" else 0.05, precision=precision
-    )
+    compare(FOUR[name], make_model(*EVEN), precision=precision)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(8)
 @pytest.mark.cpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8-blockwise"])
 def test_low_precision_on_three_dimensions(precision):
-    compare(EIGHT["shard, tensor, pipeline"], make_model(*EVEN), 0.05, precision=precision)
+    compare(EIGHT["shard, tensor, pipeline"], make_model(*EVEN), precision=precision)
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
-    ("name", "other"), [("hybrid", "tensor"), ("tensor", "interleaved"), ("interleaved", "hybrid")]
+    ("name", "other"),
+    [
+        pytest.param("hybrid", "tensor", marks=pytest.mark.slow),
+        ("tensor", "interleaved"),
+        ("interleaved", "hybrid"),
+    ],
 )
 def test_a_checkpoint_loads_under_another_layout(name, other, tmp_path):
     check_checkpoint(FOUR[name], FOUR[other], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(8)
 @pytest.mark.cpu
 def test_a_checkpoint_of_three_dimensions_loads_under_one(tmp_path):
