@@ -56,23 +56,25 @@ VOCABULARY = 101
 ARCHITECTURES = ["llama", "gpt2", "t5", "vit", "whisper"]
 
 
-def build(name, hidden=None):
+def build(name, hidden=None, layers=2):
     import transformers as hf
 
     hidden = hidden or size(401, 432)
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    layers = {"num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes = {"hidden_size": 64, "intermediate_size": hidden, **layers}
+    sizes = {"hidden_size": 64, "intermediate_size": hidden, "num_attention_heads": 4}
+    sizes["num_hidden_layers"] = layers
     torch.manual_seed(0)
     if name == "llama":
         config = hf.LlamaConfig(**tokens, **sizes, num_key_value_heads=2, tie_word_embeddings=True)
         model = hf.LlamaForCausalLM(config)
     elif name == "gpt2":
         dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-        config = hf.GPT2Config(**tokens, **dropout, n_embd=64, n_inner=hidden, n_layer=2, n_head=4)
+        config = hf.GPT2Config(
+            **tokens, **dropout, n_embd=64, n_inner=hidden, n_layer=layers, n_head=4
+        )
         model = hf.GPT2LMHeadModel(config)
     elif name == "t5":
-        sizes = {"d_model": 64, "d_kv": 16, "d_ff": hidden, "num_layers": 2, "num_heads": 4}
+        sizes = {"d_model": 64, "d_kv": 16, "d_ff": hidden, "num_layers": layers, "num_heads": 4}
         config = hf.T5Config(**tokens, **sizes, dropout_rate=0.0, decoder_start_token_id=0)
         model = hf.T5ForConditionalGeneration(config)
     elif name == "vit":
@@ -81,11 +83,12 @@ def build(name, hidden=None):
     elif name == "whisper":
         sizes = {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 6}
         for side in ("encoder", "decoder"):
-            sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": hidden}
+            sizes |= {f"{side}_layers": layers, f"{side}_ffn_dim": hidden}
+            sizes[f"{side}_attention_heads"] = 4
         config = hf.WhisperConfig(**tokens, **sizes, decoder_start_token_id=1)
         model = hf.WhisperForConditionalGeneration(config)
     elif name == "resnet":
-        sizes = {"embedding_size": 16, "hidden_sizes": [16, 80], "depths": [2, 2]}
+        sizes = {"embedding_size": 16, "hidden_sizes": [16, 80], "depths": [layers, layers]}
         config = hf.ResNetConfig(**sizes, layer_type="basic", num_labels=5)
         model = hf.ResNetForImageClassification(config)
     return model.to(DEVICE).train()

@@ -1,10 +1,12 @@
 """Trains a sharded model beside its unsharded copy, which sees every rank's batch."""
 
 import copy
+import math
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard
 
 import tsharded
 from tests.models import loss_of, rows
@@ -49,6 +51,18 @@ def whole(tensor):
     return tensor.detach().full_tensor()
 
 
+def assert_shard_close(sharded, expected, name):
+    """Compares this rank's part of a sharded tensor, if that is rows, and otherwise all of it."""
+    mesh = sharded.device_mesh
+    if sharded.placements != (Shard(0),) or sharded.ndim == 0:
+        assert_close(whole(sharded), expected, name)
+        return
+    assert sharded.shape == expected.shape, name
+    count = math.ceil(len(expected) / mesh.size())
+    first = count * mesh.get_local_rank()
+    assert_close(sharded.to_local(), expected[first : first + count], name)
+
+
 class Pair:
     def __init__(self, model, optimizer=None, **options):
         self.reference = copy.deepcopy(model.to(DEVICE))
@@ -71,6 +85,20 @@ class Pair:
                 param.grad = param.grad.to_dense() / world
         return ours, theirs
 
+    def backward_on_own_batch(self, function):
+        """As `backward`, but the copy sees only this rank's batch, and its gradients are averaged.
+
+        That is cheaper for a large model. All ranks must use the same parameters, and the model
+        must keep no running statistics. Returns the two results.
+        """
+        batch = Batch(self.steps, dist.get_rank())
+        results = [function(model, batch) for model in self.models]
+        grads = [param.grad for param in self.reference.parameters() if param.grad is not None]
+        means = mean_over_ranks(torch.cat([grad.flatten() for grad in grads]))
+        for grad, mean in zip(grads, means.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(mean.view(grad.shape))
+        return results
+
     def step(self):
         for optimizer in self.optimizers:
             optimizer.step()
@@ -91,7 +119,7 @@ class Pair:
         for name, param in theirs.items():
             assert (ours[name].grad is None) == (param.grad is None), name
             if param.grad is not None:
-                assert_close(whole(ours[name].grad), param.grad, f"gradient of {name}")
+                assert_shard_close(ours[name].grad, param.grad, f"gradient of {name}")
 
     def check_weights(self, tolerance=1e-5):
         state = tsharded.full_state_dict(self.model)

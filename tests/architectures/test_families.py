@@ -11,11 +11,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tsharded
 from tests.models import ARCHITECTURES, build, task_loss
+from tests.pairs import slow
 from tests.parity import Pair, assert_close, mean_over_ranks, whole
 from tests.pool import DEVICE
 from tsharded.params.auto_units import find_blocks
 
-pytestmark = pytest.mark.both_transports
+pytestmark = [pytest.mark.both_transports, pytest.mark.each_value]
 
 
 def task_step(name, model, batch):
@@ -29,7 +30,7 @@ def task_step(name, model, batch):
 def test_ten_steps_of_sgd_give_the_unsharded_weights(name):
     pair = Pair(build(name), partial(torch.optim.SGD, lr=0.03), units="auto")
     for _ in range(10):
-        pair.backward(partial(task_step, name))
+        pair.backward_on_own_batch(partial(task_step, name))
         pair.step()
     pair.check_weights()
     start = build(name).parameters()
@@ -46,8 +47,8 @@ def test_ten_steps_of_adamw_give_the_unsharded_losses(name):
         torch.optim.AdamW(pair.reference.parameters(), lr=3e-4),
     ]
     for step in range(10):
-        ours, theirs = pair.backward(partial(task_step, name))
-        assert_close(ours, theirs[dist.get_rank()], f"loss {step}")
+        ours, theirs = pair.backward_on_own_batch(partial(task_step, name))
+        assert_close(ours, theirs, f"loss {step}")
         torch.nn.utils.clip_grad_norm_(pair.reference.parameters(), 1.0)
         pair.step()
 
@@ -139,11 +140,12 @@ def test_generate_when_ranks_want_different_lengths(name):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", *slow("fp32", "fp16")])
 def test_the_kernels_train_as_their_twins_do(precision):
     results = []
     for kernels in ("triton", "torch"):
-        model = tsharded.shard(build("llama"), precision=precision, kernels=kernels)
+        model = build("llama", layers=1)  # Triton's interpreter takes its time over each tensor.
+        tsharded.shard(model, units=model.model.layers, precision=precision, kernels=kernels)
         optimizer = tsharded.AdamW(model.parameters(), max_grad_norm=0.5)
         loss = task_step("llama", model, (0, dist.get_rank()))
         optimizer.step()

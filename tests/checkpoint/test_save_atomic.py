@@ -19,6 +19,7 @@ from torch import nn
 
 import tsharded
 from tests.checkpoint.runs import Run, assert_same, names_in
+from tests.pairs import slow
 from tests.pool import PATIENCE
 from tests.ranks import everyones, on_first
 from tsharded.checkpoint import transaction
@@ -55,10 +56,11 @@ def receive(pipe):
 
 
 @pytest.mark.cpu
-def test_kills_at_twenty_random_moments(tmp_path):
+@pytest.mark.parametrize("kills", [4, *slow(20)])
+def test_kills_at_random_moments(kills, tmp_path):
     context, chance = multiprocessing.get_context("forkserver"), random.Random(0)
     folder, finished = tmp_path / "run", None
-    for attempt in range(21):
+    for attempt in range(kills + 1):
         pipes = [context.Pipe() for _ in range(2)]
         store = tmp_path / f"store-{attempt}"
         processes = [

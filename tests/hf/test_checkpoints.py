@@ -41,7 +41,10 @@ def with_dropout(kind):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("kind", "step"), [("fp32", 2), ("fp32", 3), ("lora", 2), ("fp16", 2)])
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [pytest.param("fp32", 2, marks=pytest.mark.slow), ("fp32", 3), ("lora", 2), ("fp16", 2)],
+)
 def test_resuming_is_bit_for_bit(tmp_path, kind, step):
     """Step 3 ends an epoch, which Trainer resumes from by another path."""
     options = {"save_steps": step, "fp16": kind == "fp16", "warmup_steps": 2}

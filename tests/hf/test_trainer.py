@@ -22,6 +22,7 @@ from tests.hf.support import (
 )
 from tests.hsdp.support import counting_averages
 from tests.models import build
+from tests.pairs import slow
 from tests.parity import assert_close
 from tests.scale.layouts import mesh_for
 from tsharded.hooks.module import state_of
@@ -60,7 +61,7 @@ def test_losses_and_norms_are_those_of_one_unsharded_process(tmp_path):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("max_grad_norm", [0.0, 0.3])
+@pytest.mark.parametrize("max_grad_norm", [*slow(0.0), 0.3])
 def test_weights_under_sgd(tmp_path, max_grad_norm):
     options = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": max_grad_norm}
     ours, theirs = train(sharded_llama(), tmp_path, **options), reference(**options)
@@ -70,7 +71,7 @@ def test_weights_under_sgd(tmp_path, max_grad_norm):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("optim", ["adamw_torch", "adagrad", "rmsprop"])
+@pytest.mark.parametrize("optim", ["adagrad", *slow("adamw_torch", "rmsprop")])
 def test_the_other_named_optimizers(tmp_path, optim):
     options = {"optim": optim, "learning_rate": 1e-4, "max_steps": 3}
     assert_same_logs(train(sharded_llama(), tmp_path, **options), reference(**options))
@@ -89,7 +90,12 @@ def test_an_optimizer_of_your_own(tmp_path, kind):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("precision", "given"),
-    [("bf16", "sharded"), ("fp16", "sharded"), ("bf16", "model_init"), ("fp16", "unsharded")],
+    [
+        ("bf16", "sharded"),
+        pytest.param("fp16", "sharded", marks=pytest.mark.slow),
+        ("bf16", "model_init"),
+        ("fp16", "unsharded"),
+    ],
 )
 def test_mixed_precision(tmp_path, precision, given):
     seen, options = set(), {precision: True}

@@ -10,17 +10,22 @@ from tests.pool import DEVICE
 WIDTH = 32
 DEPTH = 10  # Dynamo gives up on a function after eight compilations.
 
+# `aot_eager` runs the same kernels as eager code, so the bits are equal. Some of a GPU's kernels
+# add up in any order, however, and differ from run to run.
+TOLERANCE = 0 if DEVICE == "cpu" else 0.01
+
 
 class Backend:
-    """`aot_eager`, which traces as Inductor does. It counts graphs and their runs."""
+    """Counts graphs and their runs. `aot_eager` traces as Inductor does, and compiles no kernel."""
 
-    def __init__(self):
+    def __init__(self, name="aot_eager"):
+        self.name = name
         torch.compiler.reset()
         counters.clear()
         self.graphs = self.runs = 0
 
     def __call__(self, graph, inputs):
-        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        compiled = torch._dynamo.lookup_backend(self.name)(graph, inputs)
         self.graphs += 1
 
         def run(*args):
@@ -73,6 +78,5 @@ def train(model, loss=stack_loss, steps=2):
 
 
 def assert_same(actual, expected):
-    """`aot_eager` runs the same kernels, but may add up gradients in another order."""
     for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours - theirs).norm() <= 0.01 * theirs.norm()
+        assert (ours - theirs).norm() <= TOLERANCE * theirs.norm()

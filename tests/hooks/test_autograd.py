@@ -16,12 +16,13 @@ from tests.models import WIDTH, Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, mean_over_ranks, plain_step, sharded, whole
 from tests.pool import DEVICE
 
-pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports]
+pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports, pytest.mark.each_value]
 
 
 either_reshard = pytest.mark.parametrize("reshard", [True, False])
 
 
+@pytest.mark.pairwise
 @either_reshard
 @pytest.mark.parametrize("use", USES)
 def test_use(use, reshard):

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
@@ -18,6 +19,7 @@ import tsharded
 from perf.memory import Live
 from tests.hooks.compiling import (
     DEPTH,
+    TOLERANCE,
     WIDTH,
     Backend,
     assert_same,
@@ -28,6 +30,7 @@ from tests.hooks.compiling import (
     train,
 )
 from tests.models import Block, loss_of, rows
+from tests.pairs import slow
 from tests.parity import Pair, sharded, whole
 from tests.pool import DEVICE
 from tests.scale.layouts import Layout, Run, make_model
@@ -37,6 +40,7 @@ from tsharded.weights.tensor import GatheredTensor
 PACKAGE = Path(tsharded.__file__).parent
 
 
+@pytest.mark.each_value
 @pytest.mark.ranks(2)
 @pytest.mark.both_transports
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
@@ -48,10 +52,25 @@ def test_compiled_blocks_train_as_eager_ones(fp8, transport):
     assert (backend.graphs, backend.runs) == (1, 2 * DEPTH)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_blocks_compiled_by_inductor_train_as_unsharded():
+    pair = Pair(stack(Block, 3, 7))
+    backend = Backend("inductor")
+    backend.in_place(pair.model.blocks)
+    with torch._inductor.config.patch(compile_threads=1):  # Or each rank starts a pool of them.
+        pair.train(steps=3)
+    assert (backend.graphs, backend.runs) == (1, 3 * 3)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    [(Layout(tensor=2), "bf16"), (Layout(tensor=2), "fp8"), (Layout(stages=2), "bf16")],
+    [
+        pytest.param(Layout(tensor=2), "bf16", marks=pytest.mark.slow),
+        (Layout(tensor=2), "fp8"),
+        (Layout(stages=2), "bf16"),
+    ],
     ids=["tensor-bf16", "tensor-fp8", "pipeline-bf16"],
 )
 def test_compiled_blocks_under_other_kinds_of_parallelism(layout, precision):
@@ -60,11 +79,14 @@ def test_compiled_blocks_under_other_kinds_of_parallelism(layout, precision):
     graphs = []
     for _ in range(2):
         (loss, norm), expected = run.step(), eager.step()
-        assert (loss or 0, norm) == pytest.approx((expected[0] or 0, expected[1]), rel=0.01)
+        assert (loss or 0, norm) == pytest.approx(
+            (expected[0] or 0, expected[1]), rel=TOLERANCE, abs=0
+        )
         graphs.append(backend.graphs)
     assert 1 <= graphs[0] == graphs[1] <= layout.stages  # Stages find shapes under `no_grad`.
 
 
+@pytest.mark.each_value
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize("how", ["in_place", "wrap"])
@@ -103,7 +125,9 @@ def test_a_whole_model_breaks_only_between_units(in_place, precision):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize(("precision", "recompute"), [("bf16", False), ("fp8", True)])
+@pytest.mark.parametrize(
+    ("precision", "recompute"), [pytest.param("bf16", False, marks=pytest.mark.slow), ("fp8", True)]
+)
 def test_llama_compiles_once_and_generates_in_between(precision, recompute):
     def loss(model, step):
         prompt = torch.tensor([[3, 4]], device=DEVICE)
@@ -119,6 +143,7 @@ def test_llama_compiles_once_and_generates_in_between(precision, recompute):
     assert (backend.graphs, backend.runs) == (1, 2 * DEPTH)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1)
 def test_a_whole_llama_with_lora_compiles_nothing_after_its_first_step():
     import peft
@@ -139,7 +164,7 @@ def test_a_whole_llama_with_lora_compiles_nothing_after_its_first_step():
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("precision", ["bf16", "fp8-blockwise"])
+@pytest.mark.parametrize("precision", [*slow("bf16"), "fp8-blockwise"])
 def test_freezing_evaluating_accumulating_and_changing_the_batch_size(precision):
     def run(model):
         stack_loss(model, 0).backward()
@@ -216,7 +241,7 @@ def test_fp8_layers_share_a_quantized_input_and_save_only_that():
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", *slow("fp8")])
 def test_recompute_gathers_no_more_and_keeps_less(precision):
     gathers, kept, results = [], [], []
     for recompute in (False, True):
@@ -338,7 +363,7 @@ def test_backward_inside_a_compiled_function_compiles_none_of_the_runtime():
     assert Path(__file__) in files
     # The frames that a class of block gets to itself hold nothing but the call of its forward.
     ours = {file for file in files if file.is_relative_to(PACKAGE)}
-    assert ours == {PACKAGE / "frames.py"}, ours
+    assert ours == {PACKAGE / "hooks/frames.py"}, ours
 
 
 @pytest.mark.ranks(1)

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import tsharded
 from perf.memory import Live
 from tests.fp8.support import needs_fp8
-from tests.models import ARCHITECTURES, WIDTH, Block, Stack, build, loss_of, rows, task_loss
+from tests.models import WIDTH, Block, Stack, build, loss_of, rows, task_loss
+from tests.pairs import slow
 from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
 from tsharded.runtime.all_gather import AllGatherWork
@@ -36,7 +37,7 @@ def gradients(model):
     return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ["llama", "t5", *slow("gpt2", "vit", "whisper")])
 def test_architectures_train_as_unsharded(name):
     pair = Pair(build(name), units="auto", recompute=True)
     pair.train(lambda model, batch: task_loss(name, model, *batch).backward(), steps=2)
@@ -68,6 +69,7 @@ class Sandwich(nn.Module):
         return self.norm(self.second(self.first(x)))
 
 
+@pytest.mark.each_value
 @pytest.mark.both_transports
 @pytest.mark.parametrize("reshard", [True, False])
 @pytest.mark.parametrize("units", [[Sandwich], [Sandwich, Block]], ids=["flat", "nested"])

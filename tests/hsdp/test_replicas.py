@@ -12,7 +12,7 @@ from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.scale.layouts import mesh_for
 
-pytestmark = pytest.mark.ranks(4)
+pytestmark = [pytest.mark.ranks(4), pytest.mark.each_value]
 
 
 def mesh():

@@ -8,14 +8,11 @@ import tsharded
 from tests.hf.support import launched
 from tests.hooks.compiling import WIDTH, Backend, assert_same, stack, stack_loss, train
 from tests.models import Block
+from tests.pairs import slow
 from tests.parity import sharded
 from tests.pool import DEVICE
 
 DEPTH = 3
-
-
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
 
 
 class Noting(Block):
@@ -66,7 +63,7 @@ def prepare(model, **dynamo):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("regional", [False, slow(True)], ids=["whole", "regional"])
+@pytest.mark.parametrize("regional", [False, *slow(True)], ids=["whole", "regional"])
 def test_the_dynamo_settings_compile_the_model_in_place(regional):
     torch.compiler.reset()
     model = outer()
@@ -90,7 +87,7 @@ def test_the_dynamo_settings_take_a_model_that_is_compiled_already():
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("what", ["model", *map(slow, ["part", "blocks", "before_shard"])])
+@pytest.mark.parametrize("what", ["model", *slow("part", "blocks", "before_shard")])
 def test_compile_regions_gives_a_model_that_follows_its_own_attributes(what):
     from accelerate.utils import compile_regions
 

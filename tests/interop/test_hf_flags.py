@@ -154,6 +154,7 @@ def test_accelerates_precision_must_not_contradict_shards(precision, mixed, fix)
             accelerator.prepare(model)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(("name", "lora"), [("llama", False), ("llama", True), ("t5", True)])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_ranks_finish_generating_at_different_times(name, lora, beams):

@@ -14,7 +14,7 @@ from tests.models import Block, Stack, loss_of, rows
 from tests.parity import Batch, Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
 
-pytestmark = pytest.mark.both_transports
+pytestmark = [pytest.mark.both_transports, pytest.mark.each_value]
 
 STOCK = {
     "adamw": partial(torch.optim.AdamW, eps=1e-4),
@@ -76,7 +76,7 @@ def test_clipping(clip, max_norm):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_one_ranks_bad_element_makes_every_rank_skip_the_step(kernels):
-    model = sharded(Stack(), kernels=kernels)
+    model = sharded(Stack(Block()), kernels=kernels)
     optimizer, before = tsharded.AdamW(model.parameters()), tsharded.full_state_dict(model)
     plain_step(model, Batch(0, dist.get_rank()))
     if dist.get_rank() == 1:
@@ -150,7 +150,7 @@ def test_state_that_is_replaced_between_steps_is_used(kernels):
         for state in optimizer.state.values():
             state["exp_avg"] = torch.zeros_like(state["exp_avg"])
 
-    pair = Pair(Stack(), kernels=kernels)
+    pair = Pair(Stack(Block()), kernels=kernels)
     kinds = (tsharded.AdamW, torch.optim.AdamW)
     models = zip(kinds, pair.models, strict=True)
     pair.optimizers = [kind(model.parameters(), lr=1e-2, eps=1e-2) for kind, model in models]

@@ -17,7 +17,7 @@ from tests.parity import Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
 from tsharded._compat import _collectives
 
-pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports]
+pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports, pytest.mark.each_value]
 
 
 def test_class_names_ties_and_attributes_are_kept():

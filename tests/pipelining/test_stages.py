@@ -15,7 +15,7 @@ from tsharded.pipelining import PipelineStage
 from tsharded.runtime.all_gather import AllGatherWork
 from tsharded.runtime.reduce_scatter import ReduceScatterWork
 
-pytestmark = pytest.mark.ranks(4)
+pytestmark = [pytest.mark.ranks(4), pytest.mark.each_value]
 
 SCHEDULES = ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"]
 

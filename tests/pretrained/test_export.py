@@ -13,7 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tsharded
 from perf.memory import Live
-from tests.models import ARCHITECTURES, Block, Stack
+from tests.models import Block, Stack
+from tests.pairs import slow
 from tests.parity import sharded
 from tests.pool import DEVICE
 from tests.pretrained.support import assert_same, loaded, make, saved
@@ -34,7 +35,9 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "resnet", "mixtral"])
+@pytest.mark.parametrize(
+    "name", ["llama", "t5", "resnet", "mixtral", *slow("gpt2", "vit", "whisper")]
+)
 def test_writes_what_save_pretrained_writes(name, tmp_path):
     theirs, ours = saved(original := make(name).bfloat16(), tmp_path / "theirs"), tmp_path / "ours"
     with SMALL_FILES:

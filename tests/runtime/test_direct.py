@@ -11,6 +11,7 @@ from torch import nn
 import tsharded
 from perf.memory import Live
 from tests.models import Block, Stack, loss_of, rows
+from tests.pairs import slow
 from tests.parity import Pair, assert_close, sharded, whole
 from tests.pool import DEVICE
 from tsharded._compat import _collectives, _dtensor, _tensors
@@ -59,8 +60,9 @@ def test_ranks_with_different_transports_are_refused():
         sharded(Stack(), transport=["packed", "direct"][dist.get_rank()])
 
 
+@pytest.mark.each_value
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", *slow("fp16", "fp32")])
 def test_gradients_are_those_of_the_packed_transport(precision):
     plain = Stack(Block(48, 96), width=48)
     models = [

@@ -25,6 +25,7 @@ class Strict(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.each_value
 @pytest.mark.both_transports
 @pytest.mark.usefixtures("one_rank_of_eight")
 @pytest.mark.parametrize("precision", ["bf16", *RECIPES])

@@ -11,17 +11,18 @@ import torch
 import tsharded
 from perf.memory import Live
 from tests.models import Block, Stack, loss_of, rows
+from tests.pairs import slow
 from tests.parity import Pair, sharded
 from tsharded._compat import _collectives, _tensors
 
-pytestmark = pytest.mark.both_transports
+pytestmark = [pytest.mark.both_transports, pytest.mark.each_value]
 
 WIDTH, HIDDEN, DEPTH = 96, 384, 8
 BLOCK = sum(param.numel() for param in Block(WIDTH, HIDDEN).parameters())
 
 
-def deep():
-    return Stack(*(Block(WIDTH, HIDDEN) for _ in range(DEPTH)), width=WIDTH)
+def deep(depth=DEPTH):
+    return Stack(*(Block(WIDTH, HIDDEN) for _ in range(depth)), width=WIDTH)
 
 
 def held(tensors):
@@ -90,7 +91,7 @@ def test_all_reductions_of_a_backward_arrive_in_one_buffer(transport):
 @pytest.mark.usefixtures("one_rank_of_eight")
 @pytest.mark.parametrize("reshard", [True, False])
 def test_nothing_grows_from_step_to_step(reshard):
-    model = sharded(deep(), precision="bf16", reshard=reshard)
+    model = sharded(deep(3), precision="bf16", reshard=reshard)
     optimizer, x, sizes = tsharded.AdamW(model.parameters()), rows(width=WIDTH), []
     gc.collect()
     gc.disable()  # Memory must not wait for the cycle collector.
@@ -127,7 +128,7 @@ def test_state_and_shards_that_are_dropped_give_up_their_memory():
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("failing", range(0, 24, 3))
+@pytest.mark.parametrize("failing", [0, 9, 15, 21, *slow(3, 6, 12, 18)])
 def test_running_out_of_memory_for_weights_or_gradients_loses_nothing(failing):
     def restore(storage, original=_tensors.ResizableStorage.restore):
         if next(calls) == failing:

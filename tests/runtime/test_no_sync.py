@@ -7,7 +7,7 @@ import tsharded
 from tests.models import Stack, loss_of, rows
 from tests.parity import Pair, sharded
 
-pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports]
+pytestmark = [pytest.mark.ranks(3), pytest.mark.both_transports, pytest.mark.each_value]
 
 
 def accumulate(pair, orders):

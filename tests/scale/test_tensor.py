@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import (
 import tsharded
 from tests.fp8.support import needs_fp8
 from tests.models import build, task_loss
+from tests.pairs import slow
 from tests.parity import assert_close, whole
 from tests.pool import DEVICE
 from tests.pretrained.support import blank, saved
@@ -114,7 +115,7 @@ def test_a_tensorwise_scale_is_that_of_the_whole_weight():
     assert scales == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize("hidden", [48, 128])
+@pytest.mark.parametrize("hidden", [48, *slow(128)])
 def test_the_small_optimizer_trains_and_resumes(hidden, tmp_path):
     def start(layout):
         small = lambda params: tsharded.AdamW(params, lr=0.01, state="8bit")  # noqa: E731
