@@ -4,6 +4,8 @@ JOBS ?= 2
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+# A file's tests share what they warm up, so a worker takes whole files, in conftest.py's order.
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: train test test-all sim fuzz lint gpu bench
 
@@ -14,10 +16,10 @@ train: $(INSTALLED)
 		--lr 1e-4 --steps $$((gpus ? 100 : 32)) --batch-size $$((gpus ? 8 * gpus : 2)) $(ARGS)
 
 test: $(INSTALLED)
-	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+	@$(PYTEST) -m 'not slow' $(ARGS)
 
 test-all: $(INSTALLED)
-	@$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	@$(PYTEST) $(ARGS)
 
 # Two devices, so that larger groups share them as they do on a machine with one GPU.
 sim: $(INSTALLED)
