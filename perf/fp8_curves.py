@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from perf.report import add_out, print_table, save
 from tsharded.config.options import FP8_FORMATS
 
-PRECISIONS = ("bf16", *FP8_FORMATS)
+PRECISIONS: tuple[str, ...] = ("bf16", *FP8_FORMATS)
 PICTURE = Path(__file__).parent.parent / "docs" / "fp8-curves.png"
 OPTIONS = ("--seq-len", "128", "--batch-size", "8", "--lr", "5e-4")
 
