@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import math
 import re
 from unittest import mock
 
@@ -15,6 +16,9 @@ from tests.parity import Batch, Pair, assert_close, plain_step, sharded, whole
 from tests.pool import DEVICE
 from tests.programs import ROOT
 from tests.runtime.ordering import races, recording, streams_with_needed_waits
+from tsharded.hooks.module import state_of
+from tsharded.runtime.all_gather import PlainFormat
+from tsharded.runtime.formats import Payload
 from tsharded_kernels import launch, registry
 
 
@@ -55,6 +59,58 @@ def test_the_int8_format_gives_the_gradients_of_a_model_with_rounded_weights(off
         assert_close(pair.model.stem.weight, exact, tolerance=0)
     with torch.no_grad():
         assert_close(copy.deepcopy(pair.model)(rows()), pair.reference(rows()))
+
+
+def flat_payloads(self, param):
+    return [
+        Payload((math.prod(param.shape),), torch.int8),
+        Payload((param.shape[0],), torch.float32),
+    ]
+
+
+def uncast_codes(self, params, shards, slots, kernels):
+    return [rows for shard in shards for rows in (shard, shard[:, :1].contiguous())]
+
+
+def into_the_weight(self, storages, slots, kernels):
+    return [target for storage in storages for target in (storage.data, None)]
+
+
+@pytest.mark.usefixtures("one_rank_of_eight")
+@pytest.mark.parametrize(
+    ("method", "mistake", "needs"),
+    [
+        ("payloads", flat_payloads, "this rank's rows"),
+        ("pack", uncast_codes, "this rank's rows"),
+        ("unflatten", into_the_weight, "room for the shape"),
+    ],
+)
+def test_a_format_that_would_give_wrong_bytes_is_named(method, mistake, needs):
+    use_int8 = example("Add a parameter format", "use_int8")
+    setattr(use_int8.__globals__["Int8Format"], method, mistake)
+    use_int8(model := sharded(Stack()))
+    with pytest.raises(
+        ValueError, match=rf"Int8Format gave .* of '\w+.weight', which needs {needs}"
+    ):
+        model(rows())
+
+
+@pytest.mark.ranks(2)
+def test_a_format_is_unflattened_even_if_all_its_payloads_arrive_in_place():
+    class Halved(PlainFormat):
+        def pack(self, params, shards, slots, kernels):
+            return [shard / 2 for shard in shards]
+
+        def unflatten(self, storages, slots, kernels):
+            for storage, slot in zip(storages, slots, strict=True):
+                storage.data.copy_(2 * slot.whole(kernels))
+            return [None] * len(slots)
+
+    pair = Pair(Stack(Block(32, 32), Block(32, 32), width=32), transport="direct")
+    for unit in state_of(pair.model).runtime.units[1:]:
+        assert all(param.direct for param in unit.params)
+        unit.set_formats(dict.fromkeys(unit.params, Halved()))
+    assert_close(*(model(rows(width=32)) for model in pair.models))
 
 
 class Editing(Block):

@@ -111,7 +111,7 @@ class UnitCall(UnitUser):
         output = map_tensors(lambda t: t.clone() if self._is_weight(t) else t, output)
         tensors = find_tensors(output)
         if any(map(self._is_weight, tensors)):  # It is in an object that cannot be rebuilt.
-            self.runtime.cache.never_free(self._weights)
+            self.runtime.cache.stop_managing(self._weights)
         return self._force_reduction(output, tensors)
 
     def force_reduction_if_manual(self, output: Output) -> Output:
@@ -220,7 +220,7 @@ class UnitCall(UnitUser):
         if torch.is_grad_enabled():
             # With `create_graph`, this backward makes new nodes that read the weights. They have
             # no hooks, so nothing would refill the weights for the backward through them.
-            self.runtime.cache.never_free(self._weights)
+            self.runtime.cache.stop_managing(self._weights)
 
         # Activation checkpointing may now rerun a part of the forward, so the modules need weights
         # again. A reentrant checkpoint runs a backward of its own, whose gradients end up in these.

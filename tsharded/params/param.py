@@ -22,7 +22,7 @@ REPLACED = "_tsharded_replaced"
 Place = tuple[nn.Module, str]  # A module, and its name for a parameter.
 
 _BY_ROWS = Shard(0)
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+CASTABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Dtypes(NamedTuple):
@@ -49,7 +49,7 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 def _gathered_dtype(master: torch.dtype, compute: torch.dtype) -> torch.dtype:
     if master.is_complex:
         return torch.complex64
-    return compute if master in _CASTABLE else master  # Integers and fp8 travel as they are.
+    return compute if master in CASTABLE else master  # Integers and fp8 travel as they are.
 
 
 def _refuse_stale(path: str) -> None:
@@ -96,7 +96,7 @@ class ShardedParam:
 
         master_dtype = dtypes.of_master(original)
         self.dtype = _gathered_dtype(master_dtype, dtypes.compute)
-        self.direct = direct and (master_dtype in _CASTABLE or mesh.shard.size == 1)
+        self.direct = direct and (master_dtype in CASTABLE or mesh.shard.size == 1)
 
         if not part.is_meta:
             part = self._from_first_rank(part, mesh)

@@ -6,6 +6,9 @@ all-gather fills the other ranks' rows, and a second kernel copies the pieces in
 A *direct* parameter is cast straight into this rank's rows of the gathered weight, and its own
 all-gather fills in the rest, so there is nothing to unflatten. On a single rank every parameter is
 direct, and the cast is all that there is to do.
+
+What travels for a parameter is a *payload*, which by default is just its values. The unit's
+*layout* (formats.py) lists its payloads, and gives each a *slot*: its place in a buffer.
 """
 
 from collections.abc import Callable, Sequence
@@ -83,7 +86,7 @@ class AllGather(GatherTransfer):
 
 class AllGatherWork(Work):
     def __init__(self, transfer: AllGather, job: GatherJob, context: Context) -> None:
-        self.job = job
+        self._job = job
         self.bytes_sent = job.layout.bytes_sent
         self.hold: Hold | None = None  # On the weights that direct payloads are written into.
         self._layout = job.layout
@@ -94,7 +97,7 @@ class AllGatherWork(Work):
 
     def prepare(self) -> None:
         """Find a slot for each payload, and cast this rank's rows into it."""
-        job = self.job
+        job = self._job
         layout = self._layout
         if layout.direct:
             self.hold = self._cache.hold_for_collective(layout, job.weights, job.expects_refillable)
@@ -114,6 +117,8 @@ class AllGatherWork(Work):
             own_shards = [shards[index] for index in group.indices]
             own_slots = self._slots[group.payloads]
             packed = group.format.pack(group.params, own_shards, own_slots, self._kernels)
+            if not layout.is_plain:
+                layout.check_rows(group, packed)
             for source, slot in zip(packed, own_slots, strict=True):
                 if source is not None:
                     sources.append(source)
@@ -129,11 +134,11 @@ class AllGatherWork(Work):
 
     def finish(self) -> None:
         """Fill the weights with whatever the all-gather has not written into them already."""
-        weights = self.job.weights
+        weights = self._job.weights
         assert weights is not None
         self._cache.allocate(weights)
         weights.note_fill()
-        if self._slots is not weights.all_slots:
+        if not (self._layout.is_plain and self._slots is weights.all_slots):
             self._unflatten(weights)
         self._filled = weights
 
@@ -142,10 +147,14 @@ class AllGatherWork(Work):
             self._cache.after_collective(self.hold, was_needed=self.hold.weights is self._filled)
 
     def _unflatten(self, weights: GatheredWeights) -> None:
+        layout = self._layout
         targets: list[torch.Tensor | None] = []
-        for group in self._layout.groups:
+        for group in layout.groups:
             storages = [weights.storages[index] for index in group.indices]
             targets += group.format.unflatten(storages, self._slots[group.payloads], self._kernels)
+        if not layout.is_plain:
+            for index, target in enumerate(targets):
+                layout.check_whole(index, target)
         copies = [
             (slot.buffer.by_rank, slot.span, target)
             for index, (slot, target) in enumerate(zip(self._slots, targets, strict=True))
@@ -179,6 +188,7 @@ class AllGatherWork(Work):
             tensor = layout.formats[param_index].in_place_target(weights.storages[param_index])
             if tensor is None:
                 return None
+            layout.check_whole(index, tensor)
             buffer = AllGatherBuffer.over(tensor.view(-1).view(torch.uint8), layout.mesh.shard)
             slot = Slot(layout.payloads[index], layout.spans[index], buffer)
             weights.in_place_slots[index] = slot

@@ -3,6 +3,7 @@
 `PlainFormat` in all_gather.py is the usual one, and fp8/format.py has another.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,8 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from tsharded.comm.mesh import MeshAxis, ShardMesh
-from tsharded.params.param import ShardedParam
+from tsharded.comm.mesh import MeshAxis, ShardMesh, own_rows
+from tsharded.params.param import CASTABLE, ShardedParam
 from tsharded.runtime.layout import place
 from tsharded.weights.storage import GatheredStorage
 from tsharded_kernels.fsdp.spans import Span
@@ -19,6 +20,8 @@ from tsharded_kernels.fsdp.unflatten import UNFLATTEN
 from tsharded_kernels.registry import KernelSet
 
 Storage = TypeVar("Storage", bound=GatheredStorage)
+
+_CAST_TARGETS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Payload(NamedTuple):
@@ -30,8 +33,8 @@ class Payload(NamedTuple):
 
     shape: tuple[int, ...]  # Of the whole tensor.
     dtype: torch.dtype
-    # Whether it has an all-gather of its own, and not a place in the unit's buffer. Its rows must
-    # then divide evenly, as those of a parameter whose `direct` is set do.
+    # Whether it has an all-gather of its own, and not a place in the unit's buffer. That pays where
+    # `param.direct` is set. That flag also chooses how the gradient travels, and this one does not.
     direct: bool = False
 
 
@@ -89,8 +92,9 @@ class ParamFormat(ABC, Generic[Storage]):
     ) -> Sequence[torch.Tensor | None]:
         """Return this rank's rows of each payload, made from its `shards` of the masters.
 
-        The runtime casts the rows of all formats into their slots in one launch. For a payload
-        that the format always writes into its slot itself, it returns None.
+        The runtime copies the rows of all formats into their slots in one launch, and casts floats
+        to fp32, bf16 or fp16 on the way. For a payload that the format always writes into its slot
+        itself, it returns None.
         """
 
     @abstractmethod
@@ -99,12 +103,17 @@ class ParamFormat(ABC, Generic[Storage]):
     ) -> Sequence[torch.Tensor | None]:
         """Return the tensor that each payload belongs in, now that the all-gather has finished.
 
-        The runtime then fills those of all formats in one launch. For a payload that the format
-        has read from its slot itself, as with `Slot.whole`, it returns None.
+        The runtime then copies the bytes, for all formats in one launch, so each tensor must have
+        its payload's size and dtype. For a payload that the format has read from its slot itself,
+        as with `Slot.whole`, it returns None.
         """
 
     def in_place_target(self, storage: Storage) -> torch.Tensor | None:
-        """Return the weight's own memory, if its one direct payload may be all-gathered there."""
+        """Return memory of `storage` for its one direct payload to be all-gathered straight into.
+
+        That saves a copy, except while a graph is reading the weight. So `unflatten` must still
+        return this tensor for that payload.
+        """
         return None
 
     def masters_changed(self, params: Sequence[ShardedParam]) -> None:
@@ -142,6 +151,7 @@ class GatherLayout:
 
         self.groups: list[FormatGroup] = []
         self.payloads: list[Payload] = []
+        self._owners: list[int] = []  # The index of each payload's parameter.
         self.direct: dict[int, int] = {}  # From a direct payload's index to its parameter's.
         for format in dict.fromkeys(formats):
             indices = [index for index, own in enumerate(formats) if own is format]
@@ -151,6 +161,7 @@ class GatherLayout:
                     if payload.direct:
                         self.direct[len(self.payloads)] = index
                     self.payloads.append(payload)
+                    self._owners.append(index)
             members = [params[index] for index in indices]
             payloads = slice(start, len(self.payloads))
             self.groups.append(FormatGroup(format, members, indices, payloads))
@@ -170,6 +181,40 @@ class GatherLayout:
     def masters_changed(self) -> None:
         for group in self.groups:
             group.format.masters_changed(group.params)
+
+    # The kernels copy bytes, so a format's mistake in a size or a dtype would give wrong weights.
+
+    def check_rows(self, group: FormatGroup, sources: Sequence[torch.Tensor | None]) -> None:
+        """Check what the format of `group` has returned from `pack`."""
+        axis = self.mesh.shard
+        for index, source in enumerate(sources, group.payloads.start):
+            if source is None:
+                continue
+            shape, dtype, _ = self.payloads[index]
+            if shape:
+                rows = own_rows(shape[0], axis.rank, axis.size)
+                shape = (rows.stop - rows.start, *shape[1:])
+            if source.dtype in CASTABLE and dtype in _CAST_TARGETS:
+                fits = source.numel() == math.prod(shape)
+            else:
+                is_same = source.dtype == dtype or dtype.is_complex  # That comes as real pairs.
+                fits = is_same and source.nbytes == math.prod(shape) * dtype.itemsize
+            if not fits:
+                raise self._mismatch(index, source, f"this rank's rows, of shape {list(shape)},")
+
+    def check_whole(self, index: int, target: torch.Tensor | None) -> None:
+        """Check a tensor that a format wants a payload in."""
+        shape, dtype, _ = self.payloads[index]
+        if target is not None and (target.dtype != dtype or target.numel() != math.prod(shape)):
+            raise self._mismatch(index, target, f"room for the shape {list(shape)}")
+
+    def _mismatch(self, index: int, tensor: torch.Tensor, wanted: str) -> ValueError:
+        owner = self._owners[index]
+        return ValueError(
+            f"{type(self.formats[owner]).__name__} gave {tensor.dtype} of shape "
+            f"{list(tensor.shape)} for a payload of '{self.params[owner].path}', which needs "
+            f"{wanted} in {self.payloads[index].dtype}."
+        )
 
 
 class Slots(tuple[Slot, ...]):

@@ -3,27 +3,32 @@
 Note [The life of gathered weights]
 A unit's weights have memory for as long as something has a `Hold` on them.
 
-                 all-gather               finished
-        FREED ---------------> FILLING ---------------> FILLED ----------> NEVER FREED
-          ^                       |                       |     read where     (goes with the last
-          |     wrong prefetch    |   last hold released  |     no hook says   reference to it)
-          +-----------------------+-----------------------+
+                  an all-gather starts              backward may read them
+        FREED ------------------------> HELD --------------------------------> UNMANAGED
+          ^                               |         where no hook runs first
+          +-------------------------------+
+              the last hold is released
 
-In a usual step a block goes round twice: once for its forward, and once for its backward.
+UNMANAGED weights are ordinary tensors, whose memory goes with the last reference to them. Only
+*refillable* weights are ever FREED: those of a forward that autograd records, whose pre-backward
+hook will fill them again. All others are UNMANAGED from the start.
 
-    Reason      Taken                                Released
-    CALL        before a forward, and a backward     after each; but see `after_forward`
-    COLLECTIVE  as an all-gather starts to write     when it has finished
-    REUSE       after a forward, to save the next    when another unit starts (`reshard=True`),
-                call in this pass its all-gather     after the unit's backward, or as the pass ends
+A CALL holds its weights while it computes. A COLLECTIVE holds them while it writes into them. A
+REUSE hold outlasts a forward, so that the next call need not all-gather. Together they give:
 
-Two modes put off the release of REUSE holds: `keep_gathered` for the microbatches of a pipeline,
-and `recomputing` for activation checkpointing.
+    Weights of                  Go                               Because
+    a block                     after its forward, and again     memory is the point of sharding
+                                after its backward
+    the root                    after its backward               backward needs them first
+    any unit, `reshard=False`   after its backward               that saves an all-gather
+    a recomputed block          after its backward               that follows the recomputation
+    a pipeline's stage          after the last microbatch        one all-gather serves them all
+    a wrong prefetch            when the guess proves wrong      nothing else holds them
+    a dropped output            with its graph, if not before    the graph owns the CALL hold
+    a `no_grad` or manual call  with the call (UNMANAGED)        no hook could refill them
+    a `create_graph` backward   with its graph (UNMANAGED)       its new nodes have no hooks
 
-Only *refillable* weights go back to FREED. Those belong to a forward that autograd records, whose
-pre-backward hook will fill them again. Under `no_grad` and inside `tsharded.gathered` there is no
-such hook, so the weights are NEVER FREED from the start. They are then ordinary tensors, whose
-memory goes as the call drops them, unless the user's code has kept one.
+A *manual* call is `tsharded.gathered`, or a model's reading of a weight without calling its layer.
 
 Note [Garbage collection must not decide a collective]
 A CALL hold belongs to its call, and the call belongs to the autograd graph. If the user drops an
@@ -69,14 +74,14 @@ class GatheredWeights:
 
         # Only this file changes the rest.
         self.holds: weakref.WeakSet[Hold] = weakref.WeakSet()
-        self.never_freed = not refillable
+        self.unmanaged = not refillable
         self._freed = False
         self._master_versions: list[int] = []  # At the last fill. Empty until the first.
 
     @property
     def is_unused(self) -> bool:
         """Whether nothing may be reading them, so that a collective can write into them."""
-        has_unknown_readers = self.never_freed and bool(self._master_versions)
+        has_unknown_readers = self.unmanaged and bool(self._master_versions)
         return not self.holds and not has_unknown_readers
 
     def note_fill(self) -> None:
@@ -106,7 +111,7 @@ class GatheredWeights:
         mark_restored(self.write_back.log)
 
     def _free(self) -> None:
-        if self.never_freed or self._freed:
+        if self.unmanaged or self._freed:
             return
         self._freed = True
         mark_freed(self.write_back.log)
@@ -115,7 +120,7 @@ class GatheredWeights:
 
 
 class Reason(Enum):
-    """Why weights are held. See Note [The life of gathered weights]."""
+    """Why weights are HELD. See Note [The life of gathered weights]."""
 
     CALL = auto()
     COLLECTIVE = auto()
@@ -242,21 +247,21 @@ class WeightCache:
 
         state = self._units[unit]
         is_shared = state.shared is not None and state.shared() is weights
-        if is_shared and weights.never_freed and not torch.is_grad_enabled():
-            # Later steps would inherit weights that are never freed, so give them new ones. A
+        if is_shared and weights.unmanaged and not torch.is_grad_enabled():
+            # Later steps would inherit UNMANAGED weights, so give them new ones. A
             # backward with `create_graph` is not the last, and its graph still shares these.
             state.shared = None
             state.shared_since = _autograd.sequence_number()
 
-    def never_free(self, weights: GatheredWeights) -> None:
+    def stop_managing(self, weights: GatheredWeights) -> None:
         """Keep the memory for as long as `weights` exist, since no hook will precede some reads."""
-        weights.never_freed = True
+        weights.unmanaged = True
 
     def release(self, hold: Hold) -> None:
         """End `hold`, and free the weights if it was the last."""
         weights = hold.weights
         weights.holds.discard(hold)
-        if not weights.holds and not weights.never_freed:
+        if not weights.holds and not weights.unmanaged:
             weights._free()
             self._units[weights.layout.unit].spare = weights
 
@@ -302,7 +307,7 @@ class WeightCache:
         return bool(self._reuse_holds)
 
     def pass_ends(self) -> None:
-        """No weights are reused after their pass, since an optimizer may step before the next."""
+        """End reuse, since an optimizer may step next. Only `keep_gathered` rules that out."""
         self._in_pass = False
         self._recomputing_units = frozenset()
         self.end_reuse()
@@ -325,7 +330,8 @@ class WeightCache:
     def keep_gathered(self) -> Iterator[None]:
         """Reuse weights from pass to pass, so that a pipeline all-gathers once for a whole step.
 
-        They stay after the block too, until `end_reuse` or the start of a pass outside it.
+        They stay after the block too. pipelining/stage.py enters it for each microbatch, and calls
+        `end_reuse` after the last one's backward.
         """
         self._keeps_gathered = True
         try:
@@ -338,7 +344,7 @@ class WeightCache:
         return self._keeps_gathered
 
     def recomputing(self, units: Iterable[int], original_nodes: range) -> None:
-        """Say which units activation checkpointing is about to run again.
+        """Say which units activation checkpointing (hooks/recompute.py) is about to run again.
 
         Their backward comes next, so each stays gathered while the others of its block run.
         """
@@ -374,7 +380,7 @@ class WeightCache:
         Activation checkpointing hands what the rerun saves to the original forward's graph. That
         graph has no hooks if it was made inside `tsharded.gathered`, and its hooks refill other
         weights if the shared ones have been replaced since. Either way, backward would read freed
-        memory. So the rerun needs weights that are never freed, in the original's formats.
+        memory. So the rerun needs UNMANAGED weights, in the original's formats.
         """
         state = self._units[layout.unit]
         if not (state.unhooked_calls or state.shared_since):
