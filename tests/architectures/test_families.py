@@ -18,6 +18,9 @@ from tsharded.params.auto_units import find_blocks
 
 pytestmark = [pytest.mark.both_transports, pytest.mark.each_value]
 
+# `make test` trains all five under SGD, and elsewhere one decoder and one encoder-decoder.
+LLAMA_AND_T5 = [name if name in ("llama", "t5") else slow(name)[0] for name in ARCHITECTURES]
+
 
 def task_step(name, model, batch):
     loss = task_loss(name, model, *batch)
@@ -39,7 +42,7 @@ def test_ten_steps_of_sgd_give_the_unsharded_weights(name):
 
 
 @pytest.mark.ranks(1, 2, 3)
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", LLAMA_AND_T5)
 def test_ten_steps_of_adamw_give_the_unsharded_losses(name):
     pair = Pair(build(name), units="auto")
     pair.optimizers = [
@@ -54,7 +57,7 @@ def test_ten_steps_of_adamw_give_the_unsharded_losses(name):
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", LLAMA_AND_T5)
 def test_bf16_matches_fsdp2_with_fp32_reduction(name, world):
     ours = build(name)
     theirs = copy.deepcopy(ours)
