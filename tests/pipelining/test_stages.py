@@ -25,11 +25,9 @@ def counting(kind, name):
 
 
 def holds_no_weights(run):
-    units = [unit for part in run.parts for unit in state_of(part).runtime.units]
-    weights = filter(None, (unit._shared and unit._shared() for unit in units))
-    return all(each._freed for each in weights) and all(
-        isinstance(param, DTensor) for param in run.params
-    )
+    caches = [state_of(part).runtime.cache for part in run.parts]
+    freed = all(weights._freed for cache in caches for weights in cache._alive)
+    return freed and all(isinstance(param, DTensor) for param in run.params)
 
 
 @pytest.mark.both_transports
