@@ -1,0 +1,1 @@
+"""Kernels for what a transformer block does between its matmuls, and for its loss."""

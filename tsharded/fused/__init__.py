@@ -1,0 +1,1 @@
+"""Fused blocks and the fused loss: the same mathematics as the model's own, on fewer kernels."""
