@@ -76,6 +76,7 @@ def shard(
     weights: str | os.PathLike[str] | None = None,
     recompute: bool = False,
     offload: bool = False,
+    fuse: bool = True,
     timeout: float | timedelta | None = None,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
@@ -98,6 +99,8 @@ def shard(
         recompute: Whether each unit runs its forward again in backward, to keep no activations.
         offload: Whether masters, their gradients and optimizer state live in host memory, and the
             optimizer runs there.
+        fuse: Whether transformer blocks that tsharded recognises run on its fused kernels, in
+            16-bit and fp8 compute. With False, the model's own code runs.
         timeout: How many seconds a rank waits for the others before all get an error. It holds for
             every model on these ranks. By default 30 s less than the process group's own.
     """
@@ -116,6 +119,7 @@ def shard(
         has_weights=weights is not None,
         recompute=recompute,
         offload=offload,
+        fuse=fuse,
     )
     seconds = as_seconds(timeout)
     if isinstance(units, Iterator):
