@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from perf.fp8_jobs import FP8_JOBS
+from perf.fused_jobs import FUSED_JOBS
 from perf.jobs import JOBS, Benchmark, Call, Job
 from perf.journal import failure
 from perf.shapes import BLOCKS
@@ -13,8 +14,10 @@ from tsharded_kernels.registry import KERNEL_SETS
 
 
 def jobs() -> dict[str, Benchmark]:
+    """The benchmarks that this device can run. One that needs fp8 has "fp8" in its name."""
     has_fp8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
-    return JOBS | (FP8_JOBS if has_fp8 else {})
+    every = JOBS | FP8_JOBS | FUSED_JOBS
+    return {name: benchmark for name, benchmark in every.items() if has_fp8 or "fp8" not in name}
 
 
 def build(name: str, block: str, world: int) -> Job:
@@ -24,11 +27,14 @@ def build(name: str, block: str, world: int) -> Job:
 
 
 def check(call: Call, job: Job) -> dict[str, Any]:
-    """A failure, unless the call's first result is ATen's. Its time is of use even then."""
+    """A failure, unless the call's first result is right. Its time is of use even then."""
     try:
-        torch.testing.assert_close(call(), job.aten(), rtol=1e-4, atol=1e-4, check_dtype=False)
+        if job.verify:
+            job.verify(call())
+        else:
+            torch.testing.assert_close(call(), job.aten(), rtol=1e-4, atol=1e-4, check_dtype=False)
     except AssertionError as error:
-        return failure(f"the result is not ATen's: {error}")
+        return failure(f"the result is wrong: {error}")
     return {}
 
 

@@ -8,7 +8,7 @@ import torch
 
 from tsharded.runtime.layout import pack
 from tsharded_kernels.fsdp import cast_pack, grad_pack, grad_sum, unflatten
-from tsharded_kernels.launch import Kernel
+from tsharded_kernels.launch import Kernel, Tiling
 from tsharded_kernels.optim import adamw, adamw_low_bit, grad_norm
 from tsharded_kernels.optim.operands import MOMENTS, Hyperparams, Operands, StateFormat, state_shape
 from tsharded_kernels.registry import KernelSet
@@ -24,6 +24,8 @@ class Job(NamedTuple):
     call: Callable[[KernelSet], Call]  # By the kernels, or by their twins.
     aten: Call
     traceable: Call | None = None  # For `torch.compile`, if it cannot trace the twin.
+    # Raises AssertionError for a wrong result. Without this, a result must be that of `aten`.
+    verify: Callable[[object], None] | None = None
 
 
 class Benchmark(NamedTuple):
@@ -34,6 +36,7 @@ class Benchmark(NamedTuple):
     # For a kernel that can take any block size: the bytes of its narrowest elements. Without
     # this, only warps are swept.
     itemsize: int | None = None
+    tilings: Sequence[Tiling] = ()  # Or else the very tilings to try.
 
 
 def _shards(shapes: Shapes, world: int) -> list[torch.Tensor]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from perf import bandwidth, runner
+from perf.jobs import Benchmark
 from perf.journal import PASSED, Journal, serve
 from perf.report import SIMULATOR, Row, print_table
 from perf.runner import Batch
@@ -24,7 +25,7 @@ from tsharded_kernels.registry import KERNEL_SETS
 class Subject(NamedTuple):
     kernel: Kernel
     jobs: list[str]  # One tiling serves them all, so their times are added.
-    itemsize: int | None  # See `Benchmark`.
+    benchmark: Benchmark  # The first of them, which says what tilings to try.
 
 
 SIZE = ("llama-8b", 8) if ON_GPU and not SIMULATED else ("minute", 2)
@@ -39,19 +40,23 @@ def subjects() -> list[Subject]:
     found: dict[str, Subject] = {}
     for job, benchmark in bandwidth.jobs().items():
         for kernel in benchmark.kernels:
-            subject = found.setdefault(kernel.name, Subject(kernel, [], benchmark.itemsize))
+            subject = found.setdefault(kernel.name, Subject(kernel, [], benchmark))
             subject.jobs.append(job)
     return [found[name] for name in settings()["tilings"] if name in found]
 
 
 def candidates(subject: Subject) -> Iterator[Tiling]:
     """Tilings in which a thread takes one to eight 16-byte accesses, or only other warps."""
-    if subject.itemsize is None:
+    if subject.benchmark.tilings:
+        yield from subject.benchmark.tilings
+        return
+    itemsize = subject.benchmark.itemsize
+    if itemsize is None:
         yield from (subject.kernel.tiling._replace(warps=warps) for warps in (8, 16, 32))
         return
     for warps in (2, 4, 8, 16):
         for accesses in (1, 2, 4, 8):
-            block = 32 * warps * accesses * 16 // subject.itemsize
+            block = 32 * warps * accesses * 16 // itemsize
             yield Tiling(block, max(32 * warps, block // 8), warps)
 
 

@@ -23,8 +23,6 @@ from perf import (
     sweep,
 )
 from perf.fake_ranks import filled_reductions
-from perf.fp8_jobs import FP8_JOBS
-from perf.jobs import JOBS
 from perf.report import RESULTS, SIMULATOR
 from perf.shapes import BLOCKS
 from perf.traffic import counting
@@ -61,8 +59,8 @@ def counted(script, folder, name, *arguments):
 @pytest.mark.slow
 def test_the_kernel_benchmark_covers_every_job(tmp_path):
     rows = rows_of(tmp_path, "kernels", "-m", "perf", "kernels")
-    assert [row["kernel"] for row in rows if row.get("us", 0) > 0] == [*JOBS, *FP8_JOBS]
-    assert {row["kernel"] for row in rows if "compiled twin us" in row} == {*JOBS, *FP8_JOBS}
+    assert [row["kernel"] for row in rows if row.get("us", 0) > 0] == list(bandwidth.jobs())
+    assert {row["kernel"] for row in rows if "compiled twin us" in row} == set(bandwidth.jobs())
 
 
 def test_a_kernel_whose_result_is_not_atens_fails_and_is_still_timed():
