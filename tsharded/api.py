@@ -77,6 +77,7 @@ def shard(
     recompute: bool = False,
     offload: bool = False,
     fuse: bool = True,
+    fuse_loss: bool = False,
     timeout: float | timedelta | None = None,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
@@ -101,6 +102,8 @@ def shard(
             optimizer runs there.
         fuse: Whether transformer blocks that tsharded recognises run on its fused kernels, in
             16-bit and fp8 compute. With False, the model's own code runs.
+        fuse_loss: Whether a language model of transformers that is given `labels` computes its loss
+            without ever holding all logits. It then returns `logits=None`.
         timeout: How many seconds a rank waits for the others before all get an error. It holds for
             every model on these ranks. By default 30 s less than the process group's own.
     """
@@ -120,6 +123,7 @@ def shard(
         recompute=recompute,
         offload=offload,
         fuse=fuse,
+        fuse_loss=fuse_loss,
     )
     seconds = as_seconds(timeout)
     if isinstance(units, Iterator):

@@ -97,12 +97,14 @@ class Options:
     recompute: bool
     offload: bool
     fuse: bool
+    fuse_loss: bool
 
     def __post_init__(self) -> None:
         check_choice("reshard", self.reshard, (True, False))
         check_choice("recompute", self.recompute, (True, False))
         check_choice("offload", self.offload, (True, False))
         check_choice("fuse", self.fuse, (True, False))
+        check_choice("fuse_loss", self.fuse_loss, (True, False))
         check_choice("transport", self.transport, TRANSPORTS)
         check_choice("kernels", self.kernels, KERNELS)
 

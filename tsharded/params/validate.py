@@ -64,7 +64,11 @@ def describe(model: nn.Module, partition: Partition, options: Options, fp8: list
     lines = [f"precision {compute=}, {cast_inputs=}", *fp8]
     lines += [f"reshard={options.reshard}", f"transport={options.transport!r}"]
     lines += [f"master={options.precision.master!r}", f"recompute={options.recompute}"]
-    lines += [f"offload={options.offload}", f"fuse={options.fuse}"]
+    lines += [
+        f"offload={options.offload}",
+        f"fuse={options.fuse}",
+        f"fuse_loss={options.fuse_loss}",
+    ]
     lines += ["weights to load" if options.has_weights else "no weights to load"]
     for unit, uses in partition.units.items():
         owner = f"unit '{partition.paths[unit]}'" if partition.paths[unit] else "the root unit"
