@@ -7,6 +7,7 @@ import torch
 from perf.jobs import Benchmark, Call, Job, Shapes, returning
 from tsharded.runtime.layout import pack
 from tsharded_kernels.fp8 import quantize, quantize_pack, shard_amax, unflatten_transposed
+from tsharded_kernels.fp8.emit import Fp8Request
 from tsharded_kernels.fp8.rounding import Scaling, encode_twin
 from tsharded_kernels.fp8.scaled_tensor import SIDE, ScaleGranularity
 from tsharded_kernels.fp8.scales import SCALES
@@ -74,7 +75,7 @@ def quantize_job(granularity: ScaleGranularity, shapes: Shapes, world: int) -> J
 
     def call(kernels: KernelSet) -> Call:
         def run() -> object:
-            both = kernels[quantize.QUANTIZE](x, granularity, _SCALING, True, True)
+            both = kernels[quantize.QUANTIZE](x, Fp8Request(granularity, _SCALING, True, True))[:2]
             return [result.data.view(torch.uint8) for result in both if result is not None]
 
         return run
@@ -97,10 +98,10 @@ FP8_JOBS = {
     "fp8 amax and pack": Benchmark(pack_job, [shard_amax.KERNEL, quantize_pack.KERNEL]),
     "fp8 unflatten, transposed": Benchmark(transpose_job, [unflatten_transposed.KERNEL]),
     "fp8 quantize, tensorwise": Benchmark(
-        partial(quantize_job, ScaleGranularity.TENSOR), [quantize.AMAX_KERNEL, quantize.KERNEL]
+        partial(quantize_job, ScaleGranularity.TENSOR), [quantize.KERNEL]
     ),
     "fp8 quantize, rowwise": Benchmark(
-        partial(quantize_job, ScaleGranularity.ROW), [quantize.AMAX_KERNEL, quantize.KERNEL]
+        partial(quantize_job, ScaleGranularity.ROW), [quantize.KERNEL]
     ),
     "fp8 quantize, blockwise": Benchmark(
         partial(quantize_job, ScaleGranularity.BLOCK_1x128), [quantize.KERNEL]

@@ -45,6 +45,10 @@ def specialization(arg: Any) -> object:
         return tuple, len(arg)
     if arg is None or type(arg) is float or type(arg) is bool:
         return type(arg)
+    if type(arg) is tl.constexpr:
+        return arg.value
+    if isinstance(arg, tuple):  # A named tuple, whose fields are like arguments of their own.
+        return tuple(map(specialization, arg))
     return arg.dtype, arg.data_ptr() % 16 == 0
 
 

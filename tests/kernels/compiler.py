@@ -21,6 +21,7 @@ from tests.fp8.support import linear
 from tests.kernels.examples import all_operations, arguments_for
 from tests.models import Block, Stack, loss_of, rows
 from tsharded.config.options import FORMATS, FP8_FORMATS
+from tsharded_kernels.fp8.emit import Target
 from tsharded_kernels.launch import Kernel
 from tsharded_kernels.multi_tensor import MultiTensorKernel
 
@@ -81,7 +82,11 @@ def launches(capability, training):
     return found
 
 
-def describe(compiled):
+def targets_in(args):
+    return [arg for arg in args if isinstance(arg, Target)]
+
+
+def describe(compiled, args):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -89,6 +94,7 @@ def describe(compiled):
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return {
         "name": compiled.name,
+        "takes_amax": any(target.TAKES_AMAX for target in targets_in(args)),
         "architecture": int(re.search(r"sm_(\d+)", text)[1]),
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "stack": int(re.search(r"STACK:(\d+)", text)[1]),
@@ -110,6 +116,8 @@ def main():
     for kernel, given in launches(options.capability, options.training):
         if kernel.name not in options.kernels:
             continue
+        if options.capability < 89 and any(each.unquantized is None for each in targets_in(given)):
+            continue  # Such a GPU has no fp8.
         # Our shortcut must reach the driver just as Triton's own dispatch does, and with code that
         # assumes nothing of the integers in a tuple.
         args = [(2**40 + 3,) * len(arg) if type(arg) is tuple else arg for arg in given]
@@ -119,8 +127,8 @@ def main():
         assert launched[0] == launched[2], kernel.name
         assert launched[1][0] == compiled.hash, kernel.name
         launched.clear()
-        variants[compiled.hash] = compiled
-    print(json.dumps([describe(compiled) for compiled in variants.values()]))
+        variants[compiled.hash] = (compiled, given)
+    print(json.dumps([describe(*variant) for variant in variants.values()]))
 
 
 if __name__ == "__main__":

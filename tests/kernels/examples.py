@@ -12,6 +12,7 @@ import torch
 import tsharded_kernels
 from perf.jobs import SETTINGS, fresh_operands
 from tsharded.runtime.layout import pack
+from tsharded_kernels.fp8.emit import Fp8Request
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.fp8.weight_shard import WeightShard
@@ -121,6 +122,6 @@ def unflatten_transposed():
 
 def quantize():
     matrix = torch.ones(256, 128, dtype=torch.bfloat16)
-    yield matrix, ScaleGranularity.TENSOR, _scaling(torch.float8_e5m2), True, False
-    yield matrix, ScaleGranularity.ROW, _scaling(power_of_two=True), True, True
-    yield matrix, ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True
+    yield matrix, Fp8Request(ScaleGranularity.TENSOR, _scaling(torch.float8_e5m2), True, False)
+    yield matrix, Fp8Request(ScaleGranularity.ROW, _scaling(power_of_two=True), True, True)
+    yield matrix, Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)

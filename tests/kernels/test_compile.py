@@ -10,7 +10,7 @@ from tsharded_kernels.multi_tensor import MODEL_ROWS
 
 pytestmark = pytest.mark.cpu
 
-REDUCTIONS = {"_sum_squares", "_shard_amax", "_amax"}
+REDUCTIONS = {"_sum_squares", "_shard_amax"}
 FP8_CASTS = {"_quantize", "_quantize_pack"}
 
 
@@ -28,11 +28,12 @@ def assert_compile_well(names, architecture, *flags):
         assert (variant["architecture"], variant["stack"]) == (architecture, 0), variant
         if variant["name"] not in NOT_STREAMING:
             wide = {access[:3] for access in variant["accesses"] if ".128" in access}
-            assert wide == ({"LDG"} if variant["name"] in REDUCTIONS else {"LDG", "STG"}), variant
+            reduces = variant["name"] in REDUCTIONS or variant["takes_amax"]
+            assert wide == ({"LDG"} if reduces else {"LDG", "STG"}), variant
         if variant["name"] == "_sum_squares":
             # Without its branches, `pick` costs each program a read of every address.
             assert variant["branches"] >= MODEL_ROWS // 2, variant
-        if variant["name"] in FP8_CASTS:
+        if variant["name"] in FP8_CASTS and not variant["takes_amax"]:
             # A cast by way of fp16 would round twice.
             casts = {cast.replace("e5m2", "e4m3") for cast in variant["fp8_casts"]}
             assert casts == {"cvt.rn.satfinite.e4m3x2.f32"}, variant

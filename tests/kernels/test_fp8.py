@@ -11,6 +11,7 @@ from tests.fp8.support import needs_fp8
 from tests.kernels.samples import assert_same_bits, device, values
 from tests.pool import DEVICE
 from tsharded.runtime.layout import pack
+from tsharded_kernels.fp8.emit import Fp8Request, share_zero_fill
 from tsharded_kernels.fp8.quantize import QUANTIZE
 from tsharded_kernels.fp8.quantize_pack import QUANTIZE_PACK
 from tsharded_kernels.fp8.rounding import Scaling
@@ -41,6 +42,11 @@ def matrix(rng, shape, kind, dtype=torch.bfloat16):
     return result.to(DEVICE, dtype)
 
 
+def quantized(x, *request, kernels="triton"):
+    operand = KERNEL_SETS[kernels][QUANTIZE](x, Fp8Request(*request))
+    return operand.plain, operand.transposed
+
+
 def assert_same_fp8(actual, expected):
     assert actual.dtype == expected.dtype
     assert_same_bits(actual.float(), expected.float())
@@ -57,8 +63,7 @@ def test_quantize_equals_its_twin(granularity, kind):
         folds = granularity is ScaleGranularity.ROW and layouts[0] and rng.random() < 0.5
         fold = matrix(rng, (1, x.shape[1]), "outliers", torch.float32).abs() / 4 if folds else None
         results = [
-            KERNEL_SETS[name][QUANTIZE](x, granularity, scaling, *layouts, fold)
-            for name in KERNEL_SETS
+            quantized(x, granularity, scaling, *layouts, fold, kernels=name) for name in KERNEL_SETS
         ]
         for wanted, ours, twin in zip(layouts, *results, strict=True):
             assert (ours is not None) == (twin is not None) == wanted
@@ -70,13 +75,27 @@ def test_quantize_equals_its_twin(granularity, kind):
                 assert ours.dequantize().isnan().any() == (not x.isfinite().all())
 
 
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize("granularity", GRANULARITIES, ids=lambda granularity: granularity.name)
+def test_the_transposed_layout_is_rebuilt_from_an_earlier_amax(granularity, kernels):
+    x = matrix(random.Random(0), (37, 144), "outliers")
+    quantize = KERNEL_SETS[kernels][QUANTIZE]
+    both = Fp8Request(granularity, Scaling(E4M3, False, 1e-12), True, True)
+    wanted = [(None, 16), (both, 32), (both._replace(transposed=False, rebuild_follows=True), 144)]
+    *_, first = share_zero_fill(wanted, len(x), x.device)
+    rebuild = both._replace(plain=False, amax=quantize(x, first).amax)
+    assert not rebuild.needs_amax_pass
+    rebuilt = quantize(x, rebuild).transposed
+    expected = quantize(x, both).transposed
+    assert_same_fp8(rebuilt.data, expected.data)
+    assert_same_bits(rebuilt.scales, expected.scales)
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_every_bf16_value_rounds_as_torch_rounds_it(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).to(DEVICE)
     x = torch.where(every.abs() <= torch.finfo(dtype).max, every, 0).view(256, 256)
-    result, _ = KERNEL_SETS["triton"][QUANTIZE](
-        x, ScaleGranularity.TENSOR, Scaling(dtype, False, 1e-12), True, False
-    )
+    result, _ = quantized(x, ScaleGranularity.TENSOR, Scaling(dtype, False, 1e-12), True, False)
     assert result.scales.item() == 1
     assert_same_fp8(result.data, x.float().to(dtype))
 
@@ -84,9 +103,7 @@ def test_every_bf16_value_rounds_as_torch_rounds_it(dtype):
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=lambda granularity: granularity.name)
 def test_padding_is_zero(granularity):
     x = torch.ones(3, 16, dtype=torch.bfloat16, device=DEVICE)
-    plain, transposed = KERNEL_SETS["triton"][QUANTIZE](
-        x, granularity, Scaling(E4M3, True, 1e-12), True, True
-    )
+    plain, transposed = quantized(x, granularity, Scaling(E4M3, True, 1e-12), True, True)
     expected = torch.cat([x.float(), x.new_zeros(13, 16)])
     assert torch.equal(plain.dequantize(), expected)
     assert torch.equal(transposed.dequantize(), expected.t())
@@ -104,7 +121,7 @@ def test_padding_is_zero(granularity):
 def test_quantize_equals_torchao(granularity, dtype, kind):
     x = matrix(random.Random(kind), (144, 160), kind)
     scaling = Scaling(dtype, granularity is ScaleGranularity.ROW, 1e-12)
-    results = KERNEL_SETS["triton"][QUANTIZE](x, granularity, scaling, True, True)
+    results = quantized(x, granularity, scaling, True, True)
     for ours, source in zip(results, (x, x.t()), strict=True):
         data, scales = torchao_quantized(source, dtype, rowwise=granularity is ScaleGranularity.ROW)
         assert_same_fp8(ours.data, data)
@@ -114,9 +131,7 @@ def test_quantize_equals_torchao(granularity, dtype, kind):
 def test_strips_without_rounded_scales_equal_torchaos():
     theirs = pytest.importorskip("torchao.prototype.blockwise_fp8_training.kernels")
     x = matrix(random.Random(0), (128, 256), "outliers")
-    results = KERNEL_SETS["triton"][QUANTIZE](
-        x, ScaleGranularity.BLOCK_1x128, Scaling(E4M3, False, 1e-12), True, True
-    )
+    results = quantized(x, ScaleGranularity.BLOCK_1x128, Scaling(E4M3, False, 1e-12), True, True)
     for ours, source in zip(results, (x, x.t().contiguous()), strict=True):
         data, scales = theirs.torch_blockwise_scale_act_quant_lhs(source)
         assert_same_fp8(ours.data, data)

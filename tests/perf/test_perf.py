@@ -31,6 +31,7 @@ from tests.kernels.examples import NOT_STREAMING, all_kernels
 from tests.models import generator
 from tests.pool import DEVICE
 from tests.programs import output_of
+from tsharded_kernels.fp8.emit import Fp8Request
 from tsharded_kernels.fp8.quantize import quantize
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
@@ -277,9 +278,8 @@ def test_traffic_counts_operators_and_kernels_exactly():
     x = torch.ones(128, 256, dtype=torch.bfloat16)
     with counting() as traffic:
         x.t().float()
-        quantize(
-            x, ScaleGranularity.BLOCK_1x128, Scaling(torch.float8_e4m3fn, True, 1e-12), True, True
-        )
+        scaling = Scaling(torch.float8_e4m3fn, True, 1e-12)
+        quantize(x, Fp8Request(ScaleGranularity.BLOCK_1x128, scaling, True, True))
     scales = 2 * x.numel() // 128
     assert +traffic.bytes == {"_to_copy": 6 * x.numel(), "_quantize": 4 * x.numel() + 4 * scales}
 

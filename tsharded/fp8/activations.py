@@ -7,6 +7,7 @@ import torch
 
 from tsharded._compat import _tensors
 from tsharded.config.recipes import Recipe
+from tsharded_kernels.fp8.emit import Fp8Request
 from tsharded_kernels.fp8.quantize import QUANTIZE
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
@@ -56,9 +57,8 @@ class ActivationQuantizer:
 
     def quantize_input(self, x: torch.Tensor, transposed: bool) -> QuantizedPair:
         """Return the plain layout of `x`, and the transposed one if that is asked for."""
-        return self.kernels[QUANTIZE](
-            _as_matrix(x), self.granularity, self.scaling, True, transposed
-        )
+        request = Fp8Request(self.granularity, self.scaling, True, transposed)
+        return self.kernels[QUANTIZE](_as_matrix(x), request)[:2]
 
     def quantize_shared_input(self, x: torch.Tensor, layer: str, transposed: bool) -> QuantizedPair:
         """As `quantize_input`, but layers that get one tensor in a row, like q, k and v, share it.
@@ -87,9 +87,8 @@ class ActivationQuantizer:
         fold = None
         if weight is not None and weight.granularity is ScaleGranularity.COLUMN:
             fold = weight.scales
-        return self.kernels[QUANTIZE](
-            _as_matrix(grad), self.granularity, self._grad_scaling, plain, transposed, fold
-        )
+        request = Fp8Request(self.granularity, self._grad_scaling, plain, transposed, fold)
+        return self.kernels[QUANTIZE](_as_matrix(grad), request)[:2]
 
     def from_tensors(self, data: torch.Tensor, scales: torch.Tensor) -> Quantized:
         """Put a quantized input together again from its two tensors, as autograd saved them.
