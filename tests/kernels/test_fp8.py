@@ -190,5 +190,9 @@ def test_unflatten_transposed(kernels, world):
         for slot, rows in zip(buffer, source.chunk(world), strict=False):
             slot[span.offset :][: rows.numel()] = rows.flatten()
     targets = [source.new_zeros(source.shape[::-1]) for source in matrices]
+    wider = matrices[1].new_zeros(272, 32 + 144 + 16)
+    targets[1] = wider[:, 32:-16]
     KERNEL_SETS[kernels][UNFLATTEN_TRANSPOSED]([buffer] * 3, layout.spans, targets)
     assert all(torch.equal(t, source.t()) for t, source in zip(targets, matrices, strict=True))
+    assert not wider[:, :32].any()
+    assert not wider[:, -16:].any()

@@ -98,6 +98,8 @@ class ResizableStorage:
             torch._C._set_storage_data_ptr_access_error_msg(self._id, self._message)
 
     def restore(self) -> None:
+        if not self._freed:
+            return
         self._freed = False
         if _clear_error is not None:
             _clear_error(self._id)

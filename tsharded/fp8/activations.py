@@ -38,7 +38,7 @@ class ActivationQuantizer:
         self.granularity = ScaleGranularity(recipe.activation_granularity)
         self.scaling = Scaling(torch.float8_e4m3fn, recipe.power_of_two, recipe.amax_floor)
         grad_dtype = torch.float8_e5m2 if recipe.e5m2_gradients else torch.float8_e4m3fn
-        self._grad_scaling = self.scaling._replace(dtype=grad_dtype)
+        self.grad_scaling = self.scaling._replace(dtype=grad_dtype)
         self._shared: _SharedInput | None = None
         self.name = f"{recipe} with {kernels.name}"
         _by_name.setdefault(self.name, self)
@@ -84,10 +84,8 @@ class ActivationQuantizer:
         them. With W = diag(s) Q, dY W = (dY diag(s)) Q, so they are folded into the gradient.
         """
         plain = weight is not None
-        fold = None
-        if weight is not None and weight.granularity is ScaleGranularity.COLUMN:
-            fold = weight.scales
-        request = Fp8Request(self.granularity, self._grad_scaling, plain, transposed, fold)
+        fold = None if weight is None else scales_to_fold(weight)
+        request = Fp8Request(self.granularity, self.grad_scaling, plain, transposed, fold)
         return self.kernels[QUANTIZE](_as_matrix(grad), request)[:2]
 
     def from_tensors(self, data: torch.Tensor, scales: torch.Tensor) -> Quantized:
@@ -102,6 +100,11 @@ class ActivationQuantizer:
 
     def _forget_input(self, _dead: object = None) -> None:
         self._shared = None
+
+
+def scales_to_fold(weight: Quantized) -> torch.Tensor | None:
+    """Return the scales of backward's `weight` that `quantize_gradient` must fold in, if any."""
+    return weight.scales if weight.granularity is ScaleGranularity.COLUMN else None
 
 
 def _can_reuse(shared: _SharedInput, x: torch.Tensor, layer: str, transposed: bool) -> bool:

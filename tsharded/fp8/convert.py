@@ -46,7 +46,7 @@ def apply(
     for layer in selection.layers:
         param = params[layer, "weight"]
         inputs_first = conv1d_class(layer) is not None
-        specs[param] = WeightScaleSpec(param, selection.recipe, inputs_first, mesh)
+        specs[param] = WeightScaleSpec(param, quantizer, inputs_first, mesh)
         if param.split is None:
             vars(layer)["forward"] = Fp8Forward(layer, quantizer)
         else:

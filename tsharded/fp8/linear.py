@@ -134,7 +134,7 @@ def _differentiable_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
     inputs_first = ctx.weight.inputs_first
     grad_x = grad_weight = None
     if needs_x:
-        weight = _Proxy.apply(ctx.weight, [fp8_data_of(ctx.weight).dequantize()])
+        weight = dequantized(ctx.weight)
         grad_x = (grad @ (weight.t() if inputs_first else weight)).view(ctx.input_shape)
     if needs_weight:
         x_transposed = ctx.quantizer.from_tensors(*ctx.saved_tensors)
@@ -143,6 +143,11 @@ def _differentiable_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:
             x = _Proxy.apply(ctx.input_proxy, [x.reshape(ctx.input_shape)]).view(x.shape)
         grad_weight = x.t() @ grad if inputs_first else grad.t() @ x
     return grad_x, grad_weight
+
+
+def dequantized(weight: Fp8Weight) -> Tensor:
+    """Return the values of `weight` in bf16, as a tensor that passes its gradient on to it."""
+    return _Proxy.apply(weight, [fp8_data_of(weight).dequantize()])
 
 
 class _Proxy(torch.autograd.Function):

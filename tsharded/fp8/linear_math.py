@@ -67,8 +67,7 @@ def forward(
 ) -> Tensor:
     """Return Y. `quantized` is the plain layout of `x`, or None if `x` has no tokens."""
     spec = weight.spec
-    if _autograd.running_backward() is not None:
-        spec.recomputed = True
+    spec.note_forward(in_stack=False)
     shape = (*x.shape[:-1], spec.out_features)
     if quantized is None:
         return x.new_empty(shape, dtype=torch.bfloat16)

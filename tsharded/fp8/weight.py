@@ -26,10 +26,13 @@ class Fp8WeightData:
     A matmul needs both operands contiguous along its contraction, so forward and backward need the
     weight in opposite layouts. An all-gather fills the one that is needed next, and the other is
     made from it on demand.
+
+    A weight may be part of a `stack`: see Note [Stacked fp8 weights] in format.py.
     """
 
-    def __init__(self, spec: WeightScaleSpec) -> None:
+    def __init__(self, spec: WeightScaleSpec, stack: "Fp8Stack | None" = None) -> None:
         self.spec = spec
+        self.stack = stack
         self.path = spec.param.path
         self.layouts: dict[bool, torch.Tensor] = {}  # By whether it is the master's transpose.
         self.scales = torch.empty(0)  # Those that dequantize, always in the master's orientation.
@@ -62,13 +65,15 @@ class Fp8WeightData:
 
     def _in_layout(self, transposed: bool, kernels: KernelSet) -> Quantized:
         if transposed not in self.layouts:
-            source = self.layouts[self._present_layout()]
+            source = self.layouts[self._present_layout()].contiguous()
             target = source.new_empty(source.shape[::-1])
             # To the kernel, the other layout is the all-gather buffer of a single rank.
             size = source.numel()
             buffer = source.view(torch.uint8).view(1, size)
             kernels[UNFLATTEN_TRANSPOSED]([buffer], [Span(0, size, size, size)], [target])
             self.layouts[transposed] = target
+        elif not self.layouts[transposed].is_contiguous():  # It is some columns of its stack.
+            self.layouts[transposed] = self.layouts[transposed].contiguous()
         return self._quantized(transposed)
 
     def _present_layout(self) -> bool:
@@ -81,6 +86,22 @@ class Fp8WeightData:
         if transposed:
             return Quantized(self.layouts[True], self.scales.t(), self.spec.transposed_granularity)
         return Quantized(self.layouts[False], self.scales, self.spec.granularity)
+
+
+class Fp8Stack(Fp8WeightData):
+    """The one matrix whose rows are those of several weights. Its `spec` is that of the first."""
+
+    def __init__(self, specs: Sequence[WeightScaleSpec]) -> None:
+        super().__init__(specs[0])
+        # The weights' data refer to this object. A reference back would keep their memory until
+        # the next garbage collection.
+        self.specs = list(specs)
+
+    def fill_from(self, members: Sequence[Fp8WeightData]) -> None:
+        """Join the transposes of `members`, if an all-gather has given each one of its own."""
+        if not self.layouts and all(member.layouts for member in members):
+            parts = [member.layouts[True].view(torch.uint8) for member in members]
+            self.layouts[True] = torch.cat(parts, dim=1).view(torch.float8_e4m3fn)
 
 
 class Fp8Weight(GatheredTensor):
@@ -183,8 +204,11 @@ def _write_error(path: str) -> RuntimeError:
 class Fp8Storage(GatheredStorage):
     """Autograd saves no bytes of an fp8 weight, so freeing them is dropping them."""
 
-    def __init__(self, spec: WeightScaleSpec, device: torch.device) -> None:
-        self.fp8_data = Fp8WeightData(spec)
+    def __init__(
+        self, spec: WeightScaleSpec, device: torch.device, stack: Fp8Stack | None = None
+    ) -> None:
+        self.fp8_data = Fp8WeightData(spec, stack)
+        self._owners = [self.fp8_data] if stack is None else [self.fp8_data, stack]
         handle = self.fp8_data.new_handle()
         tensor = Fp8Weight.from_handle(
             handle, spec.inputs_first, torch.Size(spec.param.shape), device
@@ -193,13 +217,14 @@ class Fp8Storage(GatheredStorage):
         self.saved = [tensor, handle]
 
     def free(self) -> None:
-        self.fp8_data.layouts.clear()
+        for owner in self._owners:
+            owner.layouts.clear()
 
     def restore(self) -> None:
         """`Fp8Format.unflatten` allocates, since only it knows which layouts are needed."""
 
     def memory(self) -> list[torch.Tensor]:
-        return list(self.fp8_data.layouts.values())
+        return [layout for owner in self._owners for layout in owner.layouts.values()]
 
     def write_error(self) -> RuntimeError:
         return _write_error(self.param.path)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from tsharded._compat import _autograd, _dtensor
 from tsharded.comm.mesh import ShardMesh, own_rows, rows_per_rank
-from tsharded.config.recipes import Recipe
+from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.sampling import Samples
 from tsharded.params.param import ShardedParam
 from tsharded_kernels.fp8.rounding import Scaling
@@ -36,10 +36,18 @@ class WeightScaleSpec:
     """One fp8 weight: which of its scales this rank computes, uses and sends."""
 
     def __init__(
-        self, param: ShardedParam, recipe: Recipe, inputs_first: bool, mesh: ShardMesh
+        self,
+        param: ShardedParam,
+        quantizer: ActivationQuantizer,
+        inputs_first: bool,
+        mesh: ShardMesh,
     ) -> None:
         rows, columns = param.shape
+        recipe = quantizer.recipe
         self.param = param
+        self.quantizer = quantizer  # That of its layer.
+        # The weight whose scale it has. Stacked weights share a tensorwise one, the first's.
+        self.scale_owner = self
         self.inputs_first = inputs_first  # Whether its rows are the layer's inputs, as in GPT-2.
         self.out_features = columns if inputs_first else rows
         # A recipe speaks of [outputs, inputs], so GPT-2's rowwise scales belong to columns.
@@ -49,6 +57,7 @@ class WeightScaleSpec:
         self.transposed_granularity = by_outputs if inputs_first else by_inputs
         self.scales_shape = self.granularity.grid(rows, columns)  # Of the whole weight.
         self.recomputed = False  # Whether activation checkpointing has run its layer in backward.
+        self.used_in_stack = False  # Whether its last forward multiplied by its whole stack.
         self.samples = Samples()
 
         rank, size = mesh.shard.rank, mesh.shard.size
@@ -82,6 +91,12 @@ class WeightScaleSpec:
         """Describe this rank's shard to the kernels."""
         return WeightShard(shard, self.granularity, self._skipped_rows, scales)
 
+    def note_forward(self, in_stack: bool) -> None:
+        """Remember how a forward has used the weight, to guess what all-gathers should fill."""
+        self.used_in_stack = in_stack
+        if _autograd.running_backward() is not None:
+            self.recomputed = True
+
     def layouts_to_gather(self, in_backward: bool) -> list[bool]:
         """Return the layouts that an all-gather should fill, as True for the master's transpose.
 
@@ -100,16 +115,17 @@ class _ScaleBuffer:
     """The memory for the scales of several weights, so that one launch computes them all."""
 
     def __init__(self, weights: Sequence[WeightScaleSpec], device: torch.device) -> None:
-        spanning = [weight for weight in weights if weight.spans_shards]
-        ordered = spanning + [weight for weight in weights if not weight.spans_shards]
+        owners = dict.fromkeys(weight.scale_owner for weight in weights)
+        spanning = [weight for weight in owners if weight.spans_shards]
+        ordered = spanning + [weight for weight in owners if not weight.spans_shards]
         sizes = [math.prod(weight.computed_shape) for weight in ordered]
         memory = torch.empty((2, sum(sizes)), dtype=torch.float32, device=device)
         self.scales, self.inverses = memory  # `scales` holds the amaxes until they are converted.
         # The amaxes to all-reduce. Magnitudes keep their order as integers, and that way a NaN wins
         # the maximum on every backend.
         self.spanning_amaxes = self.scales[: sum(sizes[: len(spanning)])].view(torch.int32)
-        parts = zip(ordered, memory.split(sizes, dim=1), strict=True)
-        self.views = {weight: weight.shard_scales(*part) for weight, part in parts}
+        parts = dict(zip(ordered, memory.split(sizes, dim=1), strict=True))
+        self.views = {weight: weight.shard_scales(*parts[weight.scale_owner]) for weight in weights}
 
 
 class WeightScales:
@@ -162,10 +178,12 @@ class WeightScales:
         return scaled, [self._latest[weight].inverses for weight in shards]
 
     def _on_device_in_this_forward(self) -> list[WeightScaleSpec]:
+        # Weights that share a scale go by one path, since it must be computed from all of them.
         return [
             weight
             for weight in self._weights
-            if weight.param.path.startswith(self._forward_prefix) and not weight.param.offloaded
+            if weight.scale_owner.param.path.startswith(self._forward_prefix)
+            and not weight.param.offloaded
         ]
 
     def _compute(

@@ -31,7 +31,7 @@ from tsharded.runtime.formats import (
 from tsharded.runtime.identity import IdentitySnapshot
 from tsharded.runtime.transfer import Context, GatherJob, GatherTransfer, Work
 from tsharded.runtime.weight_cache import GatheredWeights, Hold
-from tsharded.weights.storage import DenseStorage
+from tsharded.weights.storage import DenseStorage, SharedMemory
 from tsharded_kernels.fsdp.cast_pack import CAST_PACK, CastPackSpec
 from tsharded_kernels.fsdp.unflatten import UNFLATTEN
 from tsharded_kernels.registry import KernelSet
@@ -64,6 +64,24 @@ class PlainFormat(ParamFormat[DenseStorage]):
         return storage.data
 
 
+class StackedFormat(PlainFormat):
+    """Plain weights that are gathered side by side, so that one matmul can multiply by them all.
+
+    They travel exactly as plain ones do. Only the places that they are written to differ.
+    """
+
+    def __init__(self, params: Sequence[ShardedParam]) -> None:
+        """`params` have one dtype, and are in the order in which they are to lie."""
+        self._params = list(params)
+
+    def allocate_all(
+        self, params: Sequence[ShardedParam], device: torch.device
+    ) -> list[DenseStorage]:
+        # Some of them may have been given another format since.
+        shared = SharedMemory([param for param in self._params if param in params], device)
+        return [DenseStorage(param, device, editable=True, shared=shared) for param in params]
+
+
 class AllGather(GatherTransfer):
     """The last link of every gather chain."""
 
@@ -90,6 +108,9 @@ class AllGatherWork(Work):
         self.bytes_sent = job.layout.bytes_sent
         self.hold: Hold | None = None  # On the weights that direct payloads are written into.
         self._layout = job.layout
+        # These formats need no checks, and no unflatten for what is all-gathered in place.
+        formats = [type(group.format) for group in job.layout.groups]
+        self._only_copies = all(format in (PlainFormat, StackedFormat) for format in formats)
         self._casts = transfer.casts
         self._kernels = context.kernels
         self._cache = context.cache
@@ -117,7 +138,7 @@ class AllGatherWork(Work):
             own_shards = [shards[index] for index in group.indices]
             own_slots = self._slots[group.payloads]
             packed = group.format.pack(group.params, own_shards, own_slots, self._kernels)
-            if not layout.is_plain:
+            if not self._only_copies:
                 layout.check_rows(group, packed)
             for source, slot in zip(packed, own_slots, strict=True):
                 if source is not None:
@@ -138,7 +159,7 @@ class AllGatherWork(Work):
         assert weights is not None
         self._cache.allocate(weights)
         weights.note_fill()
-        if not (self._layout.is_plain and self._slots is weights.all_slots):
+        if not (self._only_copies and self._slots is weights.all_slots):
             self._unflatten(weights)
         self._filled = weights
 
@@ -152,7 +173,7 @@ class AllGatherWork(Work):
         for group in layout.groups:
             storages = [weights.storages[index] for index in group.indices]
             targets += group.format.unflatten(storages, self._slots[group.payloads], self._kernels)
-        if not layout.is_plain:
+        if not self._only_copies:
             for index, target in enumerate(targets):
                 layout.check_whole(index, target)
         copies = [
@@ -167,9 +188,16 @@ class AllGatherWork(Work):
     def _find_slots(self, target: GatheredWeights | None) -> Slots:
         layout = self._layout
         packed = self._new_buffer(layout.packed_bytes) if layout.packed_bytes else None
+        offered: dict[ShardedParam, torch.Tensor] = {}
+        for group in layout.groups:
+            offered.update(group.format.direct_buffers(group.params, layout.mesh.device))
         slots = []
         for index, (payload, span) in enumerate(zip(layout.payloads, layout.spans, strict=True)):
-            if payload.direct:
+            if payload.direct and layout.params[layout.direct[index]] in offered:
+                flat = offered[layout.params[layout.direct[index]]]
+                layout.check_whole(index, flat.view(payload.dtype))
+                slots.append(Slot(payload, span, AllGatherBuffer.over(flat, layout.mesh.shard)))
+            elif payload.direct:
                 in_place = None if target is None else self._slot_in(target, index)
                 slots.append(in_place or Slot(payload, span, self._new_buffer(span.chunk)))
             else:

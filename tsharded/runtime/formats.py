@@ -5,7 +5,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
@@ -82,6 +82,12 @@ class ParamFormat(ABC, Generic[Storage]):
     def allocate(self, param: ShardedParam, device: torch.device) -> Storage:
         """Return new memory for the gathered weight."""
 
+    def allocate_all(
+        self, params: Sequence[ShardedParam], device: torch.device
+    ) -> Sequence[Storage]:
+        """Do `allocate` for each of `params`. A format whose weights share memory overrides it."""
+        return [self.allocate(param, device) for param in params]
+
     @abstractmethod
     def pack(
         self,
@@ -115,6 +121,16 @@ class ParamFormat(ABC, Generic[Storage]):
         return this tensor for that payload.
         """
         return None
+
+    def direct_buffers(
+        self, params: Sequence[ShardedParam], device: torch.device
+    ) -> Mapping[ShardedParam, torch.Tensor]:
+        """Return new bytes for the one direct payload of any of `params`, for one all-gather.
+
+        A format that keeps such buffers as its weights can place them side by side. The runtime
+        allocates the others.
+        """
+        return {}
 
     def masters_changed(self, params: Sequence[ShardedParam]) -> None:
         """Forget anything that was derived from these masters earlier in the running pass."""
@@ -175,8 +191,11 @@ class GatherLayout:
 
     def allocate(self) -> list[GatheredStorage]:
         """Return new memory for each parameter."""
-        pairs = zip(self.formats, self.params, strict=True)
-        return [format.allocate(param, self.mesh.device) for format, param in pairs]
+        storages: dict[int, GatheredStorage] = {}
+        for group in self.groups:
+            allocated = group.format.allocate_all(group.params, self.mesh.device)
+            storages.update(zip(group.indices, allocated, strict=True))
+        return [storages[index] for index in range(len(self.params))]
 
     def masters_changed(self) -> None:
         for group in self.groups:

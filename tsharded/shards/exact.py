@@ -83,6 +83,18 @@ class ExactRows:
         """Whether `tensor`, which lies in `memory`, is all of it and not some other view."""
         return _geometry(tensor) == _geometry(self.memory)
 
+    def contains(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor`, which has the storage of `memory`, starts within `memory`."""
+        return 0 <= tensor.storage_offset() - self.memory.storage_offset() < self.memory.numel()
+
+    def place_of(self, tensor: torch.Tensor) -> tuple[Any, Any, Any]:
+        """Return the arguments of `as_strided` that find `tensor` in a copy of `memory`.
+
+        A copy starts its storage, but `memory` may not: stacked weights share theirs.
+        """
+        offset = tensor.storage_offset() - self.memory.storage_offset()
+        return tensor.shape, tensor.stride(), offset
+
 
 def exact_of(tensor: torch.Tensor) -> ExactRows | None:
     """Return the exact rows of the memory that `tensor` lies in, if it has any."""
@@ -107,7 +119,7 @@ def widened(tensor: torch.Tensor, from_all_ranks: bool = False) -> torch.Tensor:
     exact = finer_than(tensor)
     if exact is None:
         return tensor
-    return exact.whole(from_all_ranks).as_strided(*_geometry(tensor))
+    return exact.whole(from_all_ranks).as_strided(*exact.place_of(tensor))
 
 
 def gather_rows(master: DTensor, shape: torch.Size) -> torch.Tensor:
@@ -140,7 +152,7 @@ def replay(operation: Operation, target: torch.Tensor, exact: ExactRows) -> Any:
     with _tensors.no_torch_function():
         if replays and operation.kind.random:
             # A second run would draw other numbers, so the gathered weight copies the first's.
-            exact.write(lambda: target.copy_(result.as_strided(*_geometry(target))))
+            exact.write(lambda: target.copy_(result.as_strided(*exact.place_of(target))))
             returned = target
         else:
             returned = exact.write(operation.map(narrowed).run)
@@ -180,14 +192,15 @@ def _write_exactly(operation: Operation, target: torch.Tensor, exact: ExactRows)
         part = result
     else:
         result = exact.whole()
-        part = result.as_strided(*_geometry(target))
+        part = result.as_strided(*exact.place_of(target))
         written = part[operation.args[1]] if operation.kind.name == "setitem" else part
 
         def operand(tensor: torch.Tensor) -> torch.Tensor:
             # In `weight[5] = weight[90]`, another rank has the exact values.
             source = finer_than(tensor)
-            same_rows = source is not None and source.rows == exact.rows
-            is_local = same_rows and _geometry(tensor) == _geometry(written)
+            if source is None:
+                return tensor
+            is_local = source.rows == exact.rows and source.place_of(tensor) == _geometry(written)
             return widened(tensor, from_all_ranks=not is_local)
 
     operation.map(lambda t: part if t is target else _as_wide(operand(t), result, t)).run()

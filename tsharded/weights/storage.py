@@ -1,6 +1,8 @@
 """The memory of one gathered weight, which can be freed and filled again."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 
@@ -33,6 +35,20 @@ class GatheredStorage(ABC):
         """Return the error for a write to `tensor` that cannot be repeated on the master."""
 
 
+class SharedMemory:
+    """One storage, in which several weights of one dtype lie side by side."""
+
+    def __init__(self, params: Sequence[ShardedParam], device: torch.device) -> None:
+        sizes = [math.prod(param.shape) for param in params]
+        flat = torch.empty(sum(sizes), dtype=params[0].dtype, device=device)
+        # Unlike a view, `.data` has a version counter of its own. With a shared one, a write to one
+        # weight would make autograd refuse the backward of its neighbours.
+        parts = zip(params, flat.split(sizes), strict=True)
+        self.tensors = {param: part.view(param.shape).data for param, part in parts}
+        paths = "' or '".join(param.path for param in params)
+        self.storage = _tensors.ResizableStorage(flat, freed_message(paths))
+
+
 class DenseStorage(GatheredStorage):
     """An ordinary tensor in the compute dtype.
 
@@ -40,15 +56,27 @@ class DenseStorage(GatheredStorage):
     resized to zero bytes, and backward refills that very storage.
     """
 
-    def __init__(self, param: ShardedParam, device: torch.device, editable: bool = False) -> None:
+    def __init__(
+        self,
+        param: ShardedParam,
+        device: torch.device,
+        editable: bool = False,
+        shared: SharedMemory | None = None,
+    ) -> None:
         """A weight is `editable` only if it is its master, rounded to the compute dtype.
 
         Writes to such a weight are repeated on the master. Writes to any other are refused.
+        Weights that lie in `shared` memory are freed and restored together.
         """
-        super().__init__(param, torch.empty(param.shape, dtype=param.dtype, device=device))
+        if shared is None:
+            tensor = torch.empty(param.shape, dtype=param.dtype, device=device)
+            self._storage = _tensors.ResizableStorage(tensor, freed_message(param.path))
+        else:
+            tensor = shared.tensors[param]
+            self._storage = shared.storage
+        super().__init__(param, tensor)
         self.editable = editable
         self.data = self.tensor.data  # Fill the weight through this, which autograd does not see.
-        self._storage = _tensors.ResizableStorage(self.tensor, freed_message(param.path))
 
     def free(self) -> None:
         self._storage.free()

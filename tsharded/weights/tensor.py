@@ -251,11 +251,18 @@ def run(operation: Operation, watched: bool) -> Any:
     for part in result if type(result) in (tuple, list) else (result,):
         if type(part) is not torch.Tensor:
             continue
-        if isinstance(source, Alias) and _tensors.storage_id(part) == _tensors.storage_id(source):
+        if isinstance(source, Alias) and _lies_in(part, source):
             _track_view(part, source, Watched if type(source) is Watched else Alias)
         elif computes and part is result and not part.requires_grad and part.is_floating_point():
             _track_result(part, operation, watched or not in_use.running())
     return result
+
+
+def _lies_in(tensor: torch.Tensor, alias: Alias) -> bool:
+    """Whether `tensor` lies in the weight of `alias`, and not in a stacked neighbour."""
+    if _tensors.storage_id(tensor) != _tensors.storage_id(alias):
+        return False
+    return alias._exact is None or alias._exact.contains(tensor)
 
 
 def _run_as_usual(operation: Operation) -> Any:

@@ -53,7 +53,10 @@ KERNEL = TileKernel(_shard_amax, MODEL_ROWS)
 
 
 def shard_amax(weights: list[WeightShard], device: torch.device) -> None:
-    """Raise each weight's grid, which starts as zeros, to the amax of its cells."""
+    """Raise each weight's grid, which starts as zeros, to the amax of its cells.
+
+    Weights that are given the same grid get the amax of them all.
+    """
     rows = [weight.table_row(device) for weight in weights]
     Table(KERNEL, device, rows).launch([addresses_of(weights)], formats_of(weights))
 
@@ -62,7 +65,9 @@ def shard_amax_twin(weights: list[WeightShard], device: torch.device) -> None:
     for shard, granularity, skip, grid in weights:
         if len(shard):
             # `abs` clears the sign that a reduction may leave on a NaN.
-            grid.copy_(granularity.amax(F.pad(shard, (0, 0, skip, 0))).abs())
+            amax = granularity.amax(F.pad(shard, (0, 0, skip, 0))).abs()
+            bits = grid.view(torch.int32)
+            bits.copy_(torch.maximum(bits, amax.view(torch.int32)))
 
 
 def shard_amax_cost(meter: Meter, weights: list[WeightShard], device: torch.device) -> None:

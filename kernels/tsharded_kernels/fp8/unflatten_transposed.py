@@ -19,7 +19,8 @@ _SLOT_SIZE = tl.constexpr(0)  # In bytes.
 _CHUNK = tl.constexpr(1)  # The most rows of the matrix that one slot holds.
 _HEIGHT = tl.constexpr(2)  # Of the matrix before it is transposed.
 _WIDTH = tl.constexpr(3)
-_COLUMNS = tl.constexpr(4)
+_STRIDE = tl.constexpr(4)  # From one row of the transpose to the next.
+_COLUMNS = tl.constexpr(5)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -39,6 +40,7 @@ def _unflatten_transposed(
     chunk = tl.load(row + _CHUNK).to(tl.int32)
     height = tl.multiple_of(tl.load(row + _HEIGHT), 16)
     width = tl.multiple_of(tl.load(row + _WIDTH), 16)
+    stride = tl.multiple_of(tl.load(row + _STRIDE), 16)
     across = (width + EDGE - 1) // EDGE
     rows = (tile // across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
     columns = (tile % across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
@@ -46,7 +48,7 @@ def _unflatten_transposed(
     live = (rows < height)[:, None] & (columns < width)[None, :]
     values = tl.load(source + starts[:, None] + columns[None, :], live, 0)
     live = (columns < width)[:, None] & (rows < height)[None, :]
-    tl.store(target + columns[:, None] * height + rows[None, :], tl.trans(values), live)
+    tl.store(target + columns[:, None] * stride + rows[None, :], tl.trans(values), live)
 
 
 KERNEL = TileKernel(_unflatten_transposed)
@@ -55,7 +57,10 @@ KERNEL = TileKernel(_unflatten_transposed)
 def unflatten_transposed(
     buffers: Sequence[torch.Tensor], spans: Sequence[Span], tensors: Sequence[torch.Tensor]
 ) -> None:
-    """Fill `tensors` with the transposes of the matrices that `spans` find in `buffers`."""
+    """Fill `tensors` with the transposes of the matrices that `spans` find in `buffers`.
+
+    Each of `tensors` may be some of the columns of a wider matrix.
+    """
     if not buffers:
         return
     device = buffers[0].device
@@ -64,15 +69,16 @@ def unflatten_transposed(
     targets = []
     for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
         source = address(buffer, device) + span.offset
-        target = address(tensor, device)
+        target = address(tensor[0], device)
+        stride = tensor.stride(0)
         size = buffer.shape[1]
         width, height = tensor.shape
         if tensor.nbytes != span.total or span.offset + span.chunk > size:
             raise ValueError(f"{span} does not describe a tensor of {tensor.nbytes} bytes")
-        if (width | height | source | target | size) % MULTIPLE:
+        if (width | height | stride | source | target | size) % MULTIPLE:
             raise ValueError(f"the rows of a {height} x {width} matrix at {span} are not aligned")
         down, across = ScaleGranularity.BLOCK.grid(height, width)
-        rows.append((down * across, (size, span.chunk // width, height, width)))
+        rows.append((down * across, (size, span.chunk // width, height, width, stride)))
         sources.append(source)
         targets.append(target)
     Table(KERNEL, device, rows).launch([sources, targets])
