@@ -18,13 +18,14 @@ from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.fsdp.cast_pack import CastPackSpec
 from tsharded_kernels.fsdp.grad_sum import GradSumSpec
+from tsharded_kernels.fused.norm import Norm, NormSpec, NormStats
 from tsharded_kernels.launch import Kernel
 from tsharded_kernels.optim.operands import StateFormat
 from tsharded_kernels.registry import OPERATIONS
 
 CPU = torch.device("cpu")
 WORLD = 8
-NOT_STREAMING = {"_count_step", "_scales"}
+NOT_STREAMING = {"_count_step", "_norm_param_grads", "_scales"}
 SHAPES = [(128, 128), (64, 128)]
 
 
@@ -125,3 +126,29 @@ def quantize():
     yield matrix, Fp8Request(ScaleGranularity.TENSOR, _scaling(torch.float8_e5m2), True, False)
     yield matrix, Fp8Request(ScaleGranularity.ROW, _scaling(power_of_two=True), True, True)
     yield matrix, Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)
+
+
+def _norm_input(tokens, width):
+    """A matrix, its statistics and an RMSNorm. Rows of more than 8,192 are split."""
+    x = torch.ones(tokens, width, dtype=torch.bfloat16)
+    return x, NormStats(None, torch.ones(tokens)), Norm(NormSpec(False, 1e-5), x[0].clone())
+
+
+def normalize():
+    x, _, norm = _norm_input(16, 4096)
+    yield x, x, 1.0, norm, None
+    yield x, x, 1.0, norm, Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(), True, False)
+    x, _, norm = _norm_input(32, 512)
+    yield x, x, 1.0, norm, Fp8Request(ScaleGranularity.TENSOR, _scaling(), True, False)
+    x, _, norm = _norm_input(2, 8320)
+    yield x, x, 1.0, norm, None
+
+
+def renormalize():
+    request = Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(), False, True)
+    yield *_norm_input(128, 128), request
+
+
+def normalize_backward():
+    for x, stats, norm in (_norm_input(4, 4096), _norm_input(144, 128), _norm_input(2, 8320)):
+        yield x, x, stats, norm, x, (True, False), True

@@ -1,0 +1,191 @@
+"""RMSNorm, LayerNorm and the residual sums around them, on the fused kernels.
+
+`norm` and `add` are differentiable. `norm_forward`, `norm_rebuild` and `norm_backward` are their
+steps, for larger autograd functions: those save a norm's input and statistics, never its output.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tsharded._compat import _dynamo
+from tsharded.fused.second_order import plain_gradients
+from tsharded_kernels.fp8.emit import Fp8Request, Operand
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fused.norm import (
+    Norm,
+    NormSpec,
+    NormStats,
+    affine_twin,
+    row_statistics,
+    standardize_twin,
+)
+from tsharded_kernels.fused.norm_backward import NORMALIZE_BACKWARD, NormGradients
+from tsharded_kernels.fused.norm_forward import NORMALIZE, Normalized
+from tsharded_kernels.fused.norm_output import RENORMALIZE
+from tsharded_kernels.registry import KernelSet
+
+__all__ = [
+    "Norm",
+    "NormSpec",
+    "NormStats",
+    "add",
+    "norm",
+    "norm_backward",
+    "norm_forward",
+    "norm_rebuild",
+    "plain_norm",
+]
+
+
+def norm(x: Tensor, norm: Norm, kernels: KernelSet) -> Tensor:
+    """Normalize the last dimension of `x`. The result has the dtype of `x`."""
+    # Attention transposes its heads before some models normalize them. Taking the rows in the order
+    # of memory saves a copy, and leaves the result in the layout that eager operators give it.
+    order = _memory_order(x)
+    if order is None:
+        return _Norm.apply(x, None, norm.weight, norm.bias, norm.spec, 1.0, kernels)
+    output = _Norm.apply(x.permute(order), None, norm.weight, norm.bias, norm.spec, 1.0, kernels)
+    return output.permute([order.index(dim) for dim in range(x.ndim)])
+
+
+def add(
+    x: Tensor, branch: Tensor, scale: float, kernels: KernelSet, norm: Norm | None = None
+) -> Tensor:
+    """Return x + scale * norm(branch), or without a norm x + scale * branch."""
+    if norm is not None:
+        x, branch = torch.broadcast_tensors(x, branch) if x.shape != branch.shape else (x, branch)
+        return _Norm.apply(branch, x, norm.weight, norm.bias, norm.spec, scale, kernels)
+    if scale != 1 and x.is_cpu:  # There `alpha` is rounded to 16 bits, which would bias the sum.
+        return x + scale * branch
+    return torch.add(x, branch, alpha=scale)
+
+
+def plain_norm(x: Tensor, norm: Norm) -> Tensor:
+    """`norm` in torch's own operators, which can be differentiated any number of times."""
+    return _unrounded_norm(x, norm).to(x.dtype)
+
+
+def norm_forward(
+    x: Tensor,
+    branch: Tensor | None,
+    branch_scale: float,
+    norm: Norm,
+    request: Fp8Request | None,
+    kernels: KernelSet,
+) -> Normalized:
+    """Return the matrix x + branch_scale * branch, its norm as `request` says, and its statistics.
+
+    Set `request.rebuild_follows` if backward will call `norm_rebuild`, to spare it an amax pass.
+    """
+    return kernels[NORMALIZE](x, branch, branch_scale, norm, request)
+
+
+def norm_rebuild(
+    summed: Tensor, stats: NormStats, norm: Norm, request: Fp8Request | None, kernels: KernelSet
+) -> Operand:
+    """Write the output of `norm_forward` again: in fp8, transposed for a weight's gradient."""
+    if request is not None and stats.amax is not None:
+        # Of rowwise amaxes, only the columns' are sure to have been taken.
+        needs_row_amax = request.plain and request.granularity is ScaleGranularity.ROW
+        if not needs_row_amax:
+            request = request._replace(amax=stats.amax)
+    return kernels[RENORMALIZE](summed, stats, norm, request)
+
+
+def norm_backward(
+    grad: Tensor,
+    summed: Tensor,
+    stats: NormStats,
+    norm: Norm,
+    residual_grad: Tensor | None,
+    needs: tuple[bool, bool],
+    rebuild: bool,
+    kernels: KernelSet,
+) -> NormGradients:
+    """Return the gradients of `summed`, the weight and the bias, and perhaps the 16-bit output.
+
+    Args:
+        residual_grad: What the residual stream passes to `summed`. It is added to the norm's part.
+        needs: Whether the weight and the bias need a gradient.
+        rebuild: Whether to write the output of `norm_forward` again, from the same read.
+    """
+    return kernels[NORMALIZE_BACKWARD](grad, summed, stats, norm, residual_grad, needs, rebuild)
+
+
+def _unrounded_norm(x: Tensor, norm: Norm) -> Tensor:
+    values = x.to(torch.promote_types(x.dtype, torch.float32))
+    return affine_twin(standardize_twin(values, row_statistics(values, norm.spec)), norm)
+
+
+def _memory_order(x: Tensor) -> list[int] | None:
+    """The dimensions from the outermost in memory to the last one, or None if they are in order."""
+    if x.is_contiguous():
+        return None
+    leading = list(range(x.ndim - 1))
+    order = sorted(leading, key=x.stride, reverse=True)
+    return None if order == leading else [*order, x.ndim - 1]
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _unviewed(matrix: Tensor, shape: torch.Size) -> Tensor:
+    """Reshape a new matrix. Autograd forbids writes to a view that a custom function returns."""
+    return matrix.view(shape).detach()
+
+
+class _Norm(torch.autograd.Function):
+    """norm(x), or residual + scale * norm(x)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        spec: NormSpec,
+        scale: float,
+        kernels: KernelSet,
+    ) -> Tensor:
+        stream = None if residual is None else _as_matrix(residual)
+        norm = Norm(spec, weight, bias)
+        _, output, stats = kernels[NORMALIZE](_as_matrix(x), None, scale, norm, None, stream)
+        assert isinstance(output, Tensor)
+        ctx.save_for_backward(x, weight, bias, *stats)
+        ctx.spec = spec
+        ctx.scale = scale
+        ctx.kernels = kernels
+        return _unviewed(output, x.shape)
+
+    @staticmethod
+    @_dynamo.skip_all
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, *stats = ctx.saved_tensors
+        needs_x, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+        needed = (needs_x, needs_weight, needs_bias)
+        grad_x = grad_weight = grad_bias = None
+        if torch.is_grad_enabled():
+
+            def plain(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+                return ctx.scale * _unrounded_norm(x, Norm(ctx.spec, weight, bias))
+
+            inputs = (x, weight, bias)
+            grad_x, grad_weight, grad_bias = plain_gradients(plain, inputs, needed, [grad])
+        elif any(needed):
+            grad_matrix, grad_weight, grad_bias, _ = ctx.kernels[NORMALIZE_BACKWARD](
+                _as_matrix(grad),
+                _as_matrix(x),
+                NormStats(*stats),
+                Norm(ctx.spec, weight, bias),
+                residual_grad=None,
+                needs=(needs_weight, needs_bias),
+                rebuild=False,
+                scale=ctx.scale,
+            )
+            grad_x = grad_matrix.view(x.shape) if needs_x else None
+        grad_residual = grad if needs_residual else None
+        return grad_x, grad_residual, grad_weight, grad_bias, None, None, None
