@@ -85,7 +85,8 @@ class ExactRows:
 
     def contains(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor`, which has the storage of `memory`, starts within `memory`."""
-        return 0 <= tensor.storage_offset() - self.memory.storage_offset() < self.memory.numel()
+        _, _, offset = self.place_of(tensor)
+        return 0 <= offset < self.memory.numel()
 
     def place_of(self, tensor: torch.Tensor) -> tuple[Any, Any, Any]:
         """Return the arguments of `as_strided` that find `tensor` in a copy of `memory`.
