@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tsharded
 from perf.llamas import llama
@@ -128,6 +129,21 @@ def test_attention_keeps_no_scores_and_logits_are_counted():
     assert long["logits"] == 3 * 4 * (1 << 30)  # The log-softmax, and two gradients in fp32.
 
 
+def test_attention_takes_the_time_of_the_kernel_that_torch_would_choose():
+    config = build("llama", 1).config
+    config.head_dim = 128
+
+    def seconds(gpu):  # At this length, attention is nearly all of a step.
+        return tsharded.plan(config, world_size=1, seq_len=1 << 20, gpu=gpu).step_seconds
+
+    flops = 3.5 * 2 * 4 * 128 * (1 << 40)
+    hopper, ampere = "h100,memory=999", "a100,memory=999"
+    assert flops / seconds(hopper) == pytest.approx(0.87 * 539e12, rel=0.02)
+    assert flops / seconds(ampere) == pytest.approx(0.4 * 312e12, rel=0.02)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert flops / seconds(hopper) == pytest.approx(0.87 * 331e12, rel=0.02)
+
+
 def test_the_planner_is_imported_only_when_plan_is_used(monkeypatch):
     """A fresh copy of the package's top module, for which the planner cannot be imported."""
     planner = importlib.import_module("tsharded.planning.api")
@@ -202,7 +218,8 @@ def test_the_command_gives_the_same_as_the_function(tmp_path, capsys):
     config = build("llama", 2).config
     config.save_pretrained(tmp_path)
     flags = ["--gpus", "4", "--gpu", "T4", "--seq-len", "32", "--state", "8bit", "--offload"]
-    plan = tsharded.plan(config, world_size=4, gpu="t4", seq_len=32, state="8bit", offload=True)
+    options = {"state": "8bit", "offload": True, "fuse_loss": True}
+    plan = tsharded.plan(config, world_size=4, gpu="t4", seq_len=32, **options)
     main(["plan", str(tmp_path), *flags, "--json"])
     assert json.loads(capsys.readouterr().out) == asdict(plan)
     main(["plan", str(tmp_path / "config.json"), *flags])

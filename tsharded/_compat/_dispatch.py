@@ -92,3 +92,13 @@ def flash_attention(*args: Any, scale: float | None) -> torch.Tensor:
 def efficient_attention(*args: Any, scale: float | None) -> torch.Tensor:
     """Run memory-efficient attention. It takes a bias after the value, unlike `flash_attention`."""
     return aten._scaled_dot_product_efficient_attention(*args[:4], True, *args[4:], scale=scale)[0]
+
+
+def try_flash_attention_first(device: torch.device) -> None:
+    """Put flash attention before cuDNN's for good. cuDNN still takes what flash refuses: masks."""
+    # A process's first attention on a GPU sets the default order, over any that was set before.
+    heads = torch.zeros(1, 1, 8, 8, device=device)
+    torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    flash = int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+    others = [backend for backend in torch._C._get_sdp_priority_order() if backend != flash]
+    torch._C._set_sdp_priority_order([flash, *others])

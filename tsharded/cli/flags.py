@@ -32,10 +32,12 @@ def add_count(
 
 
 def add_memory_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that save memory. `plan` suggests them, so `train` must spell them alike."""
+    """Add the flags that decide memory. `plan` suggests them, so `train` must spell them alike."""
     add = parser.add_argument
     add_count(parser, "--accumulate", 1, "take each step's rows in N parts, to save memory")
     add("--master", choices=("fp32", "bf16"), default="fp32", help="of shards and gradients")
     add("--state", choices=("fp32", "8bit"), default="fp32", help="of AdamW's moments")
     add("--recompute", action="store_true", help="run each block again in backward")
     add("--offload", action="store_true", help="keep shards and the optimizer in host memory")
+    add("--no-fuse", action="store_false", dest="fuse", help="run the model's own code for blocks")
+    add("--no-fuse-loss", action="store_false", dest="fuse_loss", help="hold all logits at once")

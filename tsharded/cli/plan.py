@@ -57,11 +57,12 @@ def run_plan(
 
 def _as_flags(changes: Mapping[str, Any]) -> str:
     """Spell the changes of an alternative as flags."""
-    flags = []
+    added = []
+    dropped = []
     for name, value in changes.items():
-        flag = "--gpus" if name == "world_size" else f"--{name.replace('_', '-')}"
-        if name != "reshard":
-            flags.append(flag if value is True else f"{flag} {value}")
-    if "reshard" in changes:
-        flags.append("without --no-reshard")
-    return " ".join(flags)
+        word = "gpus" if name == "world_size" else name.replace("_", "-")
+        if name in ("reshard", "fuse_loss"):  # The command has these on unless it is told not to.
+            dropped.append(f"without --no-{word}")
+        else:
+            added.append(f"--{word}" if value is True else f"--{word} {value}")
+    return " ".join(added + dropped)

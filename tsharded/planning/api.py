@@ -41,6 +41,8 @@ def plan(
     transport: Transport = "auto",
     recompute: bool = False,
     offload: bool = False,
+    fuse: bool = True,
+    fuse_loss: bool = False,
 ) -> Plan:
     """Predict the memory, traffic and time of a training step, with no weights and no GPU.
 
@@ -62,6 +64,7 @@ def plan(
             tensor, a tuple of arguments or a dict of keywords.
         state: The format of the optimizer's state, as for `AdamW`.
         precision: By default "bf16", or "fp16" on a GPU that has no bf16.
+        fuse_loss: It changes nothing for a model that has no language head.
     """
     spec = find_gpu(gpu)
     precision = as_precision(spec.precision if precision is None else precision)
@@ -100,6 +103,8 @@ def plan(
             "transport": transport,
             "recompute": recompute,
             "offload": offload,
+            "fuse": fuse,
+            "fuse_loss": fuse_loss,
         },
         replicas=replicas,
         tensor=tensor,

@@ -16,6 +16,12 @@ _ATTENTION_EFFICIENCY = 0.4
 _MEMORY_EFFICIENCY = 0.8
 _LINK_EFFICIENCY = 0.8
 
+# On an H100, `_MATMUL_EFFICIENCY` is 87% of the best published rate of a bf16 matmul. These are the
+# same share of their own best rates, which docs/plan.md gives.
+_FP8_EFFICIENCY = 0.62
+_CUDNN_EFFICIENCY = 0.47
+_FLASH_2_ON_HOPPER_EFFICIENCY = 0.29
+
 # Latencies: of a kernel, of a collective, and of each further rank in a collective.
 _KERNEL_SECONDS = 2e-6
 _COLLECTIVE_SECONDS = 10e-6
@@ -74,18 +80,33 @@ def operator_seconds(
         first = MATMULS[name]
         left, right = list(arguments.values())[first : first + 2]
         itemsize = left.itemsize
+        if itemsize == 1:
+            efficiency = _FP8_EFFICIENCY
         flops = 2 * left.numel() * right.shape[-1]
         if name == "_grouped_mm" and left.ndim > right.ndim:
             flops /= len(left)  # Each group's matrix meets only its own columns of `right`.
     elif name.startswith("_scaled_dot_product"):
         flops = _attention_flops(name, arguments)
-        efficiency = _ATTENTION_EFFICIENCY
+        efficiency = _attention_efficiency(gpu, arguments["query"])
     elif name in ("convolution", "convolution_backward"):
         args = list(arguments.values())
         # Backward's results are gradients, with the shapes of the input and the weight.
         result = outputs[0] if name == "convolution" else (args[1], args[2], None)
         flops = flop_registry[func.overloadpacket](*args, out_val=result)
     return max(memory_seconds, _KERNEL_SECONDS + flops / (gpu.flops(itemsize) * efficiency))
+
+
+def _attention_efficiency(gpu: GpuSpec, query: torch.Tensor) -> float:
+    """The share of the peak for the kernel that torch chooses on this GPU.
+
+    A plan runs flash attention's operators in the place of cuDNN's, which save the same tensors.
+    """
+    if int(gpu.capability) not in (9, 10) or query.itemsize != 2:
+        return _ATTENTION_EFFICIENCY
+    head_dim = query.shape[-1]
+    if torch.backends.cuda.cudnn_sdp_enabled() and head_dim <= 128 and head_dim % 8 == 0:
+        return _CUDNN_EFFICIENCY
+    return _FLASH_2_ON_HOPPER_EFFICIENCY
 
 
 def _attention_flops(name: str, arguments: dict[str, Any]) -> float:

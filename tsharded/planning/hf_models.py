@@ -80,9 +80,11 @@ def _read_config(name: str) -> Any:
 def head_of(model: nn.Module) -> nn.Module | None:
     """The layer that gives a language model's logits."""
     try:
-        return model.get_output_embeddings()  # type: ignore[operator]
+        head = model.get_output_embeddings()  # type: ignore[operator]
     except (AttributeError, NotImplementedError):
         return None
+    # A pipeline's first stage has `nn.Identity` in the place of the head.
+    return None if isinstance(head, nn.Identity) else head
 
 
 def batch_for(model: Any, size: int, seq_len: int | None) -> dict[str, Any]:
@@ -110,9 +112,7 @@ def batch_for(model: Any, size: int, seq_len: int | None) -> dict[str, Any]:
         batch["decoder_input_ids"] = _tokens(model, size, seq_len)
     elif head is not None and "input_ids" in accepted:
         batch.setdefault("input_ids", _tokens(model, size, seq_len))
-    # A pipeline's first stage has `nn.Identity` in the place of the head.
-    gives_logits = head is not None and not isinstance(head, nn.Identity)
-    if gives_logits and "labels" in accepted and (seq_len or main_input == "input_ids"):
+    if head is not None and "labels" in accepted and (seq_len or main_input == "input_ids"):
         batch["labels"] = _tokens(model, size, seq_len)
     if contrastive:
         batch["return_loss"] = True

@@ -69,6 +69,8 @@ class Search:
         savers: list[Changes] = [
             {name: value} for name, value in wanted.items() if config.options[name] != value
         ]
+        if not config.options["fuse_loss"] and self._estimate({}).memory[Kind.LOGITS]:
+            savers.append({"fuse_loss": True})
         low_bit: Changes = {}
         if config.state != "8bit":
             low_bit["state"] = "8bit"

@@ -9,6 +9,7 @@ import transformers
 
 import tsharded
 from tsharded.cli.errors import UserError, loading
+from tsharded.cli.train.attention import use_flash_attention_3
 from tsharded.cli.train.options import TrainOptions
 from tsharded.cli.train.ranks import Ranks
 from tsharded.config.compatibility import allows_bf16_masters
@@ -40,6 +41,7 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
     has_safetensors = ranks.run_all(_has_plain_safetensors, options.model)
     on_meta = ranks.sum(has_safetensors, "files") == ranks.size
     model = ranks.run_all(_unsharded, options, on_meta)
+    use_flash_attention_3(model.config, ranks.device)
     try:
         tsharded.shard(
             model.train(),
@@ -49,6 +51,7 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
             weights=options.model if on_meta else None,
             recompute=options.recompute,
             offload=options.offload,
+            fuse=options.fuse,
             timeout=options.timeout,
         )
     except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.

@@ -35,6 +35,8 @@ class TrainOptions:
     state: str
     recompute: bool
     offload: bool
+    fuse: bool
+    fuse_loss: bool
     seed: int
     eval_data: list[Path] | None
     eval_share: float | None

@@ -212,7 +212,10 @@ class Simulator:
         mesh: Any = fake_mesh(device, config.shard_size, config.tensor, config.replicas)
         units: Any = "auto" if self._auto_units else meta.counterparts(self._partition.units)
         precision = meta.precision(config.precision, self._fp32, self._fp8)
-        shard(meta.model, mesh=mesh, units=units, precision=precision, **config.options)
+        options = dict(config.options)
+        if head_of(meta.model) is None and options["fuse_loss"] is True:
+            options["fuse_loss"] = False
+        shard(meta.model, mesh=mesh, units=units, precision=precision, **options)
 
     def _batch(self, config: RunConfig, device: SimulatedDevice) -> Any:
         if self._inputs is None:
@@ -275,7 +278,7 @@ def _loss(model: nn.Module, batch: Any) -> torch.Tensor:
 def _label_logits(device: SimulatedDevice, model: nn.Module) -> None:
     """Have the output of a language model's head counted as logits."""
     head = head_of(model)
-    if head is not None and not isinstance(head, nn.Identity):
+    if head is not None:
         head.register_forward_hook(
             lambda _, __, output: device.label(find_tensors(output), Kind.LOGITS)
         )
