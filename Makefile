@@ -39,7 +39,7 @@ GPU_PYTHON = $(shell for python in $(PYTHON) $(BIN)/python; do \
 	$$python -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null \
 	&& echo $$python && break; done)
 
-STAGES := gpu-tests gpu-kernels gpu-steps
+STAGES := gpu-tests gpu-kernels gpu-steps gpu-blocks
 .PHONY: $(STAGES) gpu-rehearsal gpu-wheels
 $(STAGES) bench: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 
@@ -52,6 +52,7 @@ gpu:
 gpu-tests: STAGE = perf.gpu_tests $(TEST_ARGS)
 gpu-kernels: STAGE = perf.kernels --sweep
 gpu-steps: STAGE = perf.steps
+gpu-blocks: STAGE = perf.blocks
 $(STAGES):
 	@python="$(GPU_PYTHON)"; [ -n "$$python" ] || { \
 		echo "Neither $(PYTHON) nor $(BIN)/python has a torch that sees a GPU. Set PYTHON to" \
@@ -64,7 +65,7 @@ gpu-rehearsal:
 	@$(MAKE) --no-print-directory gpu GPU_SECONDS=inf RESULTS='$(or $(RESULTS),build/rehearsal)' \
 		GPU_PYTHON='tests/cuda_sim/run $(firstword $(wildcard $(BIN)/python) $(PYTHON))'
 
-# Rivals for a machine with no network, in versions for torch 2.11. gpu-steps finds them there.
+# Rivals for a machine with no network, in versions for torch 2.11. The stages find them there.
 gpu-wheels:
 	rm -rf .wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \

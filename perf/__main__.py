@@ -13,7 +13,8 @@ from perf.report import add_out
 
 def commands() -> dict[str, list[str]]:
     found = {
-        name: ["-m", f"perf.{name}", "--seconds=inf"] for name in ("kernels", "steps", "sweep")
+        name: ["-m", f"perf.{name}", "--seconds=inf"]
+        for name in ("kernels", "steps", "blocks", "sweep")
     }
     if not torch.cuda.is_available():
         counts = ["counts", "host", *(["fp8_counts"] if find_spec("torchao") else [])]

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from perf.contenders import ours
+from perf.contenders import runtime_alone
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import BLOCKS
 from perf.timing import DEVICE, ON_GPU
@@ -55,7 +55,7 @@ def measure(block: str, layers: int, tokens: int, repeats: int) -> Row:
     """The two take turns at going first. The idle threads run in both."""
     torch.manual_seed(0)
     with torch.device(DEVICE.type):
-        step = ours(BLOCKS[block].llama(layers))
+        step = runtime_alone(BLOCKS[block].llama(layers))
         batch = torch.randint(256, (1, tokens))
     for _ in range(3):
         step(batch)

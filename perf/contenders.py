@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tsharded
+from tsharded.cli.train.attention import use_flash_attention_3
 
 Step = Callable[[torch.Tensor], torch.Tensor]  # From tokens to the loss.
 Contender = Callable[[Any], Step]  # Takes over a Llama.
@@ -40,10 +41,12 @@ def bare(model: Any) -> Step:
     return step
 
 
-def ours(model: Any, compiled: bool = False, **options: Any) -> Step:
+def ours(model: Any, compiled: bool = False, flash_3: bool = False, **options: Any) -> Step:
+    if flash_3 and not use_flash_attention_3(model.config, model.device):
+        raise RuntimeError("FlashAttention 3 is installed, but cannot run with this GPU and torch")
     if compiled:
         _compile_blocks(model)
-    tsharded.shard(model, units=model.model.layers, mesh=_mesh(model), **options)
+    tsharded.shard(model, units=model.model.layers, mesh=mesh_for(model), **options)
     optimizer = tsharded.AdamW(model.parameters(), lr=LR, max_grad_norm=MAX_NORM)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
@@ -55,12 +58,16 @@ def ours(model: Any, compiled: bool = False, **options: Any) -> Step:
     return step
 
 
+def runtime_alone(model: Any, **options: Any) -> Step:
+    """Our step on the model's own code, so that it differs from the others only in the runtime."""
+    return ours(model, fuse=False, **options)
+
+
 def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False, liger: bool = False) -> Step:
     """As torchtitan sets it up. `fp8` is "torchao" or "TE", each with tensorwise scales."""
     context, after = nullcontext, lambda: None
-    if liger:  # Its norms, SwiGLU, RoPE and loss. It patches transformers for the whole process.
-        patches = importlib.import_module("liger_kernel.transformers")
-        patches.apply_liger_kernel_to_llama(model=model)
+    if liger:
+        use_liger(model)
     if fp8 == "torchao":
         ao = importlib.import_module("torchao.float8")
         config = ao.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
@@ -69,7 +76,7 @@ def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False, liger: boo
     elif fp8 == "TE":
         context = _use_te(model.model.layers)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    mesh = _mesh(model)
+    mesh = mesh_for(model)
     if compiled:
         _compile_blocks(model)
     for block in model.model.layers:
@@ -89,6 +96,14 @@ def fsdp2(model: Any, fp8: str | None = None, compiled: bool = False, liger: boo
     return step
 
 
+def use_liger(model: Any) -> None:
+    """Its norms, SwiGLU, RoPE and loss. It patches transformers for the whole process."""
+    patches = importlib.import_module("liger_kernel.transformers")
+    patches.apply_liger_kernel_to_llama(
+        model=model, fused_linear_cross_entropy=hasattr(model, "lm_head")
+    )
+
+
 def _compile_blocks(model: Any) -> None:
     for block in model.model.layers:  # On a CPU, only the tracing is of interest.
         block.compile(backend="inductor" if model.device.type == "cuda" else "aot_eager")
@@ -106,6 +121,6 @@ def _use_te(blocks: nn.Module) -> Any:
     return partial(te.autocast, recipe=recipes.Float8CurrentScaling())
 
 
-def _mesh(model: Any) -> DeviceMesh:
+def mesh_for(model: Any) -> DeviceMesh:
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, model.device.type)

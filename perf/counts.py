@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from perf.contenders import Contender, bare, fsdp2, ours
+from perf.contenders import Contender, bare, fsdp2, runtime_alone
 from perf.fake_ranks import fake_group
 from perf.memory import Live
 from perf.report import Row, add_out, print_table, save
@@ -20,8 +20,8 @@ WORLD = 8
 
 CONTENDERS: dict[str, Contender] = {
     "FSDP2": fsdp2,
-    "packed": partial(ours, transport="packed", kernels="triton"),
-    "direct": partial(ours, transport="direct", kernels="triton"),
+    "packed": partial(runtime_alone, transport="packed", kernels="triton"),
+    "direct": partial(runtime_alone, transport="direct", kernels="triton"),
 }
 
 

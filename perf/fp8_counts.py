@@ -1,4 +1,4 @@
-"""Counts, on a CPU, what fp8 gathers, saves for backward, and moves to quantize."""
+"""Counts, on a CPU, what unfused fp8 gathers, saves for backward, and moves to quantize."""
 
 import argparse
 import warnings
@@ -46,7 +46,7 @@ def gathered_bytes(name: str, precision: PrecisionName) -> int:
         ) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):
-        tsharded.shard(model, precision=precision, units=[block], transport="packed")
+        tsharded.shard(model, precision=precision, units=[block], transport="packed", fuse=False)
         _forward(model, 16).sum().backward()
     _root, forward, backward = (call.args[0][0].nbytes for call in gather.call_args_list)
     return forward + backward + sum(2 * call.args[0].nbytes for call in reduce.call_args_list)
@@ -65,7 +65,7 @@ def saved_bytes(precision: PrecisionName) -> int:
     block.register_forward_pre_hook(lambda *_: hooks.__enter__())
     block.register_forward_hook(lambda *_: hooks.__exit__())
     with fake_group(WORLD):
-        _forward(tsharded.shard(model, precision=precision, units=[block]), TOKENS)
+        _forward(tsharded.shard(model, precision=precision, units=[block], fuse=False), TOKENS)
     return sum({_tensors.storage_id(t): t.untyped_storage().nbytes() for t in saved}.values())
 
 

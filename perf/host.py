@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from perf.contenders import Contender, bare, fsdp2, ours
+from perf.contenders import Contender, bare, fsdp2, runtime_alone
 from perf.fake_ranks import fake_group, idle_collectives
 from perf.no_gpu import compile_for
 from perf.report import Row, add_out, print_table, save
@@ -22,8 +22,8 @@ WORLD = 8
 CONTENDERS: dict[str, Contender] = {
     "model alone": bare,
     "FSDP2": fsdp2,
-    "packed": partial(ours, transport="packed", kernels="triton"),
-    "direct": partial(ours, transport="direct", kernels="triton"),
+    "packed": partial(runtime_alone, transport="packed", kernels="triton"),
+    "direct": partial(runtime_alone, transport="direct", kernels="triton"),
 }
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from perf.contenders import ours
+from perf.contenders import runtime_alone
 from perf.fake_ranks import fake_group, filled_reductions
 from perf.report import Row, add_out, print_table, save
 from perf.shapes import BLOCKS
@@ -52,7 +52,7 @@ def delayed(link: Link, prefetch: bool) -> Iterator[None]:
 
 def measure(block: str, layers: int, tokens: int, repeats: int) -> list[Row]:
     model, batch = BLOCKS[block].llama(layers), torch.zeros(1, tokens).long()
-    step = ours(model, precision="fp32")
+    step = runtime_alone(model, precision="fp32")
 
     def timed(delay: float, prefetch: bool) -> tuple[float, Link]:
         times, link = [], Link(delay)

@@ -28,13 +28,16 @@ TOKENS = 4096
 GIB = 1 << 30
 
 SMALL: dict[str, Any] = {"precision": Precision(master="bf16"), "state": "8bit", "recompute": True}
-# The keywords of `plan`, by the run's name. That starts with the model's size.
+LONG: dict[str, Any] = {"precision": "fp8", "seq_len": 8192}
+# The keywords of `plan`, and the sequences in a microbatch, by the run's name. That starts with the
+# model's size. The loss is fused, as in `tsharded train`.
 RUNS: dict[str, dict[str, Any]] = {
     "70B": SMALL,
     "70B, fp8": SMALL | {"precision": Precision(master="bf16", fp8="tensorwise")},
     "70B, packed": SMALL | {"transport": "packed"},
     "70B, 2,048 tokens": SMALL | {"seq_len": 2048},
     "8B": {},
+    "8B, unfused": {"fuse": False, "fuse_loss": False},
     "8B, fp8": {"precision": "fp8"},
     "8B, rowwise fp8": {"precision": "fp8-rowwise"},
     "8B, packed": {"transport": "packed"},
@@ -43,6 +46,8 @@ RUNS: dict[str, dict[str, Any]] = {
     "8B, recompute, 8,192 tokens": {"recompute": True, "seq_len": 8192},
     "8B, recompute, two parts": {"recompute": True, "accumulate": 2},
     "8B, recompute, small optimizer": SMALL,
+    "8B, fp8, 2 x 8,192 tokens": LONG | {"sequences": 2},
+    "8B, fp8, recompute, 4 x 8,192 tokens": LONG | {"sequences": 4, "recompute": True},
 }
 
 
@@ -62,6 +67,7 @@ def first_of_eight() -> Iterator[None]:
 def simulated(
     config: Any,
     steps: int,
+    sequences: int,
     seq_len: int,
     state: str = "fp32",
     accumulate: int = 1,
@@ -76,7 +82,7 @@ def simulated(
         model = transformers.LlamaForCausalLM(config).train()
     tsharded.shard(model, **options).to_empty(device="cuda")
     optimizer = tsharded.AdamW(model.parameters(), state=state, max_grad_norm=1.0)
-    batch = torch.zeros((1, seq_len), dtype=torch.int64, device="cuda")
+    batch = torch.zeros((sequences, seq_len), dtype=torch.int64, device="cuda")
     for _ in range(steps):
         for _ in range(accumulate):
             model(input_ids=batch, labels=batch, use_cache=False).loss.backward()
@@ -87,15 +93,17 @@ def simulated(
 
 def compare(name: str, steps: int) -> Row:
     config = llama(name.partition(",")[0])
-    options: dict[str, Any] = {"seq_len": TOKENS, **RUNS[name]}
-    allocated, reserved = simulated(config, steps, **options)
-    rows = WORLD * options.get("accumulate", 1)
+    options: dict[str, Any] = {"seq_len": TOKENS, "fuse_loss": True, **RUNS[name]}
+    sequences = options.pop("sequences", 1)
+    allocated, reserved = simulated(config, steps, sequences, **options)
+    rows = WORLD * sequences * options.get("accumulate", 1)
     plan = tsharded.plan(config, world_size=WORLD, batch_size=rows, **options)
     planned = plan.peak_bytes + plan.reserve["allocator"]
     outside = plan.reserve_bytes - plan.reserve["allocator"]
     return {
         "run": name,
         "simulated allocated GiB": allocated / GIB,
+        "planned peak GiB": plan.peak_bytes / GIB,
         "simulated reserved GiB": reserved / GIB,
         "planned reserved GiB": planned / GIB,
         "% error": round(100 * (planned / reserved - 1), 1),

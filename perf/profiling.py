@@ -9,9 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import current_flash_attention_impl
 from torch.profiler import ProfilerActivity
 
 _GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")  # Categories of the profiler's trace.
+
+# The operators among which `scaled_dot_product_attention` chooses.
+_ATTENTION = {
+    "aten::_scaled_dot_product_cudnn_attention": "cuDNN",
+    "aten::_scaled_dot_product_flash_attention": "flash",
+    "aten::_scaled_dot_product_efficient_attention": "memory-efficient",
+    "aten::_scaled_dot_product_flash_attention_for_cpu": "flash on a CPU",
+    "aten::_scaled_dot_product_attention_math": "unfused",
+}
+
+
+def attention_kernels(step: Callable[[], object]) -> str:
+    """Runs a step, and names the attention kernels that torch chose in it."""
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profiler:
+        step()
+    found = {_ATTENTION[event.name] for event in profiler.events() if event.name in _ATTENTION}
+    flash = current_flash_attention_impl() or "FA2"
+    return ", ".join(sorted(flash if name == "flash" else name for name in found))
 
 
 def trace(step: Callable[[], object], steps: int) -> list[dict[str, Any]]:

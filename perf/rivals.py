@@ -1,12 +1,27 @@
-"""Finds the other libraries that `perf.steps` compares with: installed, or carried as wheels."""
+"""Finds the other libraries that the benchmarks compare with: installed, or carried as wheels."""
 
 import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from perf.journal import SKIPPED, failure
 from perf.runner import ROOT
+from perf.stage import Stage
 
 WHEELS = ROOT / ".wheels"  # `make gpu-wheels` fills it.
+
+
+def paths_for(
+    stage: Stage, job: str, package: str | None, wheels: Path, scratch: Path
+) -> list[Path] | None:
+    """The `paths` of a job's package. If it cannot be had, the stage is told, and this is None."""
+    try:
+        return paths(package, wheels, scratch) if package else []
+    except ModuleNotFoundError as error:
+        stage.add({"job": job, "outcome": SKIPPED, "cause": str(error)})
+    except ImportError as error:
+        stage.add({"job": job} | failure(str(error)))
+    return None
 
 
 def paths(package: str, wheels: Path, scratch: Path) -> list[Path]:

@@ -30,6 +30,8 @@ class Batch:
     arguments: list[str]  # Of Python.
     patience: float  # Seconds that the process's start, a job or its exit may take.
     paths: list[Path] = field(default_factory=list)  # To import from.
+    environment: dict[str, str] = field(default_factory=dict)  # Beside this process's.
+    launcher: list[str] = field(default_factory=list)  # A command to put before Python.
 
 
 def run(batches: Iterable[Batch], report: Report, deadline: float, lanes: int = 1) -> None:
@@ -72,6 +74,7 @@ class _Worker:
         with (folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 [
+                    *batch.launcher,
                     sys.executable,
                     "-u",
                     "-X",
@@ -79,7 +82,9 @@ class _Worker:
                     *batch.arguments,
                     f"{OPTION}={folder}",
                 ],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
+                env=os.environ
+                | batch.environment
+                | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from perf.contenders import ours
+from perf.contenders import runtime_alone
 from perf.dry_run import GIB, tracked_peak
 from perf.fake_ranks import fake_group, idle_collectives
 from perf.llamas import llama
@@ -33,7 +33,7 @@ def by_units(layers: int) -> Row:
     """In CPU time, with launches and collectives left out. A step includes the tiny model's own."""
     model, tokens = BLOCKS["minute"].llama(layers), torch.zeros(1, 8).long()
     start = time.thread_time()
-    step = ours(model, kernels="triton")
+    step = runtime_alone(model, kernels="triton")
     sharding, steps = time.thread_time() - start, []
     for _ in range(7):
         start = time.thread_time()

@@ -35,6 +35,7 @@ BLOCKS = {
     "llama-8b": Block(4096, 14336, 1024),
     "llama-70b": Block(8192, 28672, 1024),
     "small": Block(1024, 3584, 256),  # These have the proportions of 8B, at sizes for a CPU.
+    "narrow": Block(512, 1792, 128),
     "tiny": Block(256, 896, 64),
     "minute": Block(128, 128, 32),  # The least at which all of it can go direct on 8 ranks.
 }

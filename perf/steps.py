@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from perf import profiling, rivals
-from perf.contenders import Contender, fsdp2, ours
+from perf.contenders import Contender, fsdp2, ours, runtime_alone
 from perf.fake_ranks import fake_group, filled_reductions
 from perf.journal import SKIPPED, Journal, failure, serve
 from perf.report import print_table
@@ -53,21 +53,28 @@ class Entry(NamedTuple):
 BASELINE = "FSDP2 bf16"
 PROFILE = ": profile"  # After a runtime's name, this names the job that profiles it.
 
+fused = partial(ours, fuse_loss=True)
+
 # The most valuable first.
 ENTRIES = {
     BASELINE: Entry(fsdp2),
-    "tsharded bf16": Entry(ours, profiled=True),
-    "tsharded fp8": Entry(partial(ours, precision="fp8"), profiled=True),
+    "tsharded fp8": Entry(partial(fused, precision="fp8"), profiled=True),
+    "FSDP2 + torchao fp8, compiled": Entry(partial(fsdp2, fp8="torchao", compiled=True), "torchao"),
+    "tsharded bf16": Entry(fused, profiled=True),
     "FSDP2 bf16, compiled": Entry(partial(fsdp2, compiled=True)),
     "FSDP2 + Liger bf16": Entry(partial(fsdp2, liger=True), "liger_kernel", needs_gpu=True),
-    "FSDP2 + torchao fp8, compiled": Entry(partial(fsdp2, fp8="torchao", compiled=True), "torchao"),
-    "tsharded fp8, compiled": Entry(partial(ours, precision="fp8", compiled=True), profiled=True),
-    "tsharded fp8-rowwise": Entry(partial(ours, precision="fp8-rowwise")),
-    "tsharded fp8-blockwise": Entry(partial(ours, precision="fp8-blockwise")),
+    "tsharded fp8, FlashAttention 3": Entry(
+        partial(fused, precision="fp8", flash_3=True), "flash_attn_3", needs_gpu=True
+    ),
+    "tsharded fp8, unfused": Entry(partial(runtime_alone, precision="fp8")),
+    "tsharded bf16, unfused": Entry(runtime_alone),
+    "tsharded fp8-rowwise": Entry(partial(fused, precision="fp8-rowwise")),
+    "tsharded fp8-blockwise": Entry(partial(fused, precision="fp8-blockwise")),
+    "tsharded fp8, compiled": Entry(partial(fused, precision="fp8", compiled=True), profiled=True),
     "FSDP2 + torchao fp8": Entry(partial(fsdp2, fp8="torchao"), "torchao"),
-    "tsharded bf16, compiled": Entry(partial(ours, compiled=True)),
-    "tsharded bf16, packed": Entry(partial(ours, transport="packed")),
-    "tsharded bf16, direct": Entry(partial(ours, transport="direct")),
+    "tsharded bf16, compiled": Entry(partial(fused, compiled=True)),
+    "tsharded bf16, unfused, packed": Entry(partial(runtime_alone, transport="packed")),
+    "tsharded bf16, unfused, direct": Entry(partial(runtime_alone, transport="direct")),
     "FSDP2 + TE fp8": Entry(partial(fsdp2, fp8="TE"), "transformer_engine", needs_gpu=True),
     "FSDP2 + TE fp8, compiled": Entry(
         partial(fsdp2, fp8="TE", compiled=True), "transformer_engine", needs_gpu=True
@@ -142,6 +149,7 @@ def speed(step: Callable[[], None], options: argparse.Namespace) -> dict[str, An
         "tokens/s a rank": tokens_a_second,
         "MFU": tokens_a_second * flops_a_token / peak / 1e12 if peak else None,
         "peak GiB": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None,
+        "attention": profiling.attention_kernels(step),
     }
 
 
@@ -172,13 +180,8 @@ def batches(stage: Stage, options: argparse.Namespace, scratch: Path) -> list[Ba
         )
         if not names or (entry.needs_gpu and not ON_GPU):
             continue
-        try:
-            paths = rivals.paths(entry.package, options.wheels, scratch) if entry.package else []
-        except ModuleNotFoundError as error:
-            stage.add({"job": runtime, "outcome": SKIPPED, "cause": str(error)})
-        except ImportError as error:
-            stage.add({"job": runtime} | failure(str(error)))
-        else:
+        paths = rivals.paths_for(stage, runtime, entry.package, options.wheels, scratch)
+        if paths is not None:
             found.append(Batch(names, worker, patience(120), paths))
     if ON_GPU:
         return found
@@ -200,7 +203,7 @@ def show(stage: Stage) -> None:
             print(f"\n{row['runtime']}: the GPU is idle for {row['idle share']:.1%} of a step")
             print_table([each | {"kernel": each["kernel"][:90]} for each in row["kernels"][:12]])
     baseline = stage.rows.get(BASELINE, {}).get("ms")
-    columns = ("runtime", "ms", "tokens/s a rank", "MFU", "peak GiB", "first loss")
+    columns = ("runtime", "ms", "tokens/s a rank", "MFU", "peak GiB", "attention", "first loss")
     print()
     print_table(
         [

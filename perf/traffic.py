@@ -17,7 +17,7 @@ from tsharded_kernels.multi_tensor import MultiTensorKernel
 
 # For each of the interpreter's accesses: where its pointers and its mask are among the
 # arguments, and how often it touches memory.
-_ACCESSES = {
+ACCESSES = {
     "create_masked_load": (0, 1, 1),
     "create_masked_store": (0, 2, 1),
     "create_atomic_rmw": (1, 3, 2),
@@ -32,13 +32,15 @@ def _size(value: Any) -> int:
     return sum(tensor.nbytes for tensor in tree_leaves(value) if isinstance(tensor, torch.Tensor))
 
 
-def _moved(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+def moved(
+    func: Any, args: Any, kwargs: Any, result: Any, size_of: Callable[[Any], int] = _size
+) -> int:
     """An operator reads each input once and writes each output once."""
     name = func.overloadpacket.__name__
     if name == "all_gather_copy_in":  # It is given FSDP2's whole buffer, and writes one slot.
-        return 2 * _size(args[0])
+        return 2 * size_of(args[0])
     if name.startswith("new_") or name.endswith("_like"):
-        return _size(result)
+        return size_of(result)
     schema = func._schema.arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     total, writes = 0, False
@@ -47,9 +49,9 @@ def _moved(func: Any, args: Any, kwargs: Any, result: Any) -> int:
         if name == "_fused_adamw_" and argument.name == "grads":
             written = given.get("grad_scale") is not None
         read = not (written and (argument.is_out or name.endswith(_OVERWRITES)))
-        total += (read + written) * _size(given.get(argument.name))
+        total += (read + written) * size_of(given.get(argument.name))
         writes |= written
-    return total if writes else total + _size(result)
+    return total if writes else total + size_of(result)
 
 
 def _sent(name: str, args: Any) -> float:
@@ -81,12 +83,12 @@ class Traffic(Watcher):
         if idle or self._inside is not None or func.namespace in ("profiler", "prim"):
             return
         if "c10d" in func.namespace:
-            self.sent += (moved := _sent(name, args))
+            self.sent += (size := _sent(name, args))
             if "scatter" in name or "toall" in name.replace("_", ""):
                 args[0].zero_()  # Some fake groups leave garbage, which would skip the step.
         else:
-            self.bytes[name] += (moved := _moved(func, args, kwargs, result))
-        self.launches[name] += moved > 0
+            self.bytes[name] += (size := moved(func, args, kwargs, result))
+        self.launches[name] += size > 0
 
     def opaque(self, function: Callable[..., Any], name: Callable[..., str]) -> Callable[..., Any]:
         """`function`, with its ATen operators uncounted and its kernels' accesses under `name`."""
@@ -103,7 +105,7 @@ class Traffic(Watcher):
 
     def _access(self, method: str) -> Callable[..., Any]:
         original = getattr(InterpreterBuilder, method)
-        pointers, mask, times = _ACCESSES[method]
+        pointers, mask, times = ACCESSES[method]
 
         def access(builder: Any, *args: Any) -> Any:
             size = args[pointers].get_element_ty().primitive_bitwidth // 8
@@ -118,7 +120,7 @@ def counting() -> Iterator[Traffic]:
     """Kernels run under the interpreter, with the tiling that they have on a GPU."""
     traffic = Traffic()
     with ExitStack() as stack:
-        for method in _ACCESSES:
+        for method in ACCESSES:
             stack.enter_context(
                 mock.patch.object(InterpreterBuilder, method, traffic._access(method))
             )

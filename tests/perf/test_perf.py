@@ -194,7 +194,9 @@ def test_the_step_benchmark_runs_every_runtime(tmp_path, ranks):
     only = ["--only", "tsharded"] if ranks == "fake" else []
     rows = rows_of(tmp_path, f"steps-{ranks}", "-m", "perf.steps", "--ranks", ranks, *sizes, *only)
     timed = {row["runtime"] for row in rows if row.get("ms", 0) > 0}
-    assert timed >= {name for name in steps.ENTRIES if name.startswith("tsharded")}
+    on_a_cpu = {name for name, entry in steps.ENTRIES.items() if not entry.needs_gpu}
+    assert timed >= {name for name in on_a_cpu if name.startswith("tsharded")}
+    assert {row["attention"] for row in rows if "ms" in row} == {"flash on a CPU"}
     assert steps.BASELINE in timed or ranks == "fake"
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from perf import gpu_tests, kernels, steps, sweep
+from perf import blocks, gpu_tests, kernels, steps, sweep
 from perf.report import RESULTS, SIMULATOR
 
 
@@ -51,9 +51,17 @@ def test_a_step_runs_beside_fsdp2_and_gets_no_time(rehearse, tmp_path):
     theirs, ours = rows_of(tmp_path, "steps-fake")
     assert (theirs["outcome"], ours["outcome"]) == ("passed", "skipped")
     assert (numbers_in(theirs), numbers_in(ours)) == ({"first loss", "peak GiB"}, {"first loss"})
+    assert theirs["attention"] == "FA2"  # The simulator has no cuDNN.
     assert ours["first loss"] == pytest.approx(theirs["first loss"], rel=0.01)
 
 
-@pytest.mark.parametrize("stage", [gpu_tests, kernels, steps, sweep])
+def test_a_block_runs_and_gets_no_time(rehearse, tmp_path):
+    assert rehearse(blocks, "--only", "tsharded bf16") == 0
+    rows = rows_of(tmp_path, "blocks")
+    assert [(row["outcome"], numbers_in(row)) for row in rows] == [("passed", set())] * 2
+    assert all(math.isnan(row["ms"]) for row in rows)
+
+
+@pytest.mark.parametrize("stage", [gpu_tests, kernels, steps, sweep, blocks])
 def test_a_rehearsal_cannot_write_among_the_measurements(rehearse, stage):
     assert "cannot write to" in rehearse(stage, "--out", RESULTS, "--seconds", 0)
