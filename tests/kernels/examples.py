@@ -18,7 +18,9 @@ from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.fsdp.cast_pack import CastPackSpec
 from tsharded_kernels.fsdp.grad_sum import GradSumSpec
+from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads
 from tsharded_kernels.fused.norm import Norm, NormSpec, NormStats
+from tsharded_kernels.fused.rotary_backward import NormInputs
 from tsharded_kernels.launch import Kernel
 from tsharded_kernels.optim.operands import StateFormat
 from tsharded_kernels.registry import OPERATIONS
@@ -152,3 +154,37 @@ def renormalize():
 def normalize_backward():
     for x, stats, norm in (_norm_input(4, 4096), _norm_input(144, 128), _norm_input(2, 8320)):
         yield x, x, stats, norm, x, (True, False), True
+
+
+_HEADS = Heads(4, 1, 128)
+
+
+def _angles():
+    return Angles(*torch.ones(2, 1, 128, _HEADS.size, dtype=torch.bfloat16))
+
+
+def _head_norms():
+    return HeadNorms(*torch.ones(2, _HEADS.size, dtype=torch.bfloat16), 1e-6, 0.0)
+
+
+def _product():
+    return torch.ones(1, 128, _HEADS.width, dtype=torch.bfloat16)
+
+
+def _head_gradients():
+    return [torch.ones(1, count, 128, _HEADS.size, dtype=torch.bfloat16) for count in _HEADS.counts]
+
+
+def rotary():
+    yield _product(), _HEADS, _angles(), None
+    yield _product(), _HEADS, _angles(), _head_norms()
+
+
+def rotary_backward():
+    yield _head_gradients(), _HEADS, _angles(), None, None
+    yield _head_gradients(), _HEADS, _angles(), None, NormInputs(_head_norms(), _product(), True)
+
+
+def rotary_backward_fp8():
+    request = Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)
+    yield _head_gradients(), _HEADS, _angles(), request, True

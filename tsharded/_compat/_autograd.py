@@ -94,16 +94,20 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def in_selective_checkpoint() -> bool:
+    """Whether selective activation checkpointing sees the operators that run now."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+
+
 def unseen_by_checkpoints() -> AbstractContextManager[Any]:
     """Hide the operators inside the block from selective activation checkpointing.
 
     That expects a forward and its recomputation to run the same operators. An all-gather that only
     one of the two needs would break the match.
     """
-    if torch._C._len_torch_dispatch_stack():  # noqa: SIM102
-        if type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
-            return _pop_mode_temporarily()
-    return nullcontext()
+    return _pop_mode_temporarily() if in_selective_checkpoint() else nullcontext()
 
 
 class no_autograd:
