@@ -17,6 +17,7 @@ import triton.language as tl
 
 from tsharded_kernels._triton import ADD
 from tsharded_kernels.access import BF16, bf16_bits, widen
+from tsharded_kernels.fp8.emit import as_bits
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,8 @@ def rotated_size(angles: Angles | None) -> int:
 
 
 def as_argument(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """Return the tensor as a kernel takes it: bf16 as its bits, which the interpreter can handle."""
-    if tensor is not None and tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.uint16)
-    return tensor
+    """`as_bits` of a tensor that may be None."""
+    return None if tensor is None else as_bits(tensor)
 
 
 def outer_strides(tensor: torch.Tensor) -> list[int]:
