@@ -16,6 +16,7 @@ fp8 has "fp8" in its name.
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,12 @@ from torch.utils._pytree import tree_leaves
 
 from perf.jobs import Benchmark, Call, Job, Shapes
 from tsharded_kernels.cost import Role, total_bytes
+from tsharded_kernels.fp8.emit import Fp8Request, emit_twin
+from tsharded_kernels.fp8.rounding import Scaling
+from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
+from tsharded_kernels.fused import norm_backward, norm_forward, norm_output
+from tsharded_kernels.fused.norm import Norm, NormSpec, row_statistics
+from tsharded_kernels.launch import Tiling
 from tsharded_kernels.registry import KernelSet, Operation
 
 FUSED_JOBS: dict[str, Benchmark] = {}
@@ -98,3 +105,101 @@ class _ByteMeter:
 
     def compute_on_host(self, elements: int) -> None:
         pass
+
+
+_SPLIT_WIDTH = 16384  # Too wide for one program's registers.
+
+
+def _norm_operands(shapes: Shapes, split: bool) -> tuple[torch.Tensor, torch.Tensor, Norm]:
+    """Two activations and an RMSNorm. With `split`, as many elements in much wider rows."""
+    tokens, width, _, _ = sizes(shapes)
+    if split:
+        tokens = max(tokens * width // _SPLIT_WIDTH, 1)
+        width = _SPLIT_WIDTH
+    norm = Norm(NormSpec(False, 1e-5), activation(width))
+    return activation(tokens, width), activation(tokens, width), norm
+
+
+def _eager_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    """The operators of transformers' `LlamaRMSNorm`."""
+    assert norm.weight is not None
+    values = x.float()
+    rstd = torch.rsqrt(values.square().mean(-1, keepdim=True) + norm.spec.eps)
+    return norm.weight * (values * rstd).to(x.dtype)
+
+
+def _norm_request(granularity: ScaleGranularity, transposed: bool) -> Fp8Request:
+    scaling = Scaling(torch.float8_e4m3fn, granularity is not ScaleGranularity.TENSOR, 1e-12)
+    return Fp8Request(granularity, scaling, not transposed, transposed, rebuild_follows=True)
+
+
+def norm_job(request: Fp8Request | None, shapes: Shapes, world: int, split: bool = False) -> Job:
+    x, branch, norm = _norm_operands(shapes, split)
+
+    def eager() -> object:
+        output = _eager_norm(x + branch, norm)
+        return output if request is None else emit_twin(output.float(), x.dtype, request)
+
+    return job_of(norm_forward.NORMALIZE, (x, branch, 1.0, norm, request), eager)
+
+
+def norm_rebuild_job(shapes: Shapes, world: int) -> Job:
+    """The transposed input of a weight's gradient, with forward's tensorwise amax."""
+    x, _, norm = _norm_operands(shapes, split=False)
+    request = _norm_request(ScaleGranularity.TENSOR, transposed=True)
+    stats = norm_forward.normalize_twin(x, None, 1.0, norm, request).stats
+    request = request._replace(amax=stats.amax)
+    return job_of(
+        norm_output.RENORMALIZE,
+        (x, stats, norm, request),
+        lambda: emit_twin(_eager_norm(x, norm).float(), x.dtype, request),
+    )
+
+
+def norm_backward_job(shapes: Shapes, world: int, split: bool = False) -> Job:
+    x, grad, norm = _norm_operands(shapes, split)
+    residual_grad = torch.randn_like(grad)
+    assert norm.weight is not None
+    leaves = (x.detach().requires_grad_(), norm.weight.detach().requires_grad_())
+    output = _eager_norm(leaves[0], Norm(norm.spec, leaves[1]))
+
+    def eager() -> object:
+        grad_x, grad_weight = torch.autograd.grad(output, leaves, grad, retain_graph=True)
+        return grad_x + residual_grad, grad_weight
+
+    stats = row_statistics(x.float(), norm.spec)
+    args = (grad, x, stats, norm, residual_grad, (True, False), True)
+    return job_of(norm_backward.NORMALIZE_BACKWARD, args, eager)
+
+
+def _tilings(blocks: Sequence[int], warps: Sequence[int]) -> list[Tiling]:
+    return [Tiling(block, warps=count) for block in blocks for count in warps]
+
+
+# Wider models than the swept one must not spill: a row of 8,192 needs the registers of 8 warps or
+# more, and in backward more registers for each thread than 16 warps are allowed.
+FUSED_JOBS["add and norm"] = Benchmark(
+    partial(norm_job, None), [norm_forward.KERNEL], tilings=_tilings([4096, 8192], [8, 16])
+)
+FUSED_JOBS["norm backward"] = Benchmark(
+    norm_backward_job,
+    [norm_backward.KERNEL, norm_backward.PARAM_KERNEL],
+    tilings=_tilings([4096, 8192], [8]),
+)
+FUSED_JOBS["norm rebuilt in fp8, transposed"] = Benchmark(
+    norm_rebuild_job, [norm_output.KERNEL], tilings=_tilings([4096, 8192, 16384], [4, 8])
+)
+FUSED_JOBS["add and norm into fp8, tensorwise"] = Benchmark(
+    partial(norm_job, _norm_request(ScaleGranularity.TENSOR, transposed=False)),
+    [norm_forward.KERNEL, norm_output.KERNEL],
+)
+FUSED_JOBS["add and norm into fp8, blockwise"] = Benchmark(
+    partial(norm_job, _norm_request(ScaleGranularity.BLOCK_1x128, transposed=False)),
+    [norm_forward.KERNEL],
+)
+FUSED_JOBS["add and norm, split rows"] = Benchmark(
+    partial(norm_job, None, split=True), [norm_forward.SPLIT_KERNEL]
+)
+FUSED_JOBS["norm backward, split rows"] = Benchmark(
+    partial(norm_backward_job, split=True), [norm_backward.SPLIT_KERNEL]
+)

@@ -27,6 +27,9 @@ from tsharded_kernels.cost import total_bytes
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _VECTOR = 8  # The 16-bit elements in one 16-byte access.
+# The most elements that 8 warps hold in LayerNorm's backward without spilling.
+_LARGEST_TILE = 8192
+_LARGEST_UNALIGNED_TILE = 4096
 _SPLIT_ROWS = 8  # They share each read of the weight.
 
 
@@ -67,11 +70,12 @@ class RowTiling(NamedTuple):
 
     @staticmethod
     def of(width: int, block: int) -> "RowTiling":
-        """Tiles have `block` elements, or twice as many if that keeps a row whole."""
+        """Tiles have `block` elements, or more if that keeps a row whole."""
         unit = stride_unit(width)
         columns = 1 << (width - 1).bit_length()
-        # Without vector accesses each element takes more registers, and a double tile would spill.
-        if columns > (2 * block if unit == _VECTOR else block):
+        largest = _LARGEST_TILE if unit == _VECTOR else _LARGEST_UNALIGNED_TILE
+        block = min(block, largest)
+        if columns > largest:
             columns = block
         return RowTiling(width, unit, max(block // columns, 1), columns)
 
