@@ -66,7 +66,8 @@ def assert_same_operand(actual, expected):
         ("layer", 19, 333, 2, FP16, FP32),
         ("gemma", 4099, 8, 16, BF16, FP32),
         ("layer", 3, 8200, 0, BF16, BF16),  # Split between programs.
-        slow("bare", 5, 8192, 8, BF16, BF16),
+        slow("bare", 5, 72, 8, BF16, BF16),
+        slow("layer", 5, 8192, 8, BF16, BF16),
         slow("rms", 9, 4099, 1, FP16, FP16),
         slow("gemma", 1, 16384, 3, BF16, BF16),
         slow("layer", 2, 1, 0, FP32, FP32),

@@ -29,7 +29,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _VECTOR = 8  # The 16-bit elements in one 16-byte access.
 # The most elements that 8 warps hold in LayerNorm's backward without spilling.
 _LARGEST_TILE = 8192
-_LARGEST_UNALIGNED_TILE = 4096
+_LARGEST_UNALIGNED_TILE = 2048
 _SPLIT_ROWS = 8  # They share each read of the weight.
 
 

@@ -33,6 +33,9 @@ from tsharded_kernels.registry import register
 _LEAST_ROWS = 16
 _MOST_PROGRAMS = 264  # Two for each SM of an H100.
 
+# A longer bias would spill if it stayed in registers, so each row reads it again, from the cache.
+_LONGEST_HELD_BIAS = tl.constexpr(4096)
+
 _LINE = 32  # The partial sums in 128 bytes.
 _FEW_PROGRAMS = 8
 
@@ -76,7 +79,10 @@ def _norm_backward(
     of `residual` and `rebuilt`.
     """
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    gain, shift = load_affine(weight, bias, offset, columns, WIDTH)
+    if COLUMNS <= _LONGEST_HELD_BIAS:
+        gain, shift = load_affine(weight, bias, offset, columns, WIDTH)
+    else:
+        gain, _ = load_affine(weight, None, offset, columns, WIDTH)
     weight_sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     bias_sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     first = tl.program_id(0).to(tl.int64) * ROWS
@@ -90,6 +96,8 @@ def _norm_backward(
             passed_on = load(residual + rows * residual_stride * UNIT + columns, live)
         normalized, rstd = standardize(values, means, rstds, rows, tokens)
         if rebuilt is not None:
+            if COLUMNS > _LONGEST_HELD_BIAS:
+                _, shift = load_affine(None, bias, offset, columns, WIDTH)
             store(rebuilt + rows * WIDTH + columns, normalized * gain + shift, live)
         if weight_partials is not None:
             weight_sums += incoming * normalized
@@ -334,8 +342,11 @@ def normalize_backward_cost(
         readers = tiling.in_steps(SPLIT_KERNEL.tiling.block).programs(tokens, 1)
         meter.move(grad.nbytes + x.nbytes + readers * total_bytes([norm.weight]))
     streams = total_bytes([grad, x, residual_grad, result.input, result.output, *partials])
-    affine = total_bytes([norm.weight, norm.bias if rebuild else None])
-    meter.move(streams + programs * affine + stats.row_bytes)
+    affine = programs * total_bytes([norm.weight])
+    if rebuild and norm.bias is not None:
+        held = tiling.columns <= _LONGEST_HELD_BIAS.value
+        affine += (programs if held else tokens) * norm.bias.nbytes
+    meter.move(streams + affine + stats.row_bytes)
     if result.weight is not None or result.bias is not None:
         meter.move(total_bytes([*partials, result.weight, result.bias]))
     return result

@@ -121,6 +121,8 @@ def _norm_forward(
     end: tl.tensor,
     scale: tl.tensor,
     eps: tl.tensor,
+    HAS_EACH_TILE: tl.constexpr,  # Triton 3.6 cannot compare a `Target` with None.
+    HAS_ALL_TILES: tl.constexpr,
     WIDTH: tl.constexpr,
     UNIT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -153,17 +155,17 @@ def _norm_forward(
         output = values * rstd * gain + shift
         if residual is not None:
             output = stream + output * scale
-        if each_tile is not None:
+        if HAS_EACH_TILE:
             if each_tile.unquantized is not None:
                 store(each_tile.unquantized + rows * WIDTH + columns, output, live)
             elif each_tile.TAKES_AMAX:
                 emit(each_tile, output, (first, 0, tokens, WIDTH))
             else:
                 _quantize_rows(each_tile, tl.where(live, output, 0.0), rows, columns, WIDTH)
-        if all_tiles is not None:
+        if HAS_ALL_TILES:
             largest = tl.maximum(largest, tl.where(live, magnitude(output), 0))
         first += tl.num_programs(0) * ROWS
-    if all_tiles is not None:
+    if HAS_ALL_TILES:
         emit(all_tiles, largest.to(tl.float32, bitcast=True), (0, 0, ROWS, WIDTH))
 
 
@@ -307,6 +309,7 @@ def normalize(
             *(row_pass.each_tile, row_pass.all_tiles),
             *(tokens, tokens if request is None else padded_tokens(tokens)),
             *numbers,
+            *(row_pass.each_tile is not None, row_pass.all_tiles is not None),
             *tiling,
         )
     for target in row_pass.tile_passes:
