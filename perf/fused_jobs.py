@@ -20,6 +20,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from perf.jobs import Benchmark, Call, Job, Shapes
@@ -27,7 +28,7 @@ from tsharded_kernels.cost import Role, total_bytes
 from tsharded_kernels.fp8.emit import Fp8Request, emit_twin
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
-from tsharded_kernels.fused import norm_backward, norm_forward, norm_output
+from tsharded_kernels.fused import cross_entropy, norm_backward, norm_forward, norm_output
 from tsharded_kernels.fused.norm import Norm, NormSpec, row_statistics
 from tsharded_kernels.launch import Tiling
 from tsharded_kernels.registry import KernelSet, Operation
@@ -203,3 +204,20 @@ FUSED_JOBS["add and norm, split rows"] = Benchmark(
 FUSED_JOBS["norm backward, split rows"] = Benchmark(
     partial(norm_backward_job, split=True), [norm_backward.SPLIT_KERNEL]
 )
+
+
+def cross_entropy_job(shapes: Shapes, world: int) -> Job:
+    """A vocabulary of 32 widths, as Llama 3 has, and the loss as transformers computes it."""
+    tokens, width, _, _ = sizes(shapes)
+    logits = activation(tokens // 2, 32 * width)
+    labels = torch.randint(32 * width, (len(logits),))
+    leaf = logits.clone().requires_grad_()
+
+    def eager() -> object:
+        return torch.autograd.grad(F.cross_entropy(leaf.float(), labels, reduction="sum"), leaf)
+
+    args = (logits, labels, torch.ones(len(logits)), cross_entropy.LogitTransform(), -100)
+    return job_of(cross_entropy.CROSS_ENTROPY, args, eager)
+
+
+FUSED_JOBS["cross-entropy"] = Benchmark(cross_entropy_job, [cross_entropy.KERNEL], itemsize=2)

@@ -8,6 +8,7 @@ from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
 from tsharded.checkpoint.state_dict import full_state_dict, load_full_state_dict
 from tsharded.config.options import Precision
+from tsharded.fused.loss.head import linear_cross_entropy
 from tsharded.hooks.contexts import gathered, no_sync
 from tsharded.materialize.initialize import initialize
 from tsharded.monitor.stats import stats
@@ -25,6 +26,7 @@ __all__ = [
     "full_state_dict",
     "gathered",
     "initialize",
+    "linear_cross_entropy",
     "load",
     "load_full_state_dict",
     "no_sync",

@@ -25,6 +25,7 @@ from tsharded.config.options import (
 from tsharded.config.recipes import TeRecipe
 from tsharded.fp8 import convert
 from tsharded.fp8.select import Fp8Selection, choose
+from tsharded.fused.loss import models as fused_losses
 from tsharded.hooks import lazy_gather
 from tsharded.hooks import recompute as recomputing
 from tsharded.hooks.compile import CompileState, sees_through_wrappers
@@ -153,6 +154,8 @@ def shard(
     runtime = _start_runtime(model, built, options, shard_mesh, listeners)
     runtime.tagger.introduce(seconds)
     _hook_modules(model, choices.partition, built, runtime)
+    if fuse_loss:
+        fused_losses.apply(model)
 
     validate.guard_conversions(model)
     watch_optimizers()
@@ -192,6 +195,8 @@ def _choose_together(
             raise ValueError(f"this {type(model).__name__} has no parameters to shard.")
         if options.recompute:
             recomputing.check(parts)
+        if options.fuse_loss:
+            fused_losses.check_has_head(model)
         fp32 = choose_kept(model, parts, options.precision)
         fp8 = choose(model, parts, options.precision, fp32, mesh.device)
     except (TypeError, ValueError) as error:

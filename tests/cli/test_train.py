@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.cli.runs import (
 from tests.fp8.support import needs_fp8
 from tests.models import build
 from tests.ranks import on_first
+from tsharded.fused.loss import head
 
 
 def assert_follows(out, model, metrics):
@@ -37,6 +39,16 @@ def test_trains_as_plain_pytorch_does_with_more_ranks_than_sequences(llama, data
     assert_follows(tmp_path, *plain_run(llama, data, batch=2))
     assert metric(tmp_path, "lr") == [LR] * 4
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model")("a").input_ids == [70]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("flags", [[], ["--no-fuse-loss"]])
+def test_the_loss_is_fused_unless_a_flag_says_no(llama, data, tmp_path, flags):
+    with mock.patch.object(head, "chunked_loss", wraps=head.chunked_loss) as fused:
+        run(llama, data, tmp_path, "--steps", 2, *flags)
+    assert fused.called == (not flags)
+    expected = plain_run(llama, data, factors=(1, 1))[1]
+    assert metric(tmp_path, "loss") == pytest.approx(expected["loss"], abs=1e-5)
 
 
 @pytest.mark.ranks(1)

@@ -18,6 +18,7 @@ from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.fsdp.cast_pack import CastPackSpec
 from tsharded_kernels.fsdp.grad_sum import GradSumSpec
+from tsharded_kernels.fused.cross_entropy import LogitTransform
 from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads
 from tsharded_kernels.fused.norm import Norm, NormSpec, NormStats
 from tsharded_kernels.fused.rotary_backward import NormInputs
@@ -79,6 +80,13 @@ def grad_pack():
 def grad_sum():
     received = [torch.ones(WORLD, *shape, dtype=torch.bfloat16) for shape in SHAPES]
     yield GradSumSpec(WORLD, 1 / WORLD), received, _tensors(), [True, False]
+
+
+def cross_entropy():
+    logits = torch.ones(2, 8208, dtype=torch.bfloat16)
+    labels = torch.tensor([5, -100])
+    yield logits, labels, torch.ones(2), LogitTransform(), -100
+    yield logits[:, :8197], labels, torch.ones(2), LogitTransform(0.1, 30.0), -100
 
 
 def sum_squares():

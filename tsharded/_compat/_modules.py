@@ -51,6 +51,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any(_own_hooks(module)) or any(_GLOBAL_HOOKS)
 
 
+def hooks_see_output(module: nn.Module) -> bool:
+    """Whether a hook of the module's own is given the output of a call, or its gradient."""
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
 def is_torch_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 

@@ -66,6 +66,11 @@ def has_values(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().device.type != "meta"
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Raise unless `condition` is true. A GPU prints `message` and fails later, with no wait."""
+    torch._assert_async(condition, message)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -21,7 +21,7 @@ class Fp8Forward:
 
     def __init__(self, layer: nn.Module, quantizer: ActivationQuantizer) -> None:
         self._layer = layer
-        self._quantizer = quantizer
+        self.quantizer = quantizer
 
     @property
     def __wrapped__(self) -> Callable[..., Tensor]:
@@ -35,7 +35,7 @@ class Fp8Forward:
         (x,) = (*args, *kwargs.values())  # nn.Linear calls it `input`, and GPT-2's Conv1D `x`.
         if not isinstance(weight, Fp8Weight):  # Inside `tsharded.gathered`, it is in bf16.
             return type(layer).forward(layer, cast(x, torch.bfloat16))
-        return linear(x, weight, layer.bias, self._quantizer)
+        return linear(x, weight, layer.bias, self.quantizer)
 
 
 @_dynamo.skip_all

@@ -38,7 +38,7 @@ class TensorParallelForward(Fp8Forward):
         """Each rank computes some of the outputs, and one term of the input's gradient."""
         local_x = _local_part(x, Replicate(), grad_placement=Partial())
         local_bias = None if bias is None else bias.to_local()
-        output = linear(local_x, weight, local_bias, self._quantizer)
+        output = linear(local_x, weight, local_bias, self.quantizer)
         return DTensor.from_local(output, self._split.mesh, [Shard(x.ndim - 1)], run_check=False)
 
     def _split_by_inputs(self, x: DTensor, weight: Fp8Weight, bias: DTensor | None) -> DTensor:
@@ -46,7 +46,7 @@ class TensorParallelForward(Fp8Forward):
         mesh = self._split.mesh
         by_features = Shard(x.ndim - 1)
         local_x = _local_part(x, by_features, grad_placement=by_features)
-        output = linear(local_x, weight, None, self._quantizer)
+        output = linear(local_x, weight, None, self.quantizer)
         if bias is not None:  # The sum of all ranks' terms must hold the bias once.
             output = output + bias.to_local(grad_placements=[Partial()]) / mesh.size()
         return DTensor.from_local(output, mesh, [Partial()], run_check=False)

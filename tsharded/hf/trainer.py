@@ -1,7 +1,9 @@
 """The Trainer classes: which model, optimizer and precision they train with."""
 
+from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -9,6 +11,8 @@ from torch import nn
 
 from tsharded._compat._dynamo import inside_wrapper
 from tsharded.api import shard
+from tsharded.config.options import check_choice
+from tsharded.fused.loss.models import check_has_head, fusing
 from tsharded.hf import unsupported
 from tsharded.hf._overrides import Overrides
 from tsharded.hf.autocast import set_autocast
@@ -22,11 +26,30 @@ class Trainer(Overrides):
 
     A model that is not sharded yet is sharded here, in the precision that `args` asks for. To
     combine this with another subclass, inherit from both: `class Mine(Trainer, Other)`.
+
+    Args:
+        shard_options: Keywords for that call of `tsharded.shard`. Training steps fuse the loss if
+            nothing can read their logits, unless "fuse_loss" says otherwise. That is the only
+            option for a model that is sharded already.
     """
 
     model: nn.Module
 
-    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: Any = None,
+        *args: Any,
+        shard_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(shard_options, Mapping | None):
+            raise TypeError(f"shard_options takes a dict, not {type(shard_options).__name__}.")
+        self._shard_options = dict(shard_options or {})
+        # It is applied to each training step, since the model must give logits everywhere else.
+        self._fuse_loss: bool | None = self._shard_options.pop("fuse_loss", None)
+        if self._fuse_loss is not None:
+            check_choice("fuse_loss", self._fuse_loss, (True, False))
+        self._sharded_here: nn.Module | None = None
         # torch.compile's wrapper hides the class and the signature, in which Trainer looks for
         # labels and columns. So Trainer gets the model inside, and the wrapper is only called.
         self._as_given = model
@@ -57,7 +80,15 @@ class Trainer(Overrides):
         """Shard `model` unless it is sharded, and check it against Trainer's arguments."""
         mixed = self.accelerator.mixed_precision
         if state_of(model) is None:
-            shard(model, precision="fp32" if mixed == "no" else mixed)
+            defaults: dict[str, Any] = {"precision": "fp32" if mixed == "no" else mixed}
+            self._sharded_here = shard(model, **defaults | self._shard_options)
+        elif self._shard_options and model is not self._sharded_here:
+            raise ValueError(
+                f"shard_options has {', '.join(self._shard_options)}, but the model is sharded "
+                "already. Pass those to your own call of tsharded.shard, or remove that call."
+            )
+        if self._fuse_loss:
+            check_has_head(model)
         state = state_of(model)
         assert state is not None
         if state.path:
@@ -67,6 +98,32 @@ class Trainer(Overrides):
         unsupported.check_model(state.runtime, self.args, mixed)
         set_autocast(model, self.args.device, mixed)
         return model
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        fuses = self._fuse_loss
+        if fuses is None and not self._may_read_logits():
+            fuses = True
+        # Without a decision here, the model does what its own `shard` was told.
+        with nullcontext() if fuses is None else fusing(self.model, fuses):
+            return super().training_step(*args, **kwargs)
+
+    def _may_read_logits(self) -> bool:
+        """Whether a training step runs any code that could want more of the model than its loss."""
+        if self.label_smoother is not None or self.compute_loss_func is not None:
+            return True
+        # Other code may read the logits of a model inside it, or give them to a kernel of its own.
+        layers = [self.model]
+        if type(self.model).__module__.startswith("peft."):
+            layers.append(cast(Any, self.model).get_base_model())
+        libraries = {type(layer).forward.__module__.partition(".")[0] for layer in layers}
+        if not libraries <= {"transformers", "peft"}:
+            return True
+        others = [self, *(kind for kind in type(self).__mro__ if kind not in Trainer.__mro__)]
+        return any(vars(other).keys() & {"compute_loss", "training_step"} for other in others)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with fusing(self.model, False):  # Metrics and predictions need the logits.
+            return super().prediction_step(*args, **kwargs)
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(

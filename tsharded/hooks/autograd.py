@@ -233,6 +233,11 @@ class UnitCall(UnitUser):
         self._install(weights)
         backward.open_calls.append(self)
 
+    def pre_backward_without_hook(self) -> None:
+        """Do `pre_backward` for a node that reads the weights in only some backwards."""
+        if self._weights.refillable:
+            self.pre_backward()
+
     def post_backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """Reduce the weights' `grads`. Returns what autograd should pass on to the masters."""
         runtime = self.runtime

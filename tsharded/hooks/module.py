@@ -6,7 +6,7 @@ keeps its class. Follow `ModuleState._run` for what a call does.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, wraps
@@ -34,6 +34,7 @@ from tsharded.runtime.unit import Unit, UnitUser
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Interceptor = Callable[..., Any]  # It is given a method, and then the arguments to call that with.
 
 _STATE = "_tsharded_state"
 
@@ -66,6 +67,7 @@ class ModuleState:
         self.runtime = runtime = model.runtime
         self.running: str | None = None  # The name of the method that is running.
         self.in_compile_wrapper = False
+        self.interceptor: Interceptor | None = None
         self._policy = ModulePolicy.of(
             module, path, needs, runtime.options.precision, runtime.mesh.device, model.mixed_dtypes
         )
@@ -85,6 +87,24 @@ class ModuleState:
         self._shown_forward = attributes.get("forward")  # If that differs, it has been patched.
         self._has_short_cut = len(needs) == 1 and self._policy.is_plain and not has_own_call
         set_hf_flags(module, not path, runtime.mesh, runtime.options.precision.compute)
+
+    def intercept(self, interceptor: Interceptor | None) -> None:
+        """Have each eager forward go through `interceptor`, once the weights are gathered.
+
+        Another `forward` on the instance would change the frames that Dynamo compiles.
+        """
+        self.interceptor = interceptor
+        self._has_short_cut = False
+
+    @property
+    def hidden_forward(self) -> Method | None:
+        """The `forward` that the instance had before this state's, such as fp8's."""
+        return None if self._forward is None else self._forward.hides
+
+    @property
+    def is_patched_since(self) -> bool:
+        """Whether the instance has been given another `forward` since `shard`."""
+        return bool(self._shown_forward != vars(self.module).get("forward"))
 
     def run(
         self, name: str, method: Method, args: Args, kwargs: Kwargs, watcher: object = None
@@ -114,6 +134,8 @@ class ModuleState:
         outermost = runtime.depth == 0
         if outermost:
             self._before_outermost_call()
+        if self.interceptor and watcher is None and name in (_modules.CALL_METHOD, "forward"):
+            method = partial(self.interceptor, method)
         is_compiled = self.model.compiles.found
         if is_compiled:
             method, args, kwargs = self._for_compiled_model(name, method, args, kwargs, watcher)
@@ -214,8 +236,7 @@ class ModuleState:
     def _is_unpatched(self) -> bool:
         """Whether a call runs nothing but the `forward` of the module's class."""
         module = self.module
-        was_patched = self._forward is not None and self._forward.hides is not None
-        if was_patched or self._shown_forward != vars(module).get("forward"):
+        if self.hidden_forward is not None or self.is_patched_since:
             return False
         return not (_modules.has_hooks(module) or _modules.own_children(module))
 

@@ -160,3 +160,8 @@ def save_settings(model: Any, folder: Path, dtype: torch.dtype | None, untied: b
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
+
+
+def has_own_loss_function(model: nn.Module) -> bool:
+    """Whether `model.loss_function` has been set."""
+    return getattr(model, "_loss_function", None) is not None

@@ -72,6 +72,10 @@ def _scaled_mm_v2(a, b, scales_a, recipes_a, _, scales_b, recipes_b, __, bias=No
     return _scaled_mm(a, b, scale_a, scale_b, bias)
 
 
+def _addmm_in_fp32(total, a, b, out_dtype, **factors):
+    return torch.addmm(total.float(), a.float(), b.float(), **factors)
+
+
 def _into_out(function, *args, out, **kwargs):
     return out.copy_(function(*args, **kwargs))
 
@@ -127,6 +131,7 @@ REFERENCES = {
     "_scaled_mm_v2": _scaled_mm_v2,
     "_scaled_mm_v2.out": partial(_into_out, _scaled_mm_v2),
     "mm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
+    "addmm.dtype_out": partial(_into_out, _addmm_in_fp32),
     "bmm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
     "_conv_depthwise2d": _depthwise_convolution,
     "_thnn_fused_lstm_cell": _lstm_cell,

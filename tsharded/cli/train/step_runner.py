@@ -20,6 +20,7 @@ from tsharded.cli.train.no_padding import NoPadding
 from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
 from tsharded.config.compatibility import native_16_bit_format
+from tsharded.fused.loss.models import call_for_loss
 from tsharded.hooks.module import runtimes_in
 from tsharded.runtime.runtime import report_error
 
@@ -143,7 +144,7 @@ class StepRunner:
         try:
             loss = self._forward_and_backward(self._next_batch)
         except RuntimeError as error:
-            # The loss is computed outside the model, whose hooks explain running out of memory.
+            # An unfused loss is outside the model, whose hooks explain running out of memory.
             # Its fp32 logits are the largest tensor of a step, so it is the likeliest place.
             report_error(error, runtimes_in(self.model, "train"))
             raise
@@ -277,8 +278,17 @@ class StepRunner:
         inputs = microbatch.tokens[:, :-1]
         targets = microbatch.tokens[:, 1:]
         mask = NoPadding.like(inputs)
-        logits = self.model(input_ids=inputs, attention_mask=mask, use_cache=False).logits
-        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        arguments = {"input_ids": inputs, "attention_mask": mask, "use_cache": False}
+
+        # The model is given no labels: its own loss may shift them, or add a router's loss.
+        def loss_of(output: Any) -> torch.Tensor:
+            logits = output.logits.flatten(0, 1).float()
+            return F.cross_entropy(logits, targets.flatten(), reduction="sum")
+
+        if self._options.fuse_loss:
+            loss = call_for_loss(self.model, loss_of, **arguments)
+        else:
+            loss = loss_of(self.model(**arguments))
         return loss * 0 if microbatch.is_filler else loss
 
 
