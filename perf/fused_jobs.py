@@ -25,10 +25,17 @@ from torch.utils._pytree import tree_leaves
 
 from perf.jobs import Benchmark, Call, Job, Shapes
 from tsharded_kernels.cost import Role, total_bytes
-from tsharded_kernels.fp8.emit import Fp8Request, emit_twin
+from tsharded_kernels.fp8.emit import Fp8Operand, Fp8Request, emit_twin
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
-from tsharded_kernels.fused import cross_entropy, norm_backward, norm_forward, norm_output
+from tsharded_kernels.fused import (
+    cross_entropy,
+    gated,
+    gated_backward,
+    norm_backward,
+    norm_forward,
+    norm_output,
+)
 from tsharded_kernels.fused.norm import Norm, NormSpec, row_statistics
 from tsharded_kernels.launch import Tiling
 from tsharded_kernels.registry import KernelSet, Operation
@@ -221,3 +228,59 @@ def cross_entropy_job(shapes: Shapes, world: int) -> Job:
 
 
 FUSED_JOBS["cross-entropy"] = Benchmark(cross_entropy_job, [cross_entropy.KERNEL], itemsize=2)
+
+
+def _gated_request(granularity: ScaleGranularity | None, transposed: bool) -> Fp8Request | None:
+    if granularity is None:
+        return None
+    scaling = Scaling(torch.float8_e4m3fn, granularity is not ScaleGranularity.TENSOR, 1e-12)
+    return Fp8Request(granularity, scaling, True, transposed, rebuild_follows=not transposed)
+
+
+def swiglu_job(granularity: ScaleGranularity | None, shapes: Shapes, world: int) -> Job:
+    tokens, _, hidden, _ = sizes(shapes)
+    gate, up = activation(tokens, 2 * hidden).chunk(2, dim=1)
+    args = (gate, up, gated.Activation.SILU, _gated_request(granularity, transposed=False))
+    return job_of(gated.ACTIVATE, args, lambda: F.silu(gate) * up)
+
+
+def swiglu_backward_job(granularity: ScaleGranularity | None, shapes: Shapes, world: int) -> Job:
+    """It also rebuilds the product, which eager code has saved."""
+    tokens, _, hidden, _ = sizes(shapes)
+    hidden += -hidden % 128  # Blockwise gradients need whole blocks.
+    gate, up = activation(tokens, 2 * hidden).chunk(2, dim=1)
+    grad = activation(tokens, hidden)
+    silu = gated.Activation.SILU
+    value = silu(gate)
+    request = _gated_request(granularity, transposed=True)
+    rebuild = None
+    if request is not None:
+        product = gated.activate_twin(gate, up, silu, request)
+        assert isinstance(product, Fp8Operand)
+        rebuild = request._replace(plain=False, amax=product.amax)
+    args = (grad, gate, up, silu, gated_backward.Wanted(request, True, rebuild))
+    return job_of(
+        gated_backward.ACTIVATE_BACKWARD,
+        args,
+        lambda: (silu.backward(grad * up, gate), grad * value),
+    )
+
+
+# A thread takes 16 or 32 elements. Transposed rows of fewer than 32 bytes would waste sectors.
+_GATED_TILINGS = [Tiling(32 * warps * each, 1, warps) for warps in (4, 8, 16) for each in (16, 32)]
+
+for _suffix, _granularity in {
+    "": None,
+    ", fp8 tensorwise": ScaleGranularity.TENSOR,
+    ", fp8 rowwise": ScaleGranularity.ROW,
+    ", fp8 blockwise": ScaleGranularity.BLOCK_1x128,
+}.items():
+    FUSED_JOBS[f"SwiGLU{_suffix}"] = Benchmark(
+        partial(swiglu_job, _granularity), [gated.KERNEL], tilings=_GATED_TILINGS
+    )
+    _job = partial(swiglu_backward_job, _granularity)
+    FUSED_JOBS[f"SwiGLU backward{_suffix}"] = (
+        Benchmark(_job, [gated_backward.BLOCKWISE_KERNEL])
+        if _granularity is ScaleGranularity.BLOCK_1x128
+        else Benchmark(_job, [gated_backward.KERNEL], tilings=_GATED_TILINGS)
+    )

@@ -39,11 +39,14 @@ class Kernel:
         fuse_multiply_add: Lets the compiler make one instruction of a product and a sum. That
             rounds otherwise than the interpreter and the twin do, and gains nothing in a kernel
             that waits for memory.
+        name: Of another line than the function's own, for uses of it that need another tiling.
     """
 
-    def __init__(self, source: KernelInterface, *, fuse_multiply_add: bool = False) -> None:
+    def __init__(
+        self, source: KernelInterface, *, fuse_multiply_add: bool = False, name: str | None = None
+    ) -> None:
         self.source = source
-        self.name = _triton.name_of(source)
+        self.name = name or _triton.name_of(source)
         if self.name not in _TILINGS:
             raise ValueError(f'{TILINGS} lacks this kernel. Add "{self.name}": {{"warps": 4}}.')
         self.tiling = Tiling(**_TILINGS[self.name])

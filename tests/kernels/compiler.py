@@ -86,14 +86,14 @@ def targets_in(args):
     return [arg for arg in args if isinstance(arg, Target)]
 
 
-def describe(compiled, args):
+def describe(name, compiled, args):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return {
-        "name": compiled.name,
+        "name": name,
         "takes_amax": any(target.TAKES_AMAX for target in targets_in(args)),
         "architecture": int(re.search(r"sm_(\d+)", text)[1]),
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
@@ -127,7 +127,7 @@ def main():
         assert launched[0] == launched[2], kernel.name
         assert launched[1][0] == compiled.hash, kernel.name
         launched.clear()
-        variants[compiled.hash] = (compiled, given)
+        variants[compiled.hash] = (kernel.name, compiled, given)
     print(json.dumps([describe(*variant) for variant in variants.values()]))
 
 

@@ -19,6 +19,8 @@ from tsharded_kernels.fp8.weight_shard import WeightShard
 from tsharded_kernels.fsdp.cast_pack import CastPackSpec
 from tsharded_kernels.fsdp.grad_sum import GradSumSpec
 from tsharded_kernels.fused.cross_entropy import LogitTransform
+from tsharded_kernels.fused.gated import Activation
+from tsharded_kernels.fused.gated_backward import Wanted
 from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads
 from tsharded_kernels.fused.norm import Norm, NormSpec, NormStats
 from tsharded_kernels.fused.rotary_backward import NormInputs
@@ -136,6 +138,30 @@ def quantize():
     yield matrix, Fp8Request(ScaleGranularity.TENSOR, _scaling(torch.float8_e5m2), True, False)
     yield matrix, Fp8Request(ScaleGranularity.ROW, _scaling(power_of_two=True), True, True)
     yield matrix, Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)
+
+
+def _gate_and_up():
+    return torch.ones(128, 256, dtype=torch.bfloat16).chunk(2, dim=1)
+
+
+def activate():
+    yield *_gate_and_up(), Activation.SILU, None
+    request = Fp8Request(ScaleGranularity.TENSOR, _scaling(), True, False)
+    yield *_gate_and_up(), Activation.SILU, request
+
+
+def activate_backward():
+    gate, up = _gate_and_up()
+    inputs = (gate.contiguous(), gate, up, Activation.SILU)
+    yield *inputs, Wanted(product=True)
+    tensorwise = Fp8Request(ScaleGranularity.TENSOR, _scaling(), True, True)
+    amax = torch.ones(1).view(torch.int32)
+    yield (
+        *inputs,
+        Wanted(tensorwise, True, tensorwise._replace(plain=False, amax=amax), column_sums=True),
+    )
+    blockwise = Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)
+    yield *inputs, Wanted(blockwise, True, blockwise._replace(plain=False))
 
 
 def _norm_input(tokens, width):

@@ -16,7 +16,8 @@ FP8_CASTS = {"_quantize", "_quantize_pack"}
 
 def fp8_kernels():
     kernels = all_kernels().items()
-    return {name for name, kernel in kernels if ".fp8" in kernel.source.fn.__module__}
+    names = {name for name, kernel in kernels if ".fp8" in kernel.source.fn.__module__}
+    return names | {"_activate_backward_blockwise"}
 
 
 def assert_compile_well(names, architecture, *flags):

@@ -91,6 +91,17 @@ def test_the_transposed_layout_is_rebuilt_from_an_earlier_amax(granularity, kern
     assert_same_bits(rebuilt.scales, expected.scales)
 
 
+def test_scales_are_rounded_down_to_the_twins_power_of_two():
+    """The kernel subtracts exponents, which borrows just above the mantissa of 448."""
+    mantissas = torch.tensor([0, 1, 0x5FFFFF, 0x600000, 0x600001, 0x7FFFFF], dtype=torch.int32)
+    exponents = torch.arange(256, dtype=torch.int32)[:, None] << 23
+    amax = (exponents | mantissas).flatten().view(torch.float32).to(DEVICE)
+    scaling = Scaling(E4M3, True, 1e-30)
+    scales = amax.clone()
+    KERNEL_SETS["triton"][SCALES](scales, torch.empty_like(scales), scaling)
+    assert_same_bits(scales, scaling.scale(amax))
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_every_bf16_value_rounds_as_torch_rounds_it(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).to(DEVICE)

@@ -44,7 +44,14 @@ from torch import Tensor
 from tsharded_kernels._triton import MAX
 from tsharded_kernels.access import BF16, bf16_bits, widen
 from tsharded_kernels.cost import Meter
-from tsharded_kernels.fp8.rounding import Scaling, divide, encode, encode_twin, magnitude, scale_of
+from tsharded_kernels.fp8.rounding import (
+    Scaling,
+    encode,
+    encode_twin,
+    inverse_of,
+    magnitude,
+    scale_of,
+)
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, SIDE, Quantized, ScaleGranularity
 
 # In a kernel, a granularity is its index in `_GRANULARITIES`.
@@ -436,18 +443,18 @@ def _write(
         amax = tl.load(target.amax + tl.arange(0, 1))
         scale = scale_of(amax, cap, target.E5M2, target.POWER_OF_TWO)
         if (first_row == 0) & (first_column == 0):
-            tl.store(inverses + tl.arange(0, 1), divide(1.0, scale))
+            tl.store(inverses + tl.arange(0, 1), inverse_of(scale, target.POWER_OF_TWO))
     elif target.GRANULARITY == _ROW:
         amax = tl.load(target.amax + (target.padded if FLIP else 0) + rows, live, 0)
         scale = scale_of(amax, cap, target.E5M2, target.POWER_OF_TWO)
         if first_column == 0:
-            tl.store(inverses + rows, divide(1.0, scale), live)
+            tl.store(inverses + rows, inverse_of(scale, target.POWER_OF_TWO), live)
     else:
         tl.static_assert(columns.shape[0] == _SIDE, "a tile must be as long as a block")
         amax = tl.reduce(magnitude(values), 0 if FLIP else 1, MAX)
         scale = scale_of(amax, cap, target.E5M2, target.POWER_OF_TWO)
         strip = tl.cast(first_column // _SIDE, tl.int64)
-        tl.store(inverses + strip * height + rows, divide(1.0, scale), live)
+        tl.store(inverses + strip * height + rows, inverse_of(scale, target.POWER_OF_TWO), live)
     if FLIP:  # Transposing goes through shared memory, so it waits until the tile is bytes.
         codes = tl.trans(encode(values * scale[None, :], target.E5M2))
     else:

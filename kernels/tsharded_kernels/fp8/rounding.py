@@ -18,6 +18,10 @@ _CAST = """{{
 }}"""
 _TO_E4M3, _TO_E5M2 = (tl.constexpr(_CAST.format(name)) for name in ("e4m3", "e5m2"))
 
+# The bits of two fp32 numbers. Those of infinity are also the mask of the exponent.
+_ONE = tl.constexpr(0x3F800000)
+_INFINITY = tl.constexpr(0x7F800000)
+
 
 class Scaling(NamedTuple):
     """scale = the format's largest value / max(amax, `floor`).
@@ -63,13 +67,30 @@ def scale_of(
     amax: tl.tensor, cap: tl.tensor, E5M2: tl.constexpr, POWER_OF_TWO: tl.constexpr
 ) -> tl.tensor:
     """`Scaling.scale` of a `magnitude`. One fp32 division rounds as the twin's fp64 one does."""
-    scale = divide(57344.0 if E5M2 else 448.0, amax.to(tl.float32, bitcast=True))
-    limit = tl.full(scale.shape, cap, tl.float32)
-    scale = tl.where(scale > limit, limit, scale)
+    LARGEST: tl.constexpr = 57344.0 if E5M2 else 448.0
+    limit = tl.full(amax.shape, cap, tl.float32)
     if POWER_OF_TWO:
-        exponent = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        scale = tl.where(scale != scale, scale, exponent)
+        # A thread may need a scale for every few elements, so divisions would be most of its work.
+        # Subtracting the bits of two floats leaves the exponent of their quotient, rounded down.
+        quotient = magnitude(tl.full(amax.shape, LARGEST, tl.float32)) - amax
+        bits = (tl.minimum(quotient, magnitude(limit) - _ONE) + _ONE) & _INFINITY
+        bits = tl.where(amax < _INFINITY, bits, tl.where(amax == _INFINITY, 0, amax))
+        scale = bits.to(tl.float32, bitcast=True)
+    else:
+        scale = divide(LARGEST, amax.to(tl.float32, bitcast=True))
+        scale = tl.where(scale > limit, limit, scale)
     return scale
+
+
+@triton.jit
+def inverse_of(scale: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """1 / scale."""
+    if POWER_OF_TWO:
+        bits = tl.where(scale == 0, _INFINITY, -magnitude(scale) + 2 * _ONE)
+        inverse = tl.where(scale != scale, scale, bits.to(tl.float32, bitcast=True))
+    else:
+        inverse = divide(1.0, scale)
+    return inverse
 
 
 @triton.jit
