@@ -15,6 +15,7 @@ fp8 has "fp8" in its name.
 """
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,7 +36,11 @@ from tsharded_kernels.fused import (
     norm_backward,
     norm_forward,
     norm_output,
+    rotary,
+    rotary_backward,
+    rotary_backward_fp8,
 )
+from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads, turn_twin
 from tsharded_kernels.fused.norm import Norm, NormSpec, row_statistics
 from tsharded_kernels.launch import Tiling
 from tsharded_kernels.registry import KernelSet, Operation
@@ -284,3 +289,79 @@ for _suffix, _granularity in {
         if _granularity is ScaleGranularity.BLOCK_1x128
         else Benchmark(_job, [gated_backward.KERNEL], tilings=_GATED_TILINGS)
     )
+
+
+def _rotary_sizes(shapes: Shapes) -> tuple[int, Heads, Angles]:
+    tokens, width, _, kv_width = sizes(shapes)
+    size = 128
+    heads = Heads(math.ceil(width / size), math.ceil(kv_width / size), size)
+    phases = torch.randn(1, tokens, size // 2).repeat(1, 1, 2)
+    return tokens, heads, Angles(phases.cos().bfloat16(), phases.sin().bfloat16())
+
+
+def _head_norms(heads: Heads) -> HeadNorms:
+    return HeadNorms(activation(heads.size), activation(heads.size), 1e-6, 0.0)
+
+
+def _eager_heads(
+    parts: Sequence[torch.Tensor], angles: Angles, norms: HeadNorms | None
+) -> list[torch.Tensor]:
+    """Normalize and rotate q and k, which are [batch, tokens, heads, size], in 16 bits."""
+    if norms is not None:
+        pairs = zip(parts, (norms.q_weight, norms.k_weight), strict=True)
+        parts = [torch.rms_norm(part, weight.shape, weight, norms.eps) for part, weight in pairs]
+    return [turn_twin(part, angles, interleaved=False) for part in parts]
+
+
+def rotary_job(normalized: bool, shapes: Shapes, world: int) -> Job:
+    tokens, heads, angles = _rotary_sizes(shapes)
+    norms = _head_norms(heads) if normalized else None
+    parts = [activation(1, tokens, count, heads.size) for count in heads.counts[:2]]
+    args = (activation(1, tokens, heads.width), heads, angles, norms)
+    return job_of(rotary.ROTARY, args, partial(_eager_heads, parts, angles, norms))
+
+
+def rotary_backward_job(
+    normalized: bool, request: Fp8Request | None, shapes: Shapes, world: int
+) -> Job:
+    """The time of the eager operators leaves out fp8's casts."""
+    tokens, heads, angles = _rotary_sizes(shapes)
+    norms = _head_norms(heads) if normalized else None
+    by_token = [activation(1, tokens, count, heads.size) for count in heads.counts]
+    parts = [torch.randn_like(grad).requires_grad_() for grad in by_token[:2]]
+    outputs = _eager_heads(parts, angles, norms)
+    eager = partial(torch.autograd.grad, outputs, parts, by_token[:2], retain_graph=True)
+    grads = [grad.transpose(1, 2) for grad in by_token]
+    if request is not None:
+        operation = rotary_backward_fp8.ROTARY_BACKWARD_FP8
+        return job_of(operation, (grads, heads, angles, request, False), eager)
+    inputs = None
+    if norms is not None:
+        inputs = rotary_backward.NormInputs(norms, activation(1, tokens, heads.width), True)
+    return job_of(rotary_backward.ROTARY_BACKWARD, (grads, heads, angles, None, inputs), eager)
+
+
+def _rotary_fp8_benchmark(granularity: ScaleGranularity, tilings: list[Tiling]) -> Benchmark:
+    scaling = Scaling(torch.float8_e4m3fn, granularity is not ScaleGranularity.TENSOR, 1e-12)
+    build = partial(rotary_backward_job, False, Fp8Request(granularity, scaling, True, True))
+    return Benchmark(build, [rotary_backward_fp8.KERNEL], tilings=tilings)
+
+
+# Blockwise tiles have one shape, which fills the registers of 8 warps.
+_ROTARY_FP8_TILINGS = [Tiling(block, warps=8) for block in (4096, 8192)]
+FUSED_JOBS |= {
+    "rotary": Benchmark(partial(rotary_job, False), [rotary.KERNEL], itemsize=2),
+    "rotary, with norms": Benchmark(partial(rotary_job, True), [rotary.KERNEL], itemsize=2),
+    "rotary backward": Benchmark(
+        partial(rotary_backward_job, False, None), [rotary_backward.KERNEL], itemsize=2
+    ),
+    "rotary backward, with norms": Benchmark(
+        partial(rotary_backward_job, True, None), [rotary_backward.KERNEL], itemsize=2
+    ),
+    "rotary backward, fp8 tensorwise": _rotary_fp8_benchmark(
+        ScaleGranularity.TENSOR, _ROTARY_FP8_TILINGS
+    ),
+    "rotary backward, fp8 blockwise": _rotary_fp8_benchmark(
+        ScaleGranularity.BLOCK_1x128, _ROTARY_FP8_TILINGS
+    ),
+}

@@ -143,6 +143,12 @@ def weighted_sum(outputs):
     )
 
 
+def penalty(leaves, outputs):
+    """A loss of the gradients of `leaves`."""
+    loss = weighted_sum([output.float().square() for output in outputs])
+    return weighted_sum(torch.autograd.grad(loss, leaves, create_graph=True))
+
+
 def results(block, inputs, loss=weighted_sum, call=None):
     """The outputs and all gradients, by name."""
     outputs = (call or block)(*inputs)
@@ -209,6 +215,28 @@ def test_fp8_is_as_accurate_as_its_separate_layers(family, precision):
     assert_as_accurate(*found, exact)
 
 
+@needs_fp8
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.parametrize("family", ["qwen2", "olmo2"])
+@pytest.mark.parametrize("use", ["frozen", "constant input", "second order"])
+@pytest.mark.pairwise
+def test_fp8_gives_the_gradients_that_are_asked_for(family, precision, use):
+    found = []
+    for fused in (True, False):
+        block = front(family, torch.float32, fused)
+        for layer in block.layers:
+            layer.weight.requires_grad = use != "frozen"
+        inputs = inputs_for(family, torch.bfloat16 if fused else torch.float32)
+        inputs[0].requires_grad = use != "constant input"
+        call = partial(through_root, sharded_model(block, precision)) if fused else None
+        loss = partial(penalty, inputs[:1]) if use == "second order" else weighted_sum
+        found.append(results(block, inputs, loss, call))
+    for name, tensor in found[1].items():
+        assert (found[0][name] is None) == (tensor is None), name
+        assert tensor is None or error(found[0][name], tensor) < 0.1, name
+
+
 @pytest.mark.parametrize("family", ["qwen2", "olmoe", "bare"])
 @pytest.mark.parametrize("trained", ["x", "norm.", "k.", "q_norm.", "bias"])
 def test_only_what_is_trained_gets_a_gradient(family, trained):
@@ -251,12 +279,7 @@ def test_second_order_gradients_are_those_of_eager(family, frozen):
         block = front(family, dtype, fused).requires_grad_(not frozen)
         inputs = inputs_for(family, dtype)
         leaves = [inputs[0], *([] if frozen else block.parameters())]
-
-        def penalty(outputs, leaves=leaves):
-            loss = weighted_sum([output.float().square() for output in outputs])
-            return weighted_sum(torch.autograd.grad(loss, leaves, create_graph=True))
-
-        found.append(results(block, inputs, penalty))
+        found.append(results(block, inputs, partial(penalty, leaves)))
     assert_as_accurate(*found)
 
 

@@ -268,8 +268,8 @@ class _AttentionInputs(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         setup: _Setup = ctx.setup
         if all(grad is None for grad in head_grads):
-            others = [None] * (len(ctx.needs_input_grad) - 4)
-            return None, None, None, residual_grad, *others
+            unreached = [None] * (len(ctx.needs_input_grad) - 4)
+            return None, None, None, residual_grad, *unreached
         tensors = ctx.saved_tensors
         saved = _Saved(*tensors[: len(_Saved._fields)])
         stats = None if setup.spec is None else NormStats(*tensors[len(saved) :])
