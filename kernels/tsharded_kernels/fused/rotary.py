@@ -40,7 +40,8 @@ class Rotated(NamedTuple):
     # get this memory of their own. With None they are in the product.
     normalized: torch.Tensor | None
     # With a clip, a byte for each pair of q, k and v, as [batch, length, heads, pairs]. Bits 0 and
-    # 1 say that the clip left its first and its second member alone.
+    # 1 say that its first and its second member lie strictly inside the clip. Of the values that
+    # round to a bound such as 8, two in three were beyond it, so the bound passes no gradient.
     unclipped: torch.Tensor | None
 
 
@@ -92,7 +93,7 @@ def _rotate_heads(
             first = first * rstd * first_weight
             second = second * rstd * second_weight
         if unclipped is not None:
-            flags = tl.where(tl.abs(first) <= clip, 1, 0) + tl.where(tl.abs(second) <= clip, 2, 0)
+            flags = tl.where(tl.abs(first) < clip, 1, 0) + tl.where(tl.abs(second) < clip, 2, 0)
             pointers, exists = clip_flags(unclipped, rows, FIRST + heads, live, TILE)
             tl.store(pointers, flags.to(tl.uint8), exists)
             first = _clamp(first, clip)
@@ -215,7 +216,7 @@ def rotary_twin(
         values = torch.cat(parts, 2)
     if heads.clip is not None:
         assert result.unclipped is not None
-        inside = torch.cat([values, v.float()], 2).abs() <= heads.clip
+        inside = torch.cat([values, v.float()], 2).abs() < heads.clip
         first, second = pair_columns(heads, angles, product.device)
         result.unclipped.copy_(inside[..., first] + 2 * inside[..., second])
         values = values.clamp(-heads.clip, heads.clip)
