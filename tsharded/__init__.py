@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tsharded.api import bf16_layers, shard
+from tsharded.api import bf16_layers, shard, unfused
 from tsharded.checkpoint.errors import DamagedCheckpoint
 from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
@@ -34,6 +34,7 @@ __all__ = [
     "save",
     "shard",
     "stats",
+    "unfused",
 ]
 
 # Training does not need the planner, so it is imported when `plan` is first asked for. Type

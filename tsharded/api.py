@@ -25,6 +25,7 @@ from tsharded.config.options import (
 from tsharded.config.recipes import TeRecipe
 from tsharded.fp8 import convert
 from tsharded.fp8.select import Fp8Selection, choose
+from tsharded.fused import block as fusing
 from tsharded.fused.loss import models as fused_losses
 from tsharded.hooks import lazy_gather
 from tsharded.hooks import recompute as recomputing
@@ -146,9 +147,10 @@ def shard(
     built = _build_units(model, choices, options, shard_mesh, master_mesh)
     transformer_engine.adopt(model)
 
-    # Each of these three puts its own `forward` in front of what a module has so far. So fp8's is
-    # the innermost, recomputation reruns that, and the weights are gathered around both.
+    # Each of these four puts its own `forward` in front of what a module has so far. So fp8's and
+    # the fused ones are innermost, recomputation reruns those, and weights are gathered around all.
     listeners = convert.apply(choices.fp8, list(built.values()), options.kernels, shard_mesh)
+    fusing.apply(choices.fusion, list(built.values()), options, shard_mesh)
     if recompute:
         recomputing.apply(model, choices.partition)
     runtime = _start_runtime(model, built, options, shard_mesh, listeners)
@@ -174,6 +176,7 @@ class _Choices(NamedTuple):
     partition: Partition
     fp32: Fp32Params
     fp8: Fp8Selection
+    fusion: fusing.Fusion
 
 
 def _choose_together(
@@ -199,12 +202,14 @@ def _choose_together(
             fused_losses.check_has_head(model)
         fp32 = choose_kept(model, parts, options.precision)
         fp8 = choose(model, parts, options.precision, fp32, mesh.device)
+        fusion = fusing.choose(model, parts, options, mesh)
     except (TypeError, ValueError) as error:
         validate.check_agreement(mesh, [], error)  # The other ranks must not be left waiting.
         raise
     formats = [*fp8.describe(), *fp32.describe()]
-    validate.check_agreement(mesh, validate.describe(model, parts, options, formats), None)
-    return _Choices(parts, fp32, fp8)
+    description = [*validate.describe(model, parts, options, formats), *fusion.describe()]
+    validate.check_agreement(mesh, description, None)
+    return _Choices(parts, fp32, fp8, fusion)
 
 
 def _transfers(
@@ -282,3 +287,9 @@ def bf16_layers(model: nn.Module) -> dict[str, str]:
     if all(runtime.options.precision.fp8 is None for runtime in runtimes):
         raise ValueError("this model was sharded without fp8, so none of its layers is in fp8.")
     return convert.reasons_in(model)
+
+
+def unfused(model: nn.Module) -> dict[str, str]:
+    """The paths of the repeated blocks that are not fused as a whole now, each with the reason."""
+    runtimes_in(model, "unfused")  # It raises for a model that is not sharded.
+    return fusing.reasons_in(model)

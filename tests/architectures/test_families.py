@@ -65,7 +65,7 @@ def test_bf16_matches_fsdp2_with_fp32_reduction(name, world):
     mesh = init_device_mesh(DEVICE, (world,))
     for module in [*find_blocks(theirs), theirs]:
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    tsharded.shard(ours)
+    tsharded.shard(ours, fuse=False)
 
     # Once a master differs in its last bit, bf16 can round it the other way, and the runs part.
     # So each step's gradients are compared from the same masters.
@@ -91,7 +91,7 @@ def test_bf16_matches_fsdp2_with_fp32_reduction(name, world):
 @pytest.mark.ranks(2)
 @pytest.mark.skipif(DEVICE == "cuda", reason="attention's backward may sum in any order on a GPU")
 def test_bf16_gradients_are_those_of_an_unsharded_bf16_model():
-    model, narrow = tsharded.shard(build("t5")), build("t5").bfloat16()
+    model, narrow = tsharded.shard(build("t5"), fuse=False), build("t5").bfloat16()
     for each in (model, narrow):
         task_step("t5", each, (0, dist.get_rank()))
     for ours, theirs in zip(model.parameters(), narrow.parameters(), strict=True):
@@ -148,7 +148,9 @@ def test_the_kernels_train_as_their_twins_do(precision):
     results = []
     for kernels in ("triton", "torch"):
         model = build("llama", layers=1)  # Triton's interpreter takes its time over each tensor.
-        tsharded.shard(model, units=model.model.layers, precision=precision, kernels=kernels)
+        # A fused kernel may round an activation the other way than its twin, which 1e-6 would show.
+        options = {"precision": precision, "kernels": kernels, "fuse": False}
+        tsharded.shard(model, units=model.model.layers, **options)
         optimizer = tsharded.AdamW(model.parameters(), max_grad_norm=0.5)
         loss = task_step("llama", model, (0, dist.get_rank()))
         optimizer.step()

@@ -131,7 +131,7 @@ def counting():
 @pytest.mark.each_value
 def test_a_step_takes_one_amax_and_quantizes_shared_inputs_once(precision):
     with counting() as calls:
-        model = tsharded.shard(build("llama", hidden=416), precision=precision)
+        model = tsharded.shard(build("llama", hidden=416), precision=precision, fuse=False)
         for step in range(2):
             calls.clear()
             loss = task_loss("llama", model, step, 0)

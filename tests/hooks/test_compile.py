@@ -136,7 +136,7 @@ def test_llama_compiles_once_and_generates_in_between(precision, recompute):
 
     eager, model, backend, texts = llama(), llama(), Backend(), []
     for each in (eager, model):
-        sharded(each, units=each.model.layers, precision=precision, recompute=recompute)
+        sharded(each, units=each.model.layers, precision=precision, recompute=recompute, fuse=False)
     (backend.wrap if recompute else backend.in_place)(model.model.layers)
     assert_same(train(model, loss), train(eager, loss))
     assert texts[:2] == texts[2:]
@@ -151,7 +151,9 @@ def test_a_whole_llama_with_lora_compiles_nothing_after_its_first_step():
     def adapted():
         config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
         model = peft.get_peft_model(llama(), config)
-        return sharded(model, units=model.base_model.model.model.layers, precision="fp8")
+        return sharded(
+            model, units=model.base_model.model.model.layers, precision="fp8", fuse=False
+        )
 
     eager, model, backend = adapted(), adapted(), Backend()
     model.compile(backend=backend)

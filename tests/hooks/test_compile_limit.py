@@ -99,11 +99,11 @@ def test_blocks_are_compiled_below_a_forward_that_has_reached_its_limit():
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_whole_llama_stays_compiled_through_new_lengths_and_evaluation(precision):
-    def build():
+    def build(**options):
         model = llama(depth=2)
         for block in model.model.layers:
             block.mlp.act_fn = Activation()
-        return sharded(model, units=model.model.layers, precision=precision)
+        return sharded(model, units=model.model.layers, precision=precision, **options)
 
     def losses(model, length):
         torch.manual_seed(length)
@@ -117,7 +117,7 @@ def test_a_whole_llama_stays_compiled_through_new_lengths_and_evaluation(precisi
             evaluated = model.eval()(**batch).loss
         return [loss, evaluated, *(param.grad.to_local().clone() for param in model.parameters())]
 
-    eager = build()
+    eager = build(fuse=False)
     backend = Backend()
     model = torch.compile(build(), backend=backend)
     graphs = []

@@ -3,6 +3,8 @@
 Under CUDA's autocast, GPT-2's norms and the `pow` in its GELU would run in fp32.
 """
 
+from functools import partial
+
 import fakegpu
 import pytest
 import torch
@@ -52,6 +54,6 @@ def traffic_of_a_block(build, prepare):
 def test_a_block_moves_what_it_does_in_its_own_bf16_mode(build):
     own_short, own_long = traffic_of_a_block(build, torch.nn.Module.bfloat16)
     with fake_group(1):
-        short, long = traffic_of_a_block(build, tsharded.shard)
+        short, long = traffic_of_a_block(build, partial(tsharded.shard, fuse=False))
     # The difference of two lengths leaves out the casts of weights and gradients.
     assert 0 < long - short <= 1.02 * (own_long - own_short)

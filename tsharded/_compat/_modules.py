@@ -1,7 +1,7 @@
 """Private API of `nn.Module`."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ CONVERT_METHOD = "_apply"  # What `module.to`, `half` and their kin go through.
 _HOOKS = [f"_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 _own_hooks = operator.attrgetter(*_HOOKS)
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
 def share_children(copy: nn.Module, original: nn.Module) -> None:
@@ -27,6 +28,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def set_own_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
     vars(module)["_parameters"] = parameters
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return `training` and what the module's class or its users have set, without torch's own."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
@@ -46,6 +52,12 @@ def overrides_call(module: nn.Module) -> bool:
     return CALL_METHOD in vars(module) or type(module)._call_impl is not nn.Module._call_impl
 
 
+def has_plain_call(module: nn.Module) -> bool:
+    """Whether the module's class leaves a call to `nn.Module`."""
+    cls = type(module)
+    return cls.__call__ is nn.Module.__call__ and cls._call_impl is nn.Module._call_impl
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of `module` runs any hook. If not, it runs only `forward`."""
     return any(_own_hooks(module)) or any(_GLOBAL_HOOKS)
@@ -54,6 +66,16 @@ def has_hooks(module: nn.Module) -> bool:
 def hooks_see_output(module: nn.Module) -> bool:
     """Whether a hook of the module's own is given the output of a call, or its gradient."""
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def only_forward_hooks(module: nn.Module) -> list[Callable[..., Any]] | None:
+    """Return the hooks that run after the forward of `module`, or None if a call runs others."""
+    after_forward, *others = _own_hooks(module)
+    return None if any(others) or any(_GLOBAL_HOOKS) else list(after_forward.values())
 
 
 def is_torch_batch_norm(module: nn.Module) -> bool:

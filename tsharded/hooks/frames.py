@@ -58,7 +58,7 @@ def _with_skipped_decorators(function: Callable[..., Any]) -> Callable[..., Any]
     if inner is None or not isinstance(function, FunctionType):
         return function
     cells = tuple(
-        CellType(_with_skipped_decorators(inner)) if _holds(cell, inner) else cell
+        CellType(_with_skipped_decorators(inner)) if holds(cell, inner) else cell
         for cell in function.__closure__ or ()
     )
     code = function.__code__.replace()
@@ -68,7 +68,8 @@ def _with_skipped_decorators(function: Callable[..., Any]) -> Callable[..., Any]
     return _dynamo.skip(copy)
 
 
-def _holds(cell: CellType, value: Any) -> bool:
+def holds(cell: CellType, value: Any) -> bool:
+    """Whether a closure's `cell` holds `value`."""
     with suppress(ValueError):  # Its variable has not been assigned.
         return cell.cell_contents is value
     return False

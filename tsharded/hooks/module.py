@@ -240,6 +240,13 @@ class ModuleState:
             return False
         return not (_modules.has_hooks(module) or _modules.own_children(module))
 
+    def replacement_of(self, name: str) -> object:
+        """Return what the instance runs in place of its class's method `name`, or None."""
+        shown = vars(self.module).get(name)
+        if name == "forward" and self._forward is not None and shown == self._shown_forward:
+            return self._forward.hides
+        return shown.hides if isinstance(shown, MethodWrapper) else shown
+
     def _before_outermost_call(self) -> None:
         modules_changed = self.model.structure.check()
         for wrapper in self.model.compiles.look(modules_changed):

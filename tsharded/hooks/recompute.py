@@ -52,28 +52,28 @@ def apply(model: nn.Module, partition: Partition) -> None:
             stacklevel=4,
         )
     for block in partition.blocks:
-        vars(block)["forward"] = _RecomputedForward(block, partition.paths[block])
+        vars(block)["forward"] = RecomputedForward(block, partition.paths[block])
     for module in model.modules():
         if makes_cache(module):
             module.register_forward_pre_hook(without_cache, with_kwargs=True)
 
 
-class _RecomputedForward:
+class RecomputedForward:
     """Replaces a block's `forward`, and runs it under non-reentrant activation checkpointing."""
 
     def __init__(self, block: nn.Module, path: str) -> None:
         self._block = block
         self._path = path
-        self._hidden = vars(block).get("forward")  # An earlier replacement of `forward`, if any.
+        self.hidden = vars(block).get("forward")  # An earlier replacement of `forward`, if any.
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._hidden or type(self._block).forward.__get__(self._block)
+        return self.hidden or type(self._block).forward.__get__(self._block)
 
     @_dynamo.skip
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         block = self._block
-        forward = self._hidden or partial(type(block).forward, block)
+        forward = self.hidden or partial(type(block).forward, block)
         checkpoints_itself = block.training and getattr(block, "gradient_checkpointing", 0) is True
         if checkpoints_itself or not torch.is_grad_enabled():
             return forward(*args, **kwargs)

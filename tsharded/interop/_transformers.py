@@ -17,6 +17,14 @@ def is_model(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def records_outputs(hook: object) -> bool:
+    """Whether `hook` is one by which transformers collects `output_attentions` and its kin.
+
+    The first call that asks for any such output installs all of these hooks, for good.
+    """
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def saves_as_usual(module: Any) -> bool:
     """Whether `save_pretrained` is transformers' own."""
     return is_model(module) and type(module).save_pretrained.__module__.startswith("transformers.")
