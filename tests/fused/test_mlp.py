@@ -159,7 +159,7 @@ def test_frozen_parameters_change_no_other_gradient(precision, input_grads, trai
     found = first_order(fused_model(block, precision), torch.bfloat16, input_grads=input_grads)
     names = {name for name in everything if name.startswith(trained)} | {"sum", "output"}
     names |= {"x", "branch"} if input_grads else set()
-    if (precision, trained, input_grads) == ("fp8-blockwise", "first.0.bias", False):
+    if precision in RECIPES and trained == "first.0.bias" and not input_grads:
         # With no matmul to feed, its terms are no longer rounded to bf16 before they are summed.
         names.remove(trained)
         assert error(found.pop(trained), everything[trained]) < 0.005

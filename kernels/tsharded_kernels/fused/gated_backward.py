@@ -75,6 +75,7 @@ def _activate_backward(
     ACTIVATION: tl.constexpr,
     SIDE_BY_SIDE: tl.constexpr,
     PACK: tl.constexpr,
+    REBUILD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -99,11 +100,10 @@ def _activate_backward(
         pairs = _pack(grad_gate, grad_up)
 
     # Every tile is inside the matrix. Without these branches the assembler would interleave the
-    # work on the three results, and the large tiles that `PACK` is for would spill.
+    # work on the three results, which would undo what packing saves.
     first_row, first_column, _tokens, _end = tile
-    if product_target is not None:  # noqa: SIM102
-        if not PACK or first_row < tokens:
-            emit(product_target, product, tile)
+    if REBUILD and (not PACK or first_row < tokens):
+        emit(product_target, product, tile)
     if not PACK or first_column < width:
         _emit_gradient(target, partial_sums, widen(pairs >> 16, BF16) if PACK else grad_gate, tile)
     if up is not None:
@@ -157,9 +157,9 @@ def splits_a_block(request: Fp8Request | None, up: Tensor | None) -> bool:
 def _packs(up: Tensor | None, wanted: Wanted) -> bool:
     """Whether the two gradients are rounded to bf16 before fp8, as an unfused layer's are.
 
-    Blockwise scales need tiles of 128 x 128, and three of those would spill in fp32.
+    Three fp32 tiles would take most of a program's registers, and spill at blockwise's 128 x 128.
     """
-    return up is not None and wanted.grad_request is not None and wanted.grad_request.blockwise
+    return up is not None and wanted.grad_request is not None
 
 
 def _backward_outputs(
@@ -198,11 +198,12 @@ def activate_backward(
     partial_sums = _partial_sums(gate, output, rows) if wanted.column_sums else None
     product_target = None if product is None else product.write_target()
     matrices, strides = zip(*map(bits_and_stride, (grad, gate, up)), strict=True)
-    constexprs = (activation.value, wanted.side_by_side, _packs(up, wanted), rows, columns)
+    constexprs = (activation.value, wanted.side_by_side, _packs(up, wanted))
     for target in output.passes():
         extras = (None, None) if target.TAKES_AMAX else (product_target, partial_sums)
+        rebuild = extras[0] is not None  # Triton 3.6 cannot compare a `Target` with None.
         arguments = (*matrices, target, *extras, tokens, width, *strides, *constexprs)
-        wanted.kernel.run(gate.device, grid, *arguments)
+        wanted.kernel.run(gate.device, grid, *arguments, rebuild, rows, columns)
     return _gradients(output, product, partial_sums)
 
 
