@@ -17,7 +17,7 @@ FP8_CASTS = {"_quantize", "_quantize_pack"}
 def fp8_kernels():
     kernels = all_kernels().items()
     names = {name for name, kernel in kernels if ".fp8" in kernel.source.fn.__module__}
-    return names | {"_activate_backward_blockwise"}
+    return names | {"_activate_backward_blockwise", "_rotary_backward_fp8"}
 
 
 def assert_compile_well(names, architecture, *flags):

@@ -18,15 +18,13 @@ from torch import Tensor
 from tsharded._compat import _autograd, _dynamo
 from tsharded.fused import norm as norm_layer
 from tsharded.fused.norm import Norm, NormSpec, NormStats
-from tsharded.fused.projection import Projection
+from tsharded.fused.projection import Projection, as_requested
 from tsharded.fused.second_order import plain_gradients
-from tsharded_kernels.fp8.emit import Fp8Operand, Fp8Request, Operand
-from tsharded_kernels.fp8.quantize import QUANTIZE
+from tsharded_kernels.fp8.emit import Fp8Operand, Operand
 from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads, by_norm, turn_twin
 from tsharded_kernels.fused.rotary import ROTARY
 from tsharded_kernels.fused.rotary_backward import ROTARY_BACKWARD, NormInputs
 from tsharded_kernels.fused.rotary_backward_fp8 import ROTARY_BACKWARD_FP8, fits_fp8_tiles
-from tsharded_kernels.registry import KernelSet
 
 __all__ = ["Heads", "attention_inputs"]
 
@@ -288,10 +286,6 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x.flatten(0, 1)
 
 
-def _as_requested(matrix: Tensor, request: Fp8Request | None, kernels: KernelSet) -> Operand:
-    return matrix if request is None else kernels[QUANTIZE](matrix.contiguous(), request)
-
-
 def _project(
     x: Tensor, norm: Norm | None, qkv: Projection
 ) -> tuple[Tensor, NormStats | None, Tensor | None]:
@@ -300,7 +294,7 @@ def _project(
     request = qkv.input_request(True, False)
     stats = amax = None
     if norm is None:
-        operand = _as_requested(matrix, request, qkv.kernels)
+        operand = as_requested(matrix, request, qkv.kernels)
         amax = operand.amax if isinstance(operand, Fp8Operand) else None
         qkv.sample("input", operand, lambda: matrix)
     else:
@@ -361,7 +355,7 @@ def _fused_backward(
         assert x is not None
         if norm is None:
             request = None if request is None else request._replace(amax=saved.amax)
-            matmul_input = _as_requested(x, request, kernels)
+            matmul_input = as_requested(x, request, kernels)
         else:
             assert stats is not None
             matmul_input = norm_layer.norm_rebuild(x, stats, norm, request, kernels)
@@ -396,7 +390,7 @@ def _product_gradient(
         dtype = torch.promote_types(norms.q_weight.dtype, norms.k_weight.dtype)
         for_q, for_k = sums.to(dtype).split([len(norms.q_weight), len(norms.k_weight)])
         weight_grads = (for_q if needs.q_weight else None, for_k if needs.k_weight else None)
-    grad = _as_requested(stacked, request, kernels)
+    grad = as_requested(stacked, request, kernels)
     qkv.sample("gradient", grad, lambda: stacked)
     return grad, stacked.sum(0) if qkv.needs_bias_grad else None, weight_grads
 

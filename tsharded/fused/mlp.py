@@ -13,10 +13,9 @@ from torch import Tensor
 from tsharded._compat import _dynamo
 from tsharded.fused import norm as norms
 from tsharded.fused.norm import Norm, NormSpec, NormStats
-from tsharded.fused.projection import Projection
+from tsharded.fused.projection import Projection, as_requested
 from tsharded.fused.second_order import plain_gradients
 from tsharded_kernels.fp8.emit import Fp8Operand, Fp8Request, Operand, share_zero_fill
-from tsharded_kernels.fp8.quantize import QUANTIZE
 from tsharded_kernels.fused.gated import ACTIVATE, Activation, has_dense_rows
 from tsharded_kernels.fused.gated_backward import (
     ACTIVATE_BACKWARD,
@@ -262,7 +261,7 @@ def _first_forward(
     first = setup.first
     kernels = first.kernels
     if norm is None:
-        operand = _as_requested(x, request, kernels)
+        operand = as_requested(x, request, kernels)
         first.sample("input", operand, lambda: x)
         return x, first.forward(operand, len(x)), (None, None, _amax_of(operand))
     if branch is not None:
@@ -286,7 +285,7 @@ def _fused_backward(
     ]
     output_request, hidden_request = share_zero_fill(wanted, tokens, grad.device)
 
-    grad_output = _as_requested(grad, output_request, first.kernels)
+    grad_output = as_requested(grad, output_request, first.kernels)
     second.sample("gradient", grad_output, lambda: grad)
     bias_grad = grad.sum(0) if second.needs_bias_grad else None
     product_request = _rebuild_request(second, saved.product_amax)
@@ -328,7 +327,7 @@ def _activate_backward(grad: Tensor, hidden: Tensor, wanted: Wanted, setup: _Set
     if splits_a_block(wanted.grad_request, up):
         found = run(wanted._replace(grad_request=None))
         assert isinstance(found.grad, Tensor)
-        found = found._replace(grad=_as_requested(found.grad, wanted.grad_request, first.kernels))
+        found = found._replace(grad=as_requested(found.grad, wanted.grad_request, first.kernels))
     else:
         found = run(wanted)
     first.sample("gradient", found.grad, lambda: run(Wanted()).grad)
@@ -346,7 +345,7 @@ def _norm_backward(
     norm = setup.norm(saved.weight, saved.bias)
     request = _rebuild_request(first, saved.normed_amax)
     if norm is None:
-        rebuilt = _as_requested(summed, request, kernels) if first.needs_weight_grad else None
+        rebuilt = as_requested(summed, request, kernels) if first.needs_weight_grad else None
         return (_sum(grad, residual_grad), None, None), rebuilt
 
     assert saved.rstd is not None
@@ -402,10 +401,6 @@ def _plain_backward(
     needed = (needs.summed, needs.weight, needs.bias)
     grad_summed, *norm_grads = plain_gradients(normalize, inputs, needed, [grad_normed])
     return _sum(grad_summed, residual_grad), *norm_grads, *first_grads, *second_grads
-
-
-def _as_requested(matrix: Tensor, request: Fp8Request | None, kernels: KernelSet) -> Operand:
-    return matrix if request is None else kernels[QUANTIZE](matrix.contiguous(), request)
 
 
 def _amax_of(operand: Operand) -> Tensor | None:

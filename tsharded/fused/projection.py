@@ -215,7 +215,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, *params: Tensor) -> Tensor:
         matrix = x.reshape(-1, x.shape[-1])
-        operand = _as_requested(matrix, projection.input_request(True, False), projection.kernels)
+        operand = as_requested(matrix, projection.input_request(True, False), projection.kernels)
         projection.sample("input", operand, lambda: matrix)
         output = projection.forward(operand, len(matrix))
         ctx.projection = projection
@@ -244,17 +244,18 @@ class _Project(torch.autograd.Function):
             return grad_x, None, *projection.param_gradients(matrix, x, tokens, None)
 
         grad_request = projection.grad_request(needs_x)
-        grad = _as_requested(matrix, grad_request, kernels)
+        grad = as_requested(matrix, grad_request, kernels)
         projection.sample("gradient", grad, lambda: matrix)
         grad_x = projection.input_gradient(grad, tokens).view(ctx.input_shape) if needs_x else None
         input_request = projection.input_request(False, True)
         if x is not None and input_request is not None:
-            x = _as_requested(x, input_request._replace(amax=amax), kernels)
+            x = as_requested(x, input_request._replace(amax=amax), kernels)
         bias_grad = matrix.sum(0) if projection.needs_bias_grad else None
         return grad_x, None, *projection.param_gradients(grad, x, tokens, bias_grad)
 
 
-def _as_requested(matrix: Tensor, request: Fp8Request | None, kernels: KernelSet) -> Operand:
+def as_requested(matrix: Tensor, request: Fp8Request | None, kernels: KernelSet) -> Operand:
+    """Return a 16-bit matrix as a matmul wants it: quantized, or without a request as it is."""
     return matrix if request is None else kernels[QUANTIZE](matrix.contiguous(), request)
 
 

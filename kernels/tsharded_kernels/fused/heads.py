@@ -148,9 +148,9 @@ def angle_bytes(angles: Angles | None, tokens: int) -> int:
 def token_offsets(
     rows: tl.tensor, length: tl.tensor, sequence_stride: tl.tensor, token_stride: tl.tensor
 ) -> tl.tensor:
-    sequences = (rows // length).to(tl.int64)
-    positions = (rows % length).to(tl.int64)
-    return sequences * sequence_stride + positions * token_stride
+    """Where each row starts. In this form, a loop keeps no register for a row's position."""
+    gap = sequence_stride - length.to(tl.int64) * token_stride
+    return rows.to(tl.int64) * token_stride + (rows // length).to(tl.int64) * gap
 
 
 @triton.jit
