@@ -16,6 +16,7 @@ import tsharded
 from tests.fp8.support import needs_fp8
 from tests.fused.losses import CHUNK, small_chunks, watching_logits
 from tests.models import Block, generator
+from tests.pairs import slow
 from tests.parity import Batch, Pair, assert_close, assert_shard_close, whole
 from tests.pool import DEVICE
 from tsharded import linear_cross_entropy
@@ -148,7 +149,9 @@ def test_a_rank_with_nothing_to_predict_leaves_the_gradients_finite(tokens):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("options", [{"offload": True}, {"reshard": False}, {"recompute": True}])
+@pytest.mark.parametrize(
+    "options", [{"offload": True}, *slow({"reshard": False}, {"recompute": True})]
+)
 def test_backward_can_run_twice(options):
     def step(model, batch):
         loss = model(*data(batch))
@@ -232,7 +235,7 @@ def test_16_bits_are_as_exact_over_twenty_chunks_as_one_matmul(precision, loss_s
 @needs_fp8
 @pytest.mark.cuda
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["rowwise", *slow("tensorwise", "blockwise")])
 def test_a_head_in_fp8_is_chunked_in_fp8(recipe):
     precision = tsharded.Precision(fp8=recipe, fp8_include="head")
     fused, unfused = errors_against_fp32(precision, vocabulary=256, width=128)

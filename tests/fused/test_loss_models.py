@@ -71,7 +71,7 @@ def compare(pair, fused, call=lambda model, inputs: model(**inputs)):
     [
         ("Llama", {}, True),
         ("Gemma2", {"final_logit_softcapping": 2.0}, True),
-        ("Granite", {"logits_scaling": 3.0}, True),
+        pytest.param("Granite", {"logits_scaling": 3.0}, True, marks=pytest.mark.slow),
         ("Mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}, True),
         pytest.param("Cohere", {}, True, marks=pytest.mark.slow),
         pytest.param("GPT2", {}, True, marks=pytest.mark.slow),
@@ -168,10 +168,10 @@ class Custom(hf.LlamaForCausalLM):
         return loss_of(logits, labels), logits
 
 
-def custom_pair():
+def custom_pair(**options):
     model = build()
     model.__class__ = Custom
-    return pair_of(model)
+    return pair_of(model, **options)
 
 
 def entropy(logits, labels, **options):
@@ -237,6 +237,24 @@ def test_what_cannot_be_followed_is_refused():
     model(lambda logits, labels: kept.append(logits) or entropy(logits, labels), **inputs_of(0))
     with pytest.raises(RuntimeError, match=r"after its forward.*fuse_loss=False"):
         kept[0].sum()
+
+
+@pytest.mark.parametrize("keep_fp32", [(), "lm_head"])
+def test_the_dtypes_under_autocast_are_the_models_own(keep_fp32):
+    precision = tsharded.Precision(compute="bf16" if keep_fp32 else "fp32", keep_fp32=keep_fp32)
+    dtypes = []
+
+    def loss_of(logits, labels):
+        dtypes.append(logits.dtype)
+        return torch.stack([entropy(logits, labels), logits.float().square().mean()])
+
+    results = []
+    for fuse_loss in (True, False):
+        model = custom_pair(precision=precision, fuse_loss=fuse_loss).model
+        with torch.autocast(DEVICE, torch.bfloat16):
+            results.append(model(loss_of, **inputs_of(0)))
+    assert dtypes == [torch.float32 if keep_fp32 else torch.bfloat16] * 2
+    torch.testing.assert_close(*results)
 
 
 def test_a_model_without_a_head_is_refused_and_left_whole():

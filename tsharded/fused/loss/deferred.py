@@ -52,7 +52,7 @@ class DeferredCall:
         self._hidden: Tensor | None = hidden  # Until the model's forward ends.
         self._version = _version(hidden)
         device_type = "cpu" if hidden.is_meta else hidden.device.type
-        self._autocast = torch.autocast(device_type, hidden.dtype, under_autocast(hidden.device))
+        self._autocast = torch.autocast(device_type, enabled=under_autocast(hidden.device))
         self._tensors: list[weakref.ref[DeferredLogits]] = []  # Oldest first.
 
     def logits(self) -> "DeferredLogits":
