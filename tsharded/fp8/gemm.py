@@ -76,8 +76,10 @@ def _scaled_mm_on(device: torch.device) -> Callable[..., torch.Tensor]:
 def _cublas_block_scales(scales: torch.Tensor) -> torch.Tensor:
     """Turn [outputs, contraction] into its transpose, column-major, with columns of 16 bytes."""
     rows, columns = scales.shape
-    if columns % 4 or scales.stride() != (columns, 1):
+    if columns % 4:
         padded = scales.new_zeros((rows, columns + -columns % 4))
         padded[:, :columns] = scales
         return padded.t()
+    if scales.stride() != (columns, 1):
+        scales = scales.clone(memory_format=torch.contiguous_format)
     return scales.t()
