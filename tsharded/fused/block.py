@@ -4,7 +4,7 @@ To follow a call, read forward.py, which checks that the module is still what wa
 plans.py. recognise.py and probe.py find out what a module computes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from torch import nn
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.options import Options
 from tsharded.fused.blueprint import Role, Watch, role_of
-from tsharded.fused.calls import Call, Kind, Rotation
+from tsharded.fused.calls import Call, Key, Kind, Rotation
 from tsharded.fused.forward import FusedForward, explain
 from tsharded.fused.plans import (
     AttentionPlan,
@@ -122,7 +122,7 @@ def _usual_call(module: nn.Module, role: Role, dtype: torch.dtype) -> Call:
     if role is Role.MLP:
         return Call.with_only_input(3, width, dtype)
     rotated = vars(module).get("rotary_ndims") or vars(module).get("head_dim")
-    arguments = {
+    arguments: dict[Key, Hashable] = {
         0: Kind.INPUT,
         "position_embeddings": Rotation(rotated) if isinstance(rotated, int) else None,
         "attention_mask": Kind.OTHER,

@@ -188,14 +188,8 @@ class Run:
         forward = self._with_attention_stand_in(blueprint.cls.forward)
 
         self._state.start()
-        try:
-            with _Recorder(allowed, tokens) as recorder:
-                self.output = forward(self.module, *args, **kwargs)
-        except Refusal:
-            raise
-        except Exception as error:
-            summary = str(error).partition("\n")[0]
-            raise Refusal(f"fails in a probe with {type(error).__name__}: {summary}") from None
+        with _Recorder(allowed, tokens) as recorder:
+            self.output = forward(self.module, *args, **kwargs)
         self.operators = recorder.operators
         if self._state.has_changed():
             raise Refusal("changes its own attributes in its forward")
@@ -309,6 +303,8 @@ class Run:
         return config
 
     def _call_child(self, name: str, child: Child, /, *args: Any, **kwargs: Any) -> object:
+        if child.role is Role.OTHER:
+            raise Refusal(f"has a part, `{name}`, that is no attention, dense MLP or norm")
         x = args[0] if args else kwargs["hidden_states"]
         with _autograd.no_function_modes():
             output = self._noise((*x.shape[:-1], child.outputs or x.shape[-1]))
@@ -352,9 +348,10 @@ class Run:
                 for cell in cells or ()
             )
         elif ATTENTION_REGISTRY in function.__code__.co_names:
+            find_eager = partial(namespace.__getitem__, _EAGER_ATTENTION)
             stand_ins = {
                 ATTENTION_REGISTRY: _Registry(namespace, self._attend),
-                _EAGER_ATTENTION: partial(self._attend, partial(namespace.get, _EAGER_ATTENTION)),
+                _EAGER_ATTENTION: partial(self._attend, find_eager),
             }
             # Calling a module would show the probe's tensors to global hooks.
             functions = {

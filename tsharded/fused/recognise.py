@@ -57,6 +57,9 @@ def _probe_once(probe: Callable[[Blueprint, Call], Any], blueprint: Blueprint, c
         return in_new_thread(partial(probe, blueprint, call))
     except Refusal as refusal:
         return str(refusal)
+    except Exception as error:  # Unknown code may do anything with its stand-ins.
+        summary = str(error).partition("\n")[0]
+        return f"fails in a probe with {type(error).__name__}: {summary}"
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def as_norm(blueprint: Blueprint, call: Call) -> NormForm:
         with_fp32_weight = Run(
             blueprint, call, _IN_NORMS, meta_tokens=1, weight_dtype=torch.float32
         )
-    except Refusal:  # Then `MixedDtypeMode` converts its operands, and the result back.
+    except RuntimeError:  # Then `MixedDtypeMode` converts its operands, and the result back.
         return NormForm(spec, widens=False)
     return NormForm(spec, widens=with_fp32_weight.output.dtype != call.dtype)
 
@@ -335,9 +338,6 @@ def as_block(blueprint: Blueprint, call: Call) -> BlockForm:
     _check_is_sequences(call)
     run = Run(blueprint, call, ARITHMETIC)
     refusal = Refusal("is not attention and a dense MLP, each with norms and a residual sum")
-    for event in run.events:
-        if run.roles.get(event.name) is Role.OTHER:
-            raise Refusal(f"has a part, `{event.name}`, that is no attention, dense MLP or norm")
     scales = dict.fromkeys([1.0, *run.numbers, *(1 / number for number in run.numbers if number)])
     for is_parallel, first_scale, second_scale in product((False, True), scales, scales):
         pending = list(run.events)
