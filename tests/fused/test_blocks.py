@@ -23,7 +23,8 @@ from tests.pool import DEVICE
 
 pytestmark = pytest.mark.ranks(2)
 
-_IN_MAKE_TEST = {("Llama", "bf16"), ("Gemma3", "bf16"), ("Phi", "bf16"), ("Qwen3", "fp8")}
+_IN_MAKE_TEST = {("Gemma3", "bf16"), ("Llama", "fp8")}
+_BATCHES = 16  # One batch's error in a tensor of 32 elements is mostly luck, so several add up.
 
 
 @pytest.mark.filterwarnings("ignore:fp8 on a CPU")
@@ -41,15 +42,14 @@ def test_a_family_is_fused_whole_and_is_as_near_to_fp32_as_its_own_code(family, 
     own = sharded(reference, precision=precision, fuse=False)
     assert tsharded.unfused(fused) == {}
 
-    # One batch's error in a tensor of 32 elements is mostly luck, so several batches add up.
     errors = {fused: {}, own: {}}
     with spy_on() as run:
-        for seed in range(4):
+        for seed in range(_BATCHES):
             exact = step(reference, seed)
             for model, sums in errors.items():
                 for name, actual in step(model, seed).items():
                     sums[name] = sums.get(name, 0) + (actual - exact[name]).square().sum().item()
-    assert run.call_count == 4 * 2
+    assert run.call_count == 2 * _BATCHES
     assert tsharded.unfused(fused) == {}
     ratios = {name: (errors[fused][name] / errors[own][name]) ** 0.5 for name in exact}
     assert {name: ratio for name, ratio in ratios.items() if not ratio <= 1.25} == {}
@@ -215,6 +215,17 @@ def test_second_order_gradients_match():
     assert run.call_count == 2
 
 
+def test_a_graph_can_be_used_twice():
+    reference = build("Gemma3")
+    model = sharded(reference)
+    loss = model(tokens(), labels=tokens()).loss
+    loss.backward(retain_graph=True)
+    first = gradients(model)
+    model.zero_grad()
+    loss.backward()
+    assert_near(gradients(model), first, 0 if DEVICE == "cpu" else 0.01)
+
+
 def test_lora_is_called_and_the_rest_is_fused():
     import peft
 
@@ -282,10 +293,9 @@ def test_a_copy_of_a_sharded_model_uses_its_own_weights():
     assert run.call_count == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fp8 on a CPU")
-@pytest.mark.parametrize(
-    ("precision", "recompute"), [("bf16", False), pytest.param("fp8", True, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("precision", "recompute"), [("bf16", False), ("fp8", True)])
 def test_compiled_blocks_run_their_own_code_and_share_a_graph(precision, recompute):
     reference = build()
     model = sharded(reference, precision=precision, recompute=recompute)
