@@ -19,11 +19,12 @@ from tests.fused.families import (
     tokens,
 )
 from tests.hooks.compiling import Backend
+from tests.pairs import slow
 from tests.pool import DEVICE
 
 pytestmark = pytest.mark.ranks(2)
 
-_IN_MAKE_TEST = {("Gemma3", "bf16"), ("Llama", "fp8")}
+_IN_MAKE_TEST = {("Llama", "fp8")}
 _BATCHES = 16  # One batch's error in a tensor of 32 elements is mostly luck, so several add up.
 
 
@@ -58,6 +59,7 @@ def test_a_family_is_fused_whole_and_is_as_near_to_fp32_as_its_own_code(family, 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
+        ("Gemma3", {}),
         ("Cohere", {}),  # A parallel block whose rotation mixes neighbours.
         ("SmolLM3", {"no_rope_layers": [1, 0]}),
         ("Llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
@@ -65,7 +67,7 @@ def test_a_family_is_fused_whole_and_is_as_near_to_fp32_as_its_own_code(family, 
         pytest.param("Phi", {"qk_layernorm": True}, marks=pytest.mark.slow),
     ],
 )
-def test_a_look_alike_is_fused_as_what_it_computes(family, changes):
+def test_a_block_is_fused_as_what_it_computes(family, changes):
     reference = build(family, **changes)
     model = sharded(reference)
     assert tsharded.unfused(model) == {}
@@ -85,7 +87,7 @@ def test_a_block_of_experts_has_its_attention_and_norms_fused():
     assert "`mlp`" in tsharded.unfused(model)["model.layers.0"]
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("implementation", ["sdpa", *slow("eager")])
 @pytest.mark.parametrize("case", ["padded", "packed"])
 def test_masks_and_positions_reach_attention(case, implementation):
     reference = build(attn_implementation=implementation)
@@ -137,15 +139,15 @@ def test_transformers_records_hidden_states_and_attentions_of_fused_blocks():
 @pytest.mark.parametrize("start", ["key", "block"])
 def test_backward_may_start_inside_a_unit(start):
     def run(model):
-        output = model(tokens(), output_hidden_states=True)
-        inside = (
-            output.past_key_values.layers[1].keys if start == "key" else output.hidden_states[1]
-        )
-        inside.float().square().mean().backward()
+        outputs = []
+        model.model.layers[0].register_forward_hook(lambda *given: outputs.append(given[2]))
+        keys = model(tokens()).past_key_values.layers[0].keys
+        (keys if start == "key" else outputs[0]).float().square().mean().backward()
         return {name: grad for name, grad in gradients(model).items() if grad.any()}
 
     reference = build()
-    assert_near(run(sharded(reference, units=[type(reference.model)])), run(reference))
+    unit = reference.model.layers[0] if start == "key" else reference.model
+    assert_near(run(sharded(reference, units=[type(unit)])), run(reference))
 
 
 def test_the_parts_of_a_very_large_block_may_be_units():
@@ -158,6 +160,7 @@ def test_the_parts_of_a_very_large_block_may_be_units():
     assert run.call_count == 4
 
 
+@pytest.mark.slow
 def test_layers_that_are_units_are_called():
     reference = build()
     model = sharded(reference, units=[torch.nn.Linear])
@@ -165,7 +168,7 @@ def test_layers_that_are_units_are_called():
     assert "is a unit of its own" in tsharded.unfused(model)["model.layers.0"]
 
 
-@pytest.mark.parametrize("how", ["recompute", "transformers", "reentrant", "selective"])
+@pytest.mark.parametrize("how", ["recompute", "transformers", *slow("reentrant", "selective")])
 def test_checkpointing_gives_the_same_gradients(how):
     reference = build(use_cache=False)
     model = sharded(reference, recompute=how == "recompute")
@@ -215,6 +218,7 @@ def test_second_order_gradients_match():
     assert run.call_count == 2
 
 
+@pytest.mark.slow
 def test_a_graph_can_be_used_twice():
     reference = build("Gemma3")
     model = sharded(reference)
@@ -246,9 +250,11 @@ def test_lora_is_called_and_the_rest_is_fused():
     [
         ({"keep_fp32": "*norm"}, None),
         ({"keep_fp32": "*.up_proj"}, "up_proj.weight' is gathered in torch.float32"),
-        ({"fp8": "tensorwise", "fp8_exclude": "*.down_proj"}, None),
+        pytest.param(
+            {"fp8": "tensorwise", "fp8_exclude": "*.down_proj"}, None, marks=pytest.mark.slow
+        ),
         ({"fp8": "tensorwise", "fp8_exclude": "*.k_proj"}, "k_proj.weight' is not"),
-        ({"compute": "fp16"}, None),
+        pytest.param({"compute": "fp16"}, None, marks=pytest.mark.slow),
     ],
 )
 def test_layers_keep_the_precision_that_was_chosen_for_them(settings, reason):
@@ -268,7 +274,7 @@ def test_an_fp32_residual_stream_is_not_rounded():
 
 
 @pytest.mark.filterwarnings("ignore:fp8 on a CPU")
-@pytest.mark.parametrize("how", ["gathered", "gathered in fp8", "autocast"])
+@pytest.mark.parametrize("how", [*slow("gathered"), "gathered in fp8", "autocast"])
 def test_blocks_are_fused_inside_other_contexts(how):
     reference = build()
     model = sharded(reference, precision="fp8" if "fp8" in how else "bf16")

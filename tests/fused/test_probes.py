@@ -11,6 +11,7 @@ from torch import nn
 
 import tsharded
 from tests.fused.families import assert_near, build, sharded, spy_on, step
+from tests.pairs import slow
 from tsharded.fused.block import choose
 from tsharded.params.partition import partition
 
@@ -261,7 +262,7 @@ def test_changes_after_shard_are_honoured_and_can_be_undone():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["layer hook", "layer patch", "mlp patch"])
+@pytest.mark.parametrize("name", ["layer patch", *slow("layer hook", "mlp patch")])
 def test_changes_before_shard_are_honoured(name):
     change, reason = CHANGES[name]
     reference, model = build(), build()
@@ -273,7 +274,7 @@ def test_changes_before_shard_are_honoured(name):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:fp8 on a CPU")
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", [*slow("bf16"), "fp8"])
 def test_one_rank_may_hook_a_layer(precision):
     reference = build()
     model = sharded(reference, precision=precision)
