@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tsharded
 from tests.fused.families import (
     FAMILIES,
+    VOCABULARY,
     assert_near,
     build,
     gradients,
@@ -75,6 +76,35 @@ def test_a_block_is_fused_as_what_it_computes(family, changes):
     for name in [name for name in expected if name.endswith("k_layernorm.bias")]:
         del actual[name], expected[name]
     assert_near(actual, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Llama", "Gemma3"])
+def test_the_triton_kernels_compute_a_whole_block(family):
+    reference = build(family)
+    assert_near(step(sharded(reference, kernels="triton")), step(reference))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fp8 on a CPU")
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_the_loss_curve_stays_within_a_percent_of_the_unfused_one(precision):
+    def curve(fuse):
+        model = sharded(build(initializer_range=0.02), precision=precision, fuse=fuse)
+        optimizer = tsharded.AdamW(model.parameters(), lr=1e-3)
+        losses = []
+        for seed in range(40):
+            ids = (tokens(seed, (4, 1)) + torch.arange(24, device=DEVICE)) % VOCABULARY
+            loss = model(ids, labels=ids).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    unfused = curve(False)
+    assert unfused[-1] < 0.7 * unfused[0]
+    assert curve(True) == pytest.approx(unfused, rel=0.01)
 
 
 def test_a_block_of_experts_has_its_attention_and_norms_fused():
