@@ -101,8 +101,9 @@ def tracked(
 ) -> int:
     """The peak of all live tensors in this rank's second step."""
     with ExitStack() as stack:
-        if options.get("precision") == "fp8":
-            # Its twins have temporaries in fp32 that no GPU has, and the interpreter is too slow.
+        if options.get("precision") != "fp32":
+            # The twins of fused and fp8 kernels have temporaries in fp32 that no GPU has, and the
+            # interpreter is too slow.
             options["kernels"] = "triton"
             stack.enter_context(mock.patch.object(Kernel, "run", lambda *_: None))  # noqa: PT008
             stack.enter_context(warnings.catch_warnings(action="ignore"))
