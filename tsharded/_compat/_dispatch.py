@@ -1,4 +1,4 @@
-"""The planner's use of torch's private or version-dependent API."""
+"""Private or version-dependent API of torch's dispatch, most of it for the planner."""
 
 from collections.abc import Callable
 from functools import cache
