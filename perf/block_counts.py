@@ -32,7 +32,17 @@ from tsharded_kernels.multi_tensor import MultiTensorKernel
 LENGTHS = (128, 256)
 
 # Operators with these beginnings launch nothing.
-_FREE = ("empty", "new_empty", "detach", "set_", "resize", "_unsafe_view", "lift", "record_")
+_FREE = (
+    "empty",
+    "new_empty",
+    "detach",
+    "set_",
+    "resize",
+    "_unsafe_view",
+    "lift",
+    "record_",
+    "promote_types",
+)
 
 
 @dataclass

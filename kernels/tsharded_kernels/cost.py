@@ -20,6 +20,7 @@ class Role(Enum):
     GATHERED = auto()
     BUFFER = auto()
     GRADIENT = auto()
+    LOGITS = auto()
 
 
 class Meter(Protocol):

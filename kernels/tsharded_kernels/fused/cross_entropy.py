@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tsharded_kernels._triton import ADD, MAX
 from tsharded_kernels.access import BF16, CODES, FP16, bf16_bits, widen
-from tsharded_kernels.cost import Meter, total_bytes
+from tsharded_kernels.cost import Meter, Role, total_bytes
 from tsharded_kernels.launch import Kernel, check_flat
 from tsharded_kernels.registry import register
 
@@ -228,6 +228,7 @@ def cross_entropy_cost(
     accesses = vocabulary
     if factors is not None:  # A row's last block stays in registers between the two passes.
         accesses = 3 * vocabulary - vocabulary % KERNEL.tiling.block
+    meter.label([logits], Role.LOGITS)
     meter.move(tokens * accesses * logits.itemsize + total_bytes([labels, factors, losses]))
     return losses
 

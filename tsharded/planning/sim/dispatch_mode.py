@@ -164,8 +164,10 @@ class SimulatedDevice(_dispatch.DispatchMode):
             result = func(*args, **kwargs)
 
         outputs = tensors_in(result)
-        self._record_outputs(inputs, outputs)
-        if func.overloadpacket.__name__ in MATMULS:
+        is_matmul = func.overloadpacket.__name__ in MATMULS
+        # The head's gradient is made from the logits, and may happen to be as large.
+        self._record_outputs([] if is_matmul else inputs, outputs)
+        if is_matmul:
             self.timeline.resize(self._workspace, workspace_bytes(self.gpu))
         elif func is _aten.add.Tensor and _sums_gradients(inputs):
             self.allocation(result).adds_to = self.allocation(inputs[0])

@@ -15,7 +15,12 @@ from tsharded_kernels.registry import Operation
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_KINDS = {Role.GATHERED: Kind.GATHERED, Role.BUFFER: Kind.BUFFERS, Role.GRADIENT: Kind.GRADIENTS}
+_KINDS = {
+    Role.GATHERED: Kind.GATHERED,
+    Role.BUFFER: Kind.BUFFERS,
+    Role.GRADIENT: Kind.GRADIENTS,
+    Role.LOGITS: Kind.LOGITS,
+}
 
 
 class FakeKernels:

@@ -169,7 +169,7 @@ class Simulator:
             self._shard(meta, config, device)
             uncalled = _watch_optional_blocks(meta.counterparts(self._partition.blocks), model)
             optimizer = AdamW(model.parameters(), state=config.state, max_grad_norm=1.0)
-            if not config.options.get("fuse_loss"):  # A head that has a hook computes all logits.
+            if not config.options["fuse_loss"]:  # A head that has a hook computes all logits.
                 _label_logits(device, model)
             _label_state(device, meta, optimizer, config)
 
