@@ -23,9 +23,18 @@ def bf16_ratios(folder):
     Errors are distances from fp32. Where the model's own mode is nearer for a tensor than for the
     median one, which is luck in a small tensor, the median counts.
     """
+    return _ratios(folder, _sharded(folder, "default"), load_file(folder / "unsharded-bf16"))
+
+
+def fp8_ratios(folder):
+    """As `bf16_ratios`, for fused blocks and the fused loss in fp8, over fp8 without those."""
+    return _ratios(folder, _sharded(folder, "fp8"), _sharded(folder, "unfused fp8"))
+
+
+def _ratios(folder, gradients, yardstick):
     exact = load_file(folder / "unsharded-fp32")
-    ours = _errors(_sharded(folder, "default"), exact)
-    theirs = _errors(load_file(folder / "unsharded-bf16"), exact)
+    ours = _errors(gradients, exact)
+    theirs = _errors(yardstick, exact)
     median = torch.tensor([error for error in theirs.values() if error]).median().item()
     return {name: error / max(theirs[name], median) for name, error in ours.items()}
 

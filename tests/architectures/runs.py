@@ -1,6 +1,7 @@
 """Takes a model's gradients, unsharded and sharded, and leaves them in files under one folder."""
 
 import json
+import warnings
 from unittest import mock
 
 import torch
@@ -53,14 +54,24 @@ def _with_random_weights(subject):
     return model
 
 
-def run_sharded(subject, folder):
-    """On every rank. Saves its shards of the gradients in fp32 and by default, and exports."""
-    # Large models go direct, and tiny ones by default do not.
-    for name, options in (("fp32", {"precision": "fp32", "transport": "direct"}), ("default", {})):
+def run_sharded(subject, folder, is_language_model):
+    """On every rank. Saves its shards of the gradients of each run, and exports."""
+    runs = {
+        # Large models go direct, and tiny ones by default do not.
+        "fp32": {"precision": "fp32", "transport": "direct", "fuse_loss": is_language_model},
+        "default": {"fuse_loss": is_language_model},
+    }
+    if is_language_model:
+        runs["fp8"] = {"precision": "fp8", "fuse_loss": True}
+        runs["unfused fp8"] = {"precision": "fp8", "fuse": False}
+    for name, options in runs.items():
         model = subject.blank(folder / "saved")
         # The model gets the units that it has at its real size.
         limits = {"MIN_ELEMENTS": WIDTH**2, "VOCABULARY_ELEMENTS": WIDTH**2}
-        with mock.patch.multiple("tsharded.params.auto_units", **limits):
+        with (
+            mock.patch.multiple("tsharded.params.auto_units", **limits),
+            warnings.catch_warnings(action="ignore"),  # That fp8 is slow on a CPU.
+        ):
             tsharded.shard(model, weights=folder / "saved", **options)
         (runtime,) = runtimes_in(model, "the test")
         blocks = [unit for unit in runtime.units if unit.path and len(unit.params) > 2]
@@ -69,12 +80,13 @@ def run_sharded(subject, folder):
         if name == "default":  # Before the forward, which moves running statistics.
             tsharded.export(folder / "exported", model)
         # The second pass prefetches, and skips the conversions that the first found no need for.
-        for _ in range(2):
+        passes = 1 if name == "unfused fp8" else 2
+        for _ in range(passes):
             backward(subject, model, dist.get_rank())
-        shards = {path: grad.to_local() / 2 for path, grad in _gradients(model).items()}
+        shards = {path: grad.to_local() / passes for path, grad in _gradients(model).items()}
         _save(shards, folder / f"sharded-{name}-{dist.get_rank()}")
-
-    _check_weights_in_fp32(model, set(json.loads((folder / "wide-in-bf16").read_text())))
+        if name == "default":
+            _check_weights_in_fp32(model, set(json.loads((folder / "wide-in-bf16").read_text())))
 
 
 def _check_weights_in_fp32(model, expected):

@@ -1,6 +1,7 @@
 """Every causal language model of transformers, and a sample of other models, at a tiny size.
 
 Each is saved, loaded by rows on two ranks, compared with the unsharded model and exported.
+Language models run with the fused loss, and in fp8 too.
 `pytest -rs` lists those that are left out, with the reasons.
 """
 
@@ -47,7 +48,10 @@ def test_a_model_loads_trains_and_exports_as_it_does_unsharded(
             "language_models.py, or else a reason in LEFT_OUT."
         ) from error
 
-    run_on(RANKS, run_sharded, subject=subject, folder=tmp_path)
+    is_language_model = name in LANGUAGE_MODELS
+    run_on(
+        RANKS, run_sharded, subject=subject, folder=tmp_path, is_language_model=is_language_model
+    )
     errors = comparison.fp32_errors(tmp_path)
     ratios = comparison.bf16_ratios(tmp_path)
     record_property("fp32 error", max(errors.values()))
@@ -55,6 +59,8 @@ def test_a_model_loads_trains_and_exports_as_it_does_unsharded(
     assert not _above(comparison.FP32_TOLERANCE, errors)
     comparison.check_export(subject, tmp_path)
     assert not _above(comparison.BF16_FACTOR, ratios)
+    if is_language_model:
+        assert not _above(comparison.BF16_FACTOR, comparison.fp8_ratios(tmp_path))
     shutil.rmtree(tmp_path)
 
 
