@@ -1,12 +1,14 @@
 """The rules by which a sharded run agrees with the unsharded ones."""
 
+import math
+
 import torch
 from safetensors.torch import load_file
 
 from tests.architectures.runs import RANKS
 
 FP32_TOLERANCE = 1e-4
-BF16_FACTOR = 2
+ERROR_FACTOR = 2
 # A gradient that is zero on paper, as that of a key's bias is, holds nothing but rounding errors.
 # So a tensor's elements count as at least this large, relative to those of the whole model.
 _SMALLEST_SCALE = 1e-3
@@ -17,24 +19,29 @@ def fp32_errors(folder):
     return _errors(_sharded(folder, "fp32"), load_file(folder / "unsharded-fp32"))
 
 
-def bf16_ratios(folder):
-    """For each parameter, its gradient's error by default, over that in the model's bf16 mode.
-
-    Errors are distances from fp32. Where the model's own mode is nearer for a tensor than for the
-    median one, which is luck in a small tensor, the median counts.
-    """
-    return _ratios(folder, _sharded(folder, "default"), load_file(folder / "unsharded-bf16"))
-
-
-def fp8_ratios(folder):
-    """As `bf16_ratios`, for fused blocks and the fused loss in fp8, over fp8 without those."""
-    return _ratios(folder, _sharded(folder, "fp8"), _sharded(folder, "unfused fp8"))
-
-
-def _ratios(folder, gradients, yardstick):
+def bf16_errors(folder):
+    """Each gradient's distance from fp32: by default, and in the model's own bf16 mode."""
     exact = load_file(folder / "unsharded-fp32")
-    ours = _errors(gradients, exact)
-    theirs = _errors(yardstick, exact)
+    theirs = load_file(folder / "unsharded-bf16")
+    return _errors(_sharded(folder, "default"), exact), _errors(theirs, exact)
+
+
+def fp8_errors(folder):
+    """Each gradient's distance from fp32 in fp8: with fused blocks and loss, and without."""
+    exact = load_file(folder / "unsharded-fp32")
+    return [_errors(_sharded(folder, run), exact) for run in ("fp8", "unfused fp8")]
+
+
+def ratios(batches):
+    """For each parameter, our error over the yardstick's, given both for one or more batches.
+
+    Where the yardstick is nearer for a tensor than for the median one, which is luck in a small
+    tensor, the median counts.
+    """
+    ours, theirs = (
+        {name: math.hypot(*(errors[name] for errors in side)) for name in side[0]}
+        for side in zip(*batches, strict=True)
+    )
     median = torch.tensor([error for error in theirs.values() if error]).median().item()
     return {name: error / max(theirs[name], median) for name, error in ours.items()}
 

@@ -18,7 +18,7 @@ RANKS = 2
 _MOST_PARAMETERS = 3_000_000
 
 
-def run_unsharded(subject, folder):
+def run_unsharded(subject, folder, batch):
     """Saves the model, and its gradients in fp32 and in its own bf16 mode."""
     built = _with_random_weights(subject)
     built.save_pretrained(folder / "saved")
@@ -33,7 +33,7 @@ def run_unsharded(subject, folder):
         means = {}
         for rank in range(RANKS):
             model.zero_grad()
-            backward(subject, model, rank, dtype)
+            backward(subject, model, batch * RANKS + rank, dtype)
             for path, grad in _gradients(model).items():
                 means[path] = means.get(path, 0) + grad.float() / RANKS
         assert means, "no parameter has a gradient"
@@ -54,7 +54,7 @@ def _with_random_weights(subject):
     return model
 
 
-def run_sharded(subject, folder, is_language_model):
+def run_sharded(subject, folder, batch, is_language_model):
     """On every rank. Saves its shards of the gradients of each run, and exports."""
     runs = {
         # Large models go direct, and tiny ones by default do not.
@@ -82,7 +82,7 @@ def run_sharded(subject, folder, is_language_model):
         # The second pass prefetches, and skips the conversions that the first found no need for.
         passes = 1 if name == "unfused fp8" else 2
         for _ in range(passes):
-            backward(subject, model, dist.get_rank())
+            backward(subject, model, batch * RANKS + dist.get_rank())
         shards = {path: grad.to_local() / passes for path, grad in _gradients(model).items()}
         _save(shards, folder / f"sharded-{name}-{dist.get_rank()}")
         if name == "default":

@@ -93,14 +93,14 @@ def _distance_from_noise(prediction):
     return torch.nn.functional.mse_loss(prediction.float(), noise)
 
 
-def backward(subject, model, rank, dtype=torch.float32):
-    """On the batch of `rank`. An unsharded model in 16 bits needs its features in that `dtype`."""
+def backward(subject, model, seed, dtype=torch.float32):
+    """On the batch of `seed`. An unsharded model in 16 bits needs its features in that `dtype`."""
 
     def prepare(tensor):
         is_feature = tensor.is_floating_point() and tensor.ndim > 1
         return tensor.to(DEVICE, dtype if is_feature else tensor.dtype)
 
-    torch.manual_seed(rank)
-    np.random.seed(rank)  # Speech models draw their masks from it.
+    torch.manual_seed(seed)
+    np.random.seed(seed)  # Speech models draw their masks from it.
     inputs = tree_map_only(torch.Tensor, prepare, subject.inputs())
     subject.loss(model.train(), inputs).backward()

@@ -18,6 +18,7 @@ from tests.architectures.runs import RANKS, run_sharded, run_unsharded
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 MODELS = LANGUAGE_MODELS | OTHER_MODELS
+_MOST_BATCHES = 8
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +39,41 @@ def test_a_model_loads_trains_and_exports_as_it_does_unsharded(
     name, tmp_path, run_on, record_property
 ):
     subject = MODELS[name]
+    is_language_model = name in LANGUAGE_MODELS
+    measures = [comparison.bf16_errors, comparison.fp8_errors][: 1 + is_language_model]
+    errors = {measure: [] for measure in measures}
+    # Two ways of rounding have independent errors. In one batch, a scalar's can differ twofold by
+    # luck, and so can those of a router that sends a token elsewhere. Luck fades as batches are
+    # pooled, and a wrong formula does not.
+    for batch in range(_MOST_BATCHES):
+        folder = tmp_path / str(batch)
+        _run_unsharded_or_skip(name, folder, batch)
+        run_on(
+            RANKS,
+            run_sharded,
+            subject=subject,
+            folder=folder,
+            batch=batch,
+            is_language_model=is_language_model,
+        )
+        assert not _above(comparison.FP32_TOLERANCE, comparison.fp32_errors(folder))
+        comparison.check_export(subject, folder)
+        too_far = {}
+        for measure, batches in errors.items():
+            batches.append(measure(folder))
+            if above := _above(comparison.ERROR_FACTOR, comparison.ratios(batches)):
+                too_far[measure.__name__] = above
+        shutil.rmtree(folder)
+        if not too_far:
+            break
+    record_property("batches", batch + 1)
+    assert not too_far
+
+
+def _run_unsharded_or_skip(name, folder, batch):
+    folder.mkdir()
     try:
-        run_unsharded(subject, tmp_path)
+        run_unsharded(MODELS[name], folder, batch)
     except Exception as error:
         if name in LEFT_OUT:
             pytest.skip(f"{name} is left out: {LEFT_OUT[name]} ({type(error).__name__})")
@@ -47,21 +81,6 @@ def test_a_model_loads_trains_and_exports_as_it_does_unsharded(
             f"{name} fails without tsharded. Give it the settings or inputs that it needs in "
             "language_models.py, or else a reason in LEFT_OUT."
         ) from error
-
-    is_language_model = name in LANGUAGE_MODELS
-    run_on(
-        RANKS, run_sharded, subject=subject, folder=tmp_path, is_language_model=is_language_model
-    )
-    errors = comparison.fp32_errors(tmp_path)
-    ratios = comparison.bf16_ratios(tmp_path)
-    record_property("fp32 error", max(errors.values()))
-    record_property("bf16 ratio", max(ratios.values()))
-    assert not _above(comparison.FP32_TOLERANCE, errors)
-    comparison.check_export(subject, tmp_path)
-    assert not _above(comparison.BF16_FACTOR, ratios)
-    if is_language_model:
-        assert not _above(comparison.BF16_FACTOR, comparison.fp8_ratios(tmp_path))
-    shutil.rmtree(tmp_path)
 
 
 def _above(limit, values):
