@@ -23,7 +23,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 from perf.operators import Watcher
 from perf.traffic import ACCESSES, moved
-from tsharded.fp8 import gemm_cpu
+from tsharded.fp8 import gemm_cpu, rowwise
 from tsharded.planning.cost_model import MATMULS, bytes_of
 from tsharded.planning.sim.shape_cache import signature
 from tsharded_kernels.launch import Kernel
@@ -151,6 +151,7 @@ class _Meter(Watcher):
         patches: list[tuple[object, str, object]] = [
             (GridExecutor, "__call__", self._launch(GridExecutor.__call__)),
             (MultiTensorKernel, "run", self._launch_on_weights()),
+            (rowwise, "_FEW_ROWS", 0),  # A real batch has more, and needs no slower path.
             (gemm_cpu, "scaled_mm", self._matmul),
             (gemm_cpu, "block_scaled_mm", self._matmul),
             *((InterpreterBuilder, method, self._access(method)) for method in ACCESSES),

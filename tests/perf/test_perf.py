@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_hook
+from torch.utils._pytree import tree_map_only
 
 from perf import (
     bandwidth,
+    blocks,
     contenders,
     counts,
     fp8_counts,
@@ -23,6 +25,7 @@ from perf import (
     sweep,
 )
 from perf.fake_ranks import filled_reductions
+from perf.fused_jobs import FUSED_JOBS
 from perf.report import RESULTS, SIMULATOR
 from perf.shapes import BLOCKS
 from perf.traffic import counting
@@ -36,7 +39,7 @@ from tsharded_kernels.fp8.quantize import quantize
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.launch import TILINGS, Kernel
-from tsharded_kernels.multi_tensor import MultiTensorKernel
+from tsharded_kernels.registry import KERNEL_SETS
 
 pytestmark = pytest.mark.cpu
 
@@ -70,14 +73,26 @@ def test_a_kernel_whose_result_is_not_atens_fails_and_is_still_timed():
     assert (row["outcome"], row["us"] > 0) == ("failed", True)
 
 
-def test_the_sweep_covers_every_streaming_kernel_that_is_timed():
-    with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as run:
-        rows = [sweep.do(name) for name in sweep.trials()]
-    launched = {call.args[0].name for call in run.call_args_list}
-    assert {row["kernel"] for row in rows} == launched - NOT_STREAMING
-    for name, kernel in all_kernels().items():
-        assert name in launched or not isinstance(kernel, MultiTensorKernel)
-    assert [row["default"] for row in rows] == [True, False] * len(sweep.subjects())
+def test_every_kernel_is_timed_and_every_streaming_one_is_swept():
+    launched = set()
+    for name, benchmark in bandwidth.jobs().items():
+        call = bandwidth.build(name, *sweep.SIZE).call(KERNEL_SETS["triton"])
+        with mock.patch.object(Kernel, "run", autospec=True) as run:
+            call()
+        own = {each.args[0] for each in run.call_args_list}
+        assert own >= set(benchmark.kernels), name
+        launched |= {kernel.name for kernel in own}
+    assert launched == set(all_kernels())
+    assert {subject.kernel.name for subject in sweep.subjects()} >= launched - NOT_STREAMING
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_kernel_is_right_at_its_default_tiling_and_at_another(fused):
+    trials = sweep.trials().items()
+    names = [name for name, (subject, _) in trials if (subject.jobs[0] in FUSED_JOBS) == fused]
+    rows = list(map(sweep.do, names))
+    assert [row["default"] for row in rows] == [True, False] * len({row["kernel"] for row in rows})
+    assert rows
     assert [row for row in rows if "cause" in row] == []
 
 
@@ -133,6 +148,37 @@ def test_direct_moves_and_sends_the_least(tmp_path):
     assert 7.9 < direct[moved] <= 8.2 < packed[moved] < fsdp2[moved]
     assert 5.2 < direct[sent] <= 5.3
     assert direct["peak bytes"] <= fsdp2["peak bytes"]
+
+
+def test_a_fused_kernel_whose_result_is_not_its_twins_fails():
+    job = bandwidth.build("SwiGLU", "minute", 2)
+    call = job.call(KERNEL_SETS["torch"])
+    assert bandwidth.check(call, job) == {}
+    off = tree_map_only(torch.Tensor, lambda tensor: 1.05 * tensor, call())
+    assert bandwidth.check(lambda: off, job)["outcome"] == "failed"
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the counts are taken on a CPU")
+def test_an_eager_block_is_counted_as_it_adds_up_by_hand():
+    figures = blocks.do("PyTorch bf16", "narrow", count=True)
+    # Gate, up, their product and the activation 28, the norms 16, q, k, v and attention's output 5.
+    assert figures["saved"] == pytest.approx(49, abs=0.1)
+    by_kernel = figures["traffic by kernel"]
+    assert (by_kernel["silu"], by_kernel["silu_backward"]) == (2 * 7, 3 * 7)
+    assert figures["launches by kernel"]["rsqrt"] == 2
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the counts are taken on a CPU")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "traffic", "launches"),
+    [("bf16", 120, 20), ("fp8", 180, 40), ("fp8-blockwise", 135, 40)],
+)
+def test_a_fused_block_stays_within_its_budget(recipe, traffic, launches):
+    figures = blocks.do(f"tsharded {recipe}", "narrow", count=True)
+    assert 0.85 * traffic < figures["traffic"] <= traffic
+    assert figures["launches"] <= launches
+    assert 22 < figures["saved"] <= 24
 
 
 class Clock:

@@ -1,5 +1,7 @@
 """Plans with replicas, tensor parallelism and stages, against real runs and byte counts."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from perf.memory import Live
 from perf.plan_memory import build
 from tests.models import Block, Stack
 from tests.scale.layouts import mesh_for
+from tsharded_kernels.launch import Kernel
 
 pytestmark = pytest.mark.cpu
 
@@ -22,12 +25,15 @@ TOKENS = 64
 def test_the_peak_is_that_of_a_real_run(name):
     mesh = mesh_for(1, 2, 2, 1) if name == "replicas" else mesh_for(1, 1, 2, 2)
     model, tokens = build("llama", layers=1).train(), torch.randint(3, 512, (2, TOKENS))
-    with Live() as live:
+    # Fused twins have temporaries that the kernels have not. A mock would keep its arguments.
+    with mock.patch.object(Kernel, "run", lambda *_: None), Live() as live:  # noqa: PT008
         if name == "tensor":
             styles = {"colwise": ColwiseParallel(), "rowwise": RowwiseParallel()}
             plan = {path: styles[style] for path, style in model.config.base_model_tp_plan.items()}
             parallelize_module(model.model, mesh["tp"], plan)
-        tsharded.shard(model, mesh=mesh["shard"] if name == "tensor" else mesh["replica", "shard"])
+            tsharded.shard(model, mesh=mesh["shard"])  # Which fuses nothing.
+        else:
+            tsharded.shard(model, mesh=mesh["replica", "shard"], kernels="triton")
         optimizer = tsharded.AdamW(model.parameters())
         for _ in range(2):
             live.peak = 0

@@ -129,6 +129,30 @@ def test_attention_keeps_no_scores_and_logits_are_counted():
     assert long["logits"] == 3 * 4 * (1 << 30)  # The log-softmax, and two gradients in fp32.
 
 
+def test_8b_in_fp8_fits_long_batches_on_one_node():
+    given = {"world_size": 8, "seq_len": 8192, "precision": "fp8", "fuse_loss": True}
+    whole = tsharded.plan(llama("8B"), batch_size=16, **given)
+    assert whole.fits
+    assert whole.memory["logits"] == 2 * 4096 * 128256  # One chunk.
+    recomputed = tsharded.plan(llama("8B"), batch_size=32, recompute=True, **given)
+    assert recomputed.peak_bytes + recomputed.reserve_bytes < 36 * GIB
+
+
+def test_the_fused_loss_is_suggested_where_logits_do_not_fit(tmp_path, capsys):
+    config = build("llama", 1).config
+    config.vocab_size = 1 << 17
+    config.save_pretrained(tmp_path)
+    flags = ["--gpus", "1", "--gpu", "a100,memory=8", "--seq-len", "16384"]
+    main(["plan", str(tmp_path), *flags, "--no-fuse-loss"])
+    assert "\nwithout --no-fuse-loss  " in capsys.readouterr().out
+
+
+def test_the_command_plans_a_model_that_has_no_loss_to_fuse(tmp_path, capsys):
+    build("vit", 1).config.save_pretrained(tmp_path)
+    main(["plan", str(tmp_path), "--json"])
+    assert json.loads(capsys.readouterr().out)["fits"]
+
+
 def test_attention_takes_the_time_of_the_kernel_that_torch_would_choose():
     config = build("llama", 1).config
     config.head_dim = 128

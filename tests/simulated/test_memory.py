@@ -17,12 +17,14 @@ from tsharded.planning.sim.heap import MIB, Heap
 
 def test_a_plan_foresees_the_reserve_and_70b_needs_at_most_74_gib(tmp_path):
     arguments = ["-m", "perf.plan_reserve", "--out", tmp_path, "--steps", 2]
-    output_of(*arguments, "--runs", "70B", "8B, recompute", FAKE_DRY="1", FAKE_MIB="81559")
+    runs = ["70B", "8B, fp8, recompute, 4 x 8,192 tokens"]
+    output_of(*arguments, "--runs", *runs, FAKE_DRY="1", FAKE_MIB="81559")
     (result,) = tmp_path.iterdir()
     rows = json.loads(result.read_text())["rows"]
     for row in rows:
         assert row["planned reserved GiB"] == pytest.approx(row["simulated reserved GiB"], rel=0.03)
     assert rows[0]["with NCCL and the context, GiB"] <= 74
+    assert rows[1]["with NCCL and the context, GiB"] < 36
 
 
 def test_the_model_of_the_heap_reserves_what_the_allocator_does():

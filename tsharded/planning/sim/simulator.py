@@ -216,6 +216,8 @@ class Simulator:
         options = dict(config.options)
         if head_of(meta.model) is None and options["fuse_loss"] is True:
             options["fuse_loss"] = False
+        if config.tensor > 1 and options["fuse"] is True:  # `shard` cannot see that it is split.
+            options["fuse"] = False
         shard(meta.model, mesh=mesh, units=units, precision=precision, **options)
 
     def _batch(self, config: RunConfig, device: SimulatedDevice) -> Any:
