@@ -183,3 +183,19 @@ def test_a_forward_that_writes_through_the_data_of_a_split_weight_is_refused():
     layer.register_forward_pre_hook(double)
     with pytest.raises(RuntimeError, match=r"'weight' is gathered .* tensor parallelism"):
         layer(torch.ones(1, 4, device=DEVICE))
+
+
+@needs_fp8
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_fp8_under_sequence_parallelism_passes_gradients_back(sequences):
+    """The all-gather of one sequence needs no copy, so a layer is given it before it has ended."""
+    reference = make_model(32, 64)
+    (model,) = Run(Layout(shards=2, tensor=2, sequence=True), reference, precision="fp8").parts
+    tokens = batch(0, 0)[0, :sequences]
+    for each in (model, reference):
+        each(tokens).float().square().mean().backward()
+    for name, param in reference.named_parameters():
+        if param.grad is not None:
+            grad = model.get_parameter(name).grad
+            assert grad is not None, name
+            assert (whole(grad) - param.grad).norm() < 0.25 * param.grad.norm(), name

@@ -56,7 +56,21 @@ def _closure_values(function: object) -> Iterator[object]:
 
 def wait_for(tensor: torch.Tensor) -> torch.Tensor:
     """Wait for the result of one of DTensor's collectives, and return it as a plain tensor."""
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    if not isinstance(tensor, AsyncCollectiveTensor):
+        return tensor
+    return _Wait.apply(tensor) if tensor.requires_grad else tensor.wait()
+
+
+class _Wait(torch.autograd.Function):
+    """`wait` returns the tensor inside the wrapper, but the autograd history is the wrapper's."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: AsyncCollectiveTensor) -> torch.Tensor:
+        return tensor.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad
 
 
 def same_split(first: Any, second: Any) -> bool:
