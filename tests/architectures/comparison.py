@@ -1,6 +1,6 @@
 """The rules by which a sharded run agrees with the unsharded ones."""
 
-import math
+import statistics
 
 import torch
 from safetensors.torch import load_file
@@ -33,13 +33,13 @@ def fp8_errors(folder):
 
 
 def ratios(batches):
-    """For each parameter, our error over the yardstick's, given both for one or more batches.
+    """For each parameter, our error over the yardstick's, each the median over some batches.
 
     Where the yardstick is nearer for a tensor than for the median one, which is luck in a small
     tensor, the median counts.
     """
     ours, theirs = (
-        {name: math.hypot(*(errors[name] for errors in side)) for name in side[0]}
+        {name: statistics.median(errors[name] for errors in side) for name in side[0]}
         for side in zip(*batches, strict=True)
     )
     median = torch.tensor([error for error in theirs.values() if error]).median().item()

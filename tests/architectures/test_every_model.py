@@ -43,8 +43,8 @@ def test_a_model_loads_trains_and_exports_as_it_does_unsharded(
     measures = [comparison.bf16_errors, comparison.fp8_errors][: 1 + is_language_model]
     errors = {measure: [] for measure in measures}
     # Two ways of rounding have independent errors. In one batch, a scalar's can differ twofold by
-    # luck, and so can those of a router that sends a token elsewhere. Luck fades as batches are
-    # pooled, and a wrong formula does not.
+    # luck, and so can those of a router that sends a token elsewhere. Luck does not last for
+    # most of several batches, and a wrong formula does.
     for batch in range(_MOST_BATCHES):
         folder = tmp_path / str(batch)
         _run_unsharded_or_skip(name, folder, batch)
