@@ -336,7 +336,9 @@ def _output_dtype(x: Tensor, branch: Tensor | None, residual: Tensor | None) -> 
     if branch is not None and residual is not None:
         raise ValueError("a norm adds a branch to its input or a residual to its output, not both")
     other = residual if branch is None else branch
-    return x.dtype if other is None else torch.promote_types(x.dtype, other.dtype)
+    if other is None or other.dtype == x.dtype:
+        return x.dtype
+    return torch.promote_types(x.dtype, other.dtype)
 
 
 def _result(summed: Tensor, output: Output, stats: NormStats) -> Normalized:
