@@ -56,7 +56,7 @@ def _count(model: Any, width: int, tokens: int) -> Counts:
 
 def _estimate(
     counts: Counts, graph: GraphModule, inputs: Sequence[Any], **options: Any
-) -> Callable[..., Any]:
+) -> Any:
     """Adds the graph's kernels to `counts`, and returns a stand-in for its compiled code."""
 
     def count(nodes: Sequence[Any]) -> None:
@@ -76,7 +76,8 @@ def _estimate(
 def _allocating(graph: GraphModule) -> Callable[..., Any]:
     """A function that returns empty tensors, which share memory as the graph's results do."""
     inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    outputs = [node and node.meta["val"] for node in graph.graph.output_node().args[0]]
+    results: Any = graph.graph.output_node().args[0]
+    outputs = [node and node.meta["val"] for node in results]
 
     def run(args: list[torch.Tensor]) -> list[torch.Tensor | None]:
         pairs = zip(inputs, args, strict=True)

@@ -99,6 +99,6 @@ def try_flash_attention_first(device: torch.device) -> None:
     # A process's first attention on a GPU sets the default order, over any that was set before.
     heads = torch.zeros(1, 1, 8, 8, device=device)
     torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
-    flash = int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+    flash = torch.nn.attention.SDPBackend.FLASH_ATTENTION.value
     others = [backend for backend in torch._C._get_sdp_priority_order() if backend != flash]
     torch._C._set_sdp_priority_order([flash, *others])
