@@ -54,9 +54,7 @@ def _count(model: Any, width: int, tokens: int) -> Counts:
     return counts
 
 
-def _estimate(
-    counts: Counts, graph: GraphModule, inputs: Sequence[Any], **options: Any
-) -> Any:
+def _estimate(counts: Counts, graph: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """Adds the graph's kernels to `counts`, and returns a stand-in for its compiled code."""
 
     def count(nodes: Sequence[Any]) -> None:
