@@ -64,7 +64,8 @@ def test_architectures_match_fp32_within_fp8_error(precision, name):
     ours, theirs = pair.backward(step)
     assert ours == pytest.approx(theirs[dist.get_rank()], rel=0.02)
     assert 0.01 < error(*map(gradients, pair.models)) < (0.25 if name == "t5" else 0.12)
-    assert_each_gradient_is_near_fp32s(pair, 0.35 if name == "t5" else 0.2)
+    # The tokens' terms nearly cancel in some biases of Whisper's cross-attention: 23% is left.
+    assert_each_gradient_is_near_fp32s(pair, {"t5": 0.35, "whisper": 0.3}.get(name, 0.2))
 
 
 class WideBatch(Batch):
