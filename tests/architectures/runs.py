@@ -16,6 +16,9 @@ from tsharded.hooks.module import runtimes_in
 
 RANKS = 2
 _MOST_PARAMETERS = 3_000_000
+# Merely scaling the loss moves some of their fp32 gradients by 2e-4, also without tsharded. So in
+# fp32 they keep their own loss, whose roundings are the reference's.
+_ILL_CONDITIONED = ("Qwen4ExpForCausalLM", "Qwen4MoeForCausalLM")
 
 
 def run_unsharded(subject, folder, batch):
@@ -56,9 +59,10 @@ def _with_random_weights(subject):
 
 def run_sharded(subject, folder, batch, is_language_model):
     """On every rank. Saves its shards of the gradients of each run, and exports."""
+    exact_fused_loss = is_language_model and subject.class_name not in _ILL_CONDITIONED
     runs = {
         # Large models go direct, and tiny ones by default do not.
-        "fp32": {"precision": "fp32", "transport": "direct", "fuse_loss": is_language_model},
+        "fp32": {"precision": "fp32", "transport": "direct", "fuse_loss": exact_fused_loss},
         "default": {"fuse_loss": is_language_model},
     }
     if is_language_model:

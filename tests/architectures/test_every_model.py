@@ -18,7 +18,7 @@ from tests.architectures.runs import RANKS, run_sharded, run_unsharded
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 MODELS = LANGUAGE_MODELS | OTHER_MODELS
-_MOST_BATCHES = 8
+_MOST_BATCHES = 24
 
 
 @pytest.fixture(autouse=True)
