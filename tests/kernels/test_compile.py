@@ -57,6 +57,4 @@ def test_every_variant_that_training_launches_compiles(architecture):
         names -= fp8_kernels()
     elif architecture == 89:  # For the other kernels it is like sm_80.
         names = fp8_kernels()
-    elif architecture == 100:  # This kernel's example is blockwise, which only sm_90 may run.
-        names.remove("_rotary_backward_fp8")
     assert_compile_well(names, architecture, "--training")

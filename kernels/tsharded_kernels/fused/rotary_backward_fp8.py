@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tsharded_kernels._triton import ADD, INTERPRETED
+from tsharded_kernels._triton import ADD
 from tsharded_kernels.cost import Meter, total_bytes
 from tsharded_kernels.fp8.emit import Fp8Request, Operand, Output, emit, emit_twin
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, SIDE
@@ -29,28 +29,6 @@ from tsharded_kernels.registry import register
 # A program does this many tiles side by side, with one read of cos and sin. With more, a batch of
 # 8,192 tokens would have too few programs to fill an H100.
 TILES_PER_PROGRAM = 8
-
-_UNPACK = tl.constexpr("and.b32 $0, $2, 0xffff0000; shl.b32 $1, $2, 16;")
-
-
-@triton.jit
-def _pack(cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
-    """Two fp32 values that came from bf16, in one register."""
-    return cos.to(tl.uint32, bitcast=True) | (sin.to(tl.uint32, bitcast=True) >> 16)
-
-
-@triton.jit
-def _unpack(packed: tl.tensor) -> tl.tuple:
-    if INTERPRETED:
-        cos = packed >> 16 << 16
-        sin = packed << 16
-    else:
-        # The compiler would move plain operators out of the loop over tiles. The angles of 128
-        # tokens would then stay in fp32, take half of all registers, and make the tile spill.
-        cos, sin = tl.inline_asm_elementwise(
-            _UNPACK, "=&r,=r,r", [packed], (tl.uint32, tl.uint32), is_pure=False, pack=1
-        )
-    return cos.to(tl.float32, bitcast=True), sin.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -84,7 +62,6 @@ def _rotary_backward_fp8(
     partial_sums: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
-    PACKS_ANGLES: tl.constexpr,
     HEADS_PER_PROGRAM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -98,15 +75,13 @@ def _rotary_backward_fp8(
     COLUMNS: tl.constexpr = TILE.heads * TILE.size
     strip = tl.program_id(0) // ACROSS
     head = tl.program_id(0) % ACROSS * HEADS_PER_PROGRAM
-    end = tl.minimum(head + HEADS_PER_PROGRAM, ALL_HEADS)
+    end = head + HEADS_PER_PROGRAM
+    if TILE.heads < HEADS_PER_PROGRAM:  # Otherwise the compiler sees that there is no loop.
+        end = tl.minimum(end, ALL_HEADS)
     rows = strip * TILE.rows + tl.arange(0, TILE.rows)[:, None, None]
     live = rows < tokens
     angle_offsets = token_offsets(rows, length, angle_sequence_stride, angle_token_stride)
     angles = load_angles(cos, sin, angle_offsets, live & (head < V_START), TILE)
-    if PACKS_ANGLES:
-        first_cos, first_sin, second_cos, second_sin = angles
-        first_packed = _pack(first_cos, first_sin)
-        second_packed = _pack(second_cos, second_sin)
 
     while head < end:
         source = _of_section(head, dq, dk, dv, TILE)
@@ -120,12 +95,7 @@ def _rotary_backward_fp8(
         offsets = token_offsets(rows, length, sequence_stride, token_stride) + heads * head_stride
         first, second = load_pairs(source + offsets, live, TILE.size, TILE)
         if head < V_START:
-            if PACKS_ANGLES:
-                cos1, sin1 = _unpack(first_packed)
-                cos2, sin2 = _unpack(second_packed)
-                first, second = turn(first, second, (cos1, sin1, cos2, sin2), True, TILE)
-            else:
-                first, second = turn(first, second, angles, True, TILE)
+            first, second = turn(first, second, angles, True, TILE)
 
         pairs = tl.join(first, second)
         if not TILE.interleaved:
@@ -151,15 +121,10 @@ def fits_fp8_tiles(heads: Heads, angles: Angles | None, request: Fp8Request) -> 
         return False
     if angles is None:
         return True
-    if request.blockwise and not _in_bf16(
-        angles
-    ):  # Those of 128 tokens would not fit in registers.
+    in_bf16 = angles.cos.dtype == angles.sin.dtype == torch.bfloat16
+    if request.blockwise and not in_bf16:  # Those of 128 tokens would not fit in registers.
         return False
     return heads.interleaved or rotated_size(angles) == heads.size
-
-
-def _in_bf16(angles: Angles | None) -> bool:
-    return angles is not None and angles.cos.dtype == angles.sin.dtype == torch.bfloat16
 
 
 def rotary_backward_fp8(
@@ -177,7 +142,7 @@ def rotary_backward_fp8(
         raise ValueError(f"{heads} do not fit the tiles of this kernel. Use rotary_backward.")
     length = grads[0].shape[2]
     output, tile, partial_sums = _prepare(grads, heads, angles, request, column_sums)
-    heads_per_program = _heads_per_program(tile)
+    heads_per_program = _heads_per_program(tile, request)
     across = triton.cdiv(sum(heads.counts), heads_per_program)
     grid = (triton.cdiv(output.tokens, tile.rows) * across,)
     passes = output.passes()
@@ -191,7 +156,6 @@ def rotary_backward_fp8(
             partial_sums if target is passes[-1] else None,
             output.tokens,
             length,
-            _in_bf16(angles),
             heads_per_program,
             tile,
         )
@@ -217,8 +181,10 @@ def _prepare(
     return output, tile, partial_sums
 
 
-def _heads_per_program(tile: HeadTile) -> int:
-    return TILES_PER_PROGRAM * tile.heads
+def _heads_per_program(tile: HeadTile, request: Fp8Request) -> int:
+    # Blockwise tiles have 128 tokens. To keep their angles for a next tile would take half of all
+    # registers, and make this one spill.
+    return tile.heads if request.blockwise else TILES_PER_PROGRAM * tile.heads
 
 
 def rotary_backward_fp8_twin(
@@ -241,7 +207,7 @@ def rotary_backward_fp8_cost(
     column_sums: bool,
 ) -> tuple[Operand, torch.Tensor | None]:
     output, tile, partial_sums = _prepare(grads, heads, angles, request, column_sums)
-    angle_reads = triton.cdiv(heads.queries + heads.keys, _heads_per_program(tile))
+    angle_reads = triton.cdiv(heads.queries + heads.keys, _heads_per_program(tile, request))
     read = total_bytes(grads) + angle_reads * angle_bytes(angles, output.tokens)
     if output.needs_amax_pass:
         meter.move(read)
