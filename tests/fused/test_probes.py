@@ -1,6 +1,6 @@
 """What only looks like a known block is refused, and what changes after `shard` is honoured."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
@@ -215,6 +215,14 @@ def patch_forward(owner):
     return mock.patch.object(owner, "forward", doubled(owner.forward))
 
 
+@contextmanager
+def swap_class(module):
+    cls = type(module)
+    module.__class__ = type("Doubled", (cls,), {"forward": doubled(cls.forward)})
+    yield
+    module.__class__ = cls
+
+
 # Each change is a context manager, with the reason that `unfused` gives, or None if fusion goes on.
 CHANGES = {
     "eps": (lambda b: mock.patch.object(b.input_layernorm, "variance_epsilon", 0.05), None),
@@ -235,6 +243,7 @@ CHANGES = {
     "layer patch": (lambda b: patch_forward(b.self_attn.v_proj), "v_proj has had its forward"),
     "mlp patch": (lambda b: patch_forward(b.mlp), "mlp has had its forward"),
     "class patch": (lambda b: patch_forward(type(b.mlp)), "its mlp"),
+    "class swap": (lambda b: swap_class(b.mlp), "its mlp"),
     "rotation patch": (
         lambda b: mock.patch(f"{type(b).__module__}.rotate_half", rotates_backwards),
         "rotates",

@@ -83,6 +83,7 @@ class Watch:
         self._namespaces: list[dict[str, object]] = []
         self._names: list[str] = []
         self._cells: list[CellType] = []
+        self._instances: list[object] = []
         self._held: list[object] = []
 
     def add(self, owner: object, values: Iterable[object]) -> None:
@@ -96,6 +97,10 @@ class Watch:
     def add_cell(self, cell: CellType) -> None:
         self._cells.append(cell)
 
+    def add_class_of(self, instance: object) -> None:
+        """Watch for an assignment to `instance.__class__`."""
+        self._instances.append(instance)
+
     def start(self) -> None:
         self._held = self._read()
 
@@ -108,6 +113,7 @@ class Watch:
             *chain.from_iterable(self._containers.values()),
             *map(dict.get, self._namespaces, self._names),
             *[cell.cell_contents for cell in self._cells],
+            *map(type, self._instances),
         ]
 
 
@@ -187,8 +193,9 @@ class Blueprint:
 
 
 def watch_module(module: nn.Module, watch: Watch) -> None:
-    """Watch a module's attributes, its children and the attributes of its classes."""
+    """Watch a module's attributes, its children, its class and the attributes of its classes."""
     children = _modules.own_children(module)
+    watch.add_class_of(module)
     watch.add(module, vars(module).values())
     watch.add(children, children.values())
     for cls in _own_classes(type(module)):
