@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from tests.hf.support import arguments, launched, sharded_llama, trainer_for, with_lora
@@ -53,6 +54,14 @@ def test_a_loss_that_may_read_the_logits_is_not_fused(tmp_path):
     assert not fuses(tmp_path, kind=Mine)
     assert not fuses(tmp_path, args={"label_smoothing_factor": 0.1})
     assert not fuses(tmp_path, compute_loss_func=own_loss)
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_on_one_rank_gives_every_rank_logits(tmp_path):
+    model = build("llama")
+    if dist.get_rank() == 0:
+        model.register_forward_hook(lambda *_: None)
+    assert not fuses(tmp_path, model, shard_options={"units": [model.lm_head]})
 
 
 def test_shard_options_reach_shard(tmp_path):

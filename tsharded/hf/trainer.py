@@ -12,12 +12,13 @@ from torch import nn
 from tsharded._compat._dynamo import inside_wrapper
 from tsharded.api import shard
 from tsharded.config.options import check_choice
-from tsharded.fused.loss.models import check_has_head, fusing
+from tsharded.fused.loss.models import check_has_head, fusing, has_hooks_on_logits
 from tsharded.hf import unsupported
 from tsharded.hf._overrides import Overrides
 from tsharded.hf.autocast import set_autocast
 from tsharded.hf.checkpoints import last_complete
 from tsharded.hooks.module import state_of
+from tsharded.hosts.group import HostGroup
 from tsharded.optim.adamw import AdamW
 
 
@@ -49,6 +50,7 @@ class Trainer(Overrides):
         self._fuse_loss: bool | None = self._shard_options.pop("fuse_loss", None)
         if self._fuse_loss is not None:
             check_choice("fuse_loss", self._fuse_loss, (True, False))
+        self._hooks_differ: bool | None = None  # Between ranks, at the first step of `train`.
         self._sharded_here: nn.Module | None = None
         # torch.compile's wrapper hides the class and the signature, in which Trainer looks for
         # labels and columns. So Trainer gets the model inside, and the wrapper is only called.
@@ -103,6 +105,12 @@ class Trainer(Overrides):
         fuses = self._fuse_loss
         if fuses is None and not self._may_read_logits():
             fuses = True
+        if self._hooks_differ is None:
+            hooked = HostGroup(self._mesh).all_gather_object(has_hooks_on_logits(self.model))
+            self._hooks_differ = len(set(hooked)) > 1
+        if self._hooks_differ:
+            # A rank that logs logits in a hook would all-gather the head in backward, on its own.
+            fuses = False
         # Without a decision here, the model does what its own `shard` was told.
         with nullcontext() if fuses is None else fusing(self.model, fuses):
             return super().training_step(*args, **kwargs)
@@ -144,6 +152,7 @@ class Trainer(Overrides):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_complete(self.args.output_dir)
+        self._hooks_differ = None
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
 

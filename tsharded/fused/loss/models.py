@@ -47,6 +47,17 @@ def fusing(model: nn.Module, enabled: bool) -> Iterator[None]:
         yield
 
 
+def has_hooks_on_logits(model: nn.Module) -> bool:
+    """Whether a hook, which may be on this rank alone, has `model` compute real logits."""
+    for language_model in _language_models(model):
+        head = _head_of(language_model)
+        assert head is not None
+        above = _modules_above(language_model, head)
+        if _modules.has_hooks(head) or any(map(_modules.hooks_see_output, above)):
+            return True
+    return False
+
+
 def call_for_loss(model: nn.Module, loss_of: Callable[[Any], Tensor], **inputs: object) -> Tensor:
     """Return `loss_of(model(**inputs))`, which is fused if it is a cross-entropy of the logits.
 
