@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tsharded
@@ -246,6 +247,31 @@ def test_second_order_gradients_match():
     with spy_on() as run:
         assert_near(penalised(sharded(reference)), expected)
     assert run.call_count == 2
+
+
+def test_forward_mode_runs_the_models_own_code():
+    def tangent(model):
+        x = model.model.embed_tokens(tokens()).detach()
+        with forward_ad.dual_level():
+            logits = model(inputs_embeds=forward_ad.make_dual(x, x.flip(0))).logits
+            return {"tangent": forward_ad.unpack_dual(logits).tangent.float()}
+
+    reference = build(attn_implementation="eager")
+    assert_near(tangent(sharded(reference)), tangent(reference))
+
+
+@pytest.mark.parametrize("family", ["Llama", *slow("Gemma3", "Phi")])
+def test_gradients_may_be_batched(family):
+    def jacobian(model):
+        # One block is fused whole, and the other in parts.
+        next(model.model.layers[0].mlp.children()).register_forward_hook(lambda *_: None)
+        x = model.model.embed_tokens(tokens()).detach().requires_grad_()
+        logits = model(inputs_embeds=x).logits[0, -1, :3]
+        rows = torch.eye(3, dtype=logits.dtype, device=DEVICE)
+        return {"rows": torch.autograd.grad(logits, x, rows, is_grads_batched=True)[0].float()}
+
+    reference = build(family, attn_implementation="eager")
+    assert_near(jacobian(sharded(reference)), jacobian(reference))
 
 
 @pytest.mark.slow

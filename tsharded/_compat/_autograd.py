@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import (
     _disable_current_modes,
@@ -37,6 +38,15 @@ def open_autocasts() -> int:
 # Autograd
 
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def in_forward_mode() -> bool:
+    """Whether a `forward_ad.dual_level` is open, so that any tensor may carry a tangent."""
+    return forward_ad._current_level >= 0
+
+
+# Whether a gradient stands for several, as in `autograd.grad(..., is_grads_batched=True)`.
+is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -19,7 +19,7 @@ from tsharded._compat import _autograd, _dynamo
 from tsharded.fused import norm as norm_layer
 from tsharded.fused.norm import Norm, NormSpec, NormStats
 from tsharded.fused.projection import Projection, as_requested
-from tsharded.fused.second_order import plain_gradients
+from tsharded.fused.second_order import plain_gradients, plain_if_batched
 from tsharded_kernels.fp8.emit import Fp8Operand, Operand
 from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads, by_norm, turn_twin
 from tsharded_kernels.fused.rotary import ROTARY
@@ -261,6 +261,7 @@ class _AttentionInputs(torch.autograd.Function):
 
     @staticmethod
     @_dynamo.skip_all
+    @plain_if_batched
     def backward(
         ctx: Any, residual_grad: Tensor | None, *head_grads: Tensor | None
     ) -> tuple[Tensor | None, ...]:
@@ -283,7 +284,7 @@ class _AttentionInputs(torch.autograd.Function):
 
 
 def _as_matrix(x: Tensor) -> Tensor:
-    return x.flatten(0, 1)
+    return x.reshape(-1, x.shape[-1])
 
 
 def _project(
@@ -419,7 +420,8 @@ def _plain_backward(
     x = None if saved.x is None else _as_matrix(saved.x)
     matmul_input = None if x is None else normalize(x, saved.weight, saved.bias)
     if setup.heads_are_linear:  # Then their gradient is the same for any product.
-        product = grads[0].new_zeros(batch * length, heads.width)
+        # `new_zeros` of a batched gradient would be batched too.
+        product = torch.zeros(batch * length, heads.width, dtype=qkv.dtype, device=grads[0].device)
     else:
         assert matmul_input is not None
         product = qkv.differentiable(matmul_input)

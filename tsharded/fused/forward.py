@@ -98,6 +98,8 @@ class FusedForward:
             return f"its input is in {x.dtype}. Cast what is added to the residual stream"
         if under_autocast(x.device) and torch.get_autocast_dtype(x.device.type) != x.dtype:
             return f"it runs under an autocast to another dtype than {x.dtype}"
+        if _autograd.in_forward_mode():
+            return "it runs under forward-mode autograd, for which the kernels have no formulas"
         return None
 
     def _as_in_first_run(self, call: Call, plan: Plan | None) -> Plan | None:

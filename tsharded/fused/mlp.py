@@ -14,7 +14,7 @@ from tsharded._compat import _dynamo
 from tsharded.fused import norm as norms
 from tsharded.fused.norm import Norm, NormSpec, NormStats
 from tsharded.fused.projection import Projection, as_requested
-from tsharded.fused.second_order import plain_gradients
+from tsharded.fused.second_order import plain_gradients, plain_if_batched
 from tsharded_kernels.fp8.emit import Fp8Operand, Fp8Request, Operand, share_zero_fill
 from tsharded_kernels.fused.gated import ACTIVATE, Activation, has_dense_rows
 from tsharded_kernels.fused.gated_backward import (
@@ -102,6 +102,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     @_dynamo.skip_all
+    @plain_if_batched
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         if torch.is_grad_enabled():
@@ -227,6 +228,7 @@ class _Mlp(torch.autograd.Function):
 
     @staticmethod
     @_dynamo.skip_all
+    @plain_if_batched
     def backward(
         ctx: Any, residual_grad: Tensor | None, grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tsharded._compat import _dynamo
-from tsharded.fused.second_order import plain_gradients
+from tsharded.fused.second_order import plain_gradients, plain_if_batched
 from tsharded_kernels.fp8.emit import Fp8Request, Operand
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.fused.norm import (
@@ -163,6 +163,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     @_dynamo.skip_all
+    @plain_if_batched
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, *stats = ctx.saved_tensors
         needs_x, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]

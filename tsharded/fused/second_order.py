@@ -1,9 +1,31 @@
 """The backward of a fused function when that backward is itself to be differentiated."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from tsharded._compat import _autograd
+
+Backward = Callable[..., tuple[Tensor | None, ...]]
+
+
+def plain_if_batched(backward: Backward) -> Backward:
+    """Have a fused `backward` take its path for `create_graph` if its gradients are batched.
+
+    They are in `jacobian(..., vectorize=True)`, and then have no memory that a kernel could read.
+    """
+
+    @wraps(backward)
+    def run(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not any(grad is not None and _autograd.is_batched(grad) for grad in grads):
+            return backward(ctx, *grads)
+        with torch.enable_grad():
+            return backward(ctx, *grads)
+
+    return run
 
 
 def plain_gradients(
