@@ -234,3 +234,10 @@ def test_a_rebuilt_operand_is_the_quantized_norm_of_the_sum(granularity, announc
     rebuilt = norm_rebuild(summed, stats, spec, request, TWINS).transposed
     expected = emit_twin(plain_norm((x + branch).float(), spec), x.dtype, request).transposed
     assert_same_bits(rebuilt.dequantize(), expected.dequantize())
+
+
+def test_an_edit_of_the_input_is_an_error_that_names_the_remedy():
+    x = torch.randn(3, WIDTH, device=DEVICE, dtype=torch.bfloat16, requires_grad=True).clone()
+    x += norm(x, Norm(NormSpec(False, EPS), None, None), TWINS)
+    with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*fuse=False"):
+        x.sum().backward()

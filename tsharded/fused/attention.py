@@ -19,6 +19,7 @@ from tsharded._compat import _autograd, _dynamo
 from tsharded.fused import norm as norm_layer
 from tsharded.fused.norm import Norm, NormSpec, NormStats
 from tsharded.fused.projection import Projection, as_requested
+from tsharded.fused.saved import saved_inputs
 from tsharded.fused.second_order import plain_gradients, plain_if_batched
 from tsharded_kernels.fp8.emit import Fp8Operand, Operand
 from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads, by_norm, turn_twin
@@ -269,7 +270,7 @@ class _AttentionInputs(torch.autograd.Function):
         if all(grad is None for grad in head_grads):
             unreached = [None] * (len(ctx.needs_input_grad) - 4)
             return None, None, None, residual_grad, *unreached
-        tensors = ctx.saved_tensors
+        tensors = saved_inputs(ctx)
         saved = _Saved(*tensors[: len(_Saved._fields)])
         stats = None if setup.spec is None else NormStats(*tensors[len(saved) :])
         needs = _Needs(*ctx.needs_input_grad[3:8])

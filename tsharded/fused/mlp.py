@@ -14,6 +14,7 @@ from tsharded._compat import _dynamo
 from tsharded.fused import norm as norms
 from tsharded.fused.norm import Norm, NormSpec, NormStats
 from tsharded.fused.projection import Projection, as_requested
+from tsharded.fused.saved import saved_inputs
 from tsharded.fused.second_order import plain_gradients, plain_if_batched
 from tsharded_kernels.fp8.emit import Fp8Operand, Fp8Request, Operand, share_zero_fill
 from tsharded_kernels.fused.gated import ACTIVATE, Activation, has_dense_rows
@@ -240,7 +241,7 @@ class _Mlp(torch.autograd.Function):
             found = (residual_grad, None, None, *[None] * len(setup.params))
         else:
             # This may recompute a checkpointed block, so it comes before any copies are made.
-            saved = _Saved(*ctx.saved_tensors)
+            saved = _Saved(*saved_inputs(ctx))
             backward = _plain_backward if torch.is_grad_enabled() else _fused_backward
             found = backward(_as_matrix(grad), residual_grad, saved, needs, setup)
 

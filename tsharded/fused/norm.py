@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tsharded._compat import _dynamo
+from tsharded.fused.saved import saved_inputs
 from tsharded.fused.second_order import plain_gradients, plain_if_batched
 from tsharded_kernels.fp8.emit import Fp8Request, Operand
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
@@ -165,7 +166,7 @@ class _Norm(torch.autograd.Function):
     @_dynamo.skip_all
     @plain_if_batched
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, *stats = ctx.saved_tensors
+        x, weight, bias, *stats = saved_inputs(ctx)
         needs_x, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
         needed = (needs_x, needs_weight, needs_bias)
         grad_x = grad_weight = grad_bias = None
