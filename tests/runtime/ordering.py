@@ -6,7 +6,7 @@ covers a new one as it is.
 """
 
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -70,12 +70,16 @@ class _Recorder(Observer):
         self.current = [_Stream("compute", self.trace)]
         self.action = None
 
+    def watched_ops(self):
+        return list(Op)
+
     def around_action(self, action):
         self.action = action
         if action.op in (Op.PREPARE, Op.FINISH, Op.RELEASE):
             op, transfer, job = action
             on_host = transfer.uses_host_memory and not isinstance(job, GatherJob)
             self.note("host" if on_host and op is not Op.PREPARE else "compute")
+        return nullcontext()
 
     @contextmanager
     def switch(self, stream):

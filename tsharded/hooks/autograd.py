@@ -13,9 +13,9 @@ leads from the masters to the gathered weights. With that node in the graph, `au
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum, auto
 from typing import Any, cast
 
 import torch
@@ -41,12 +41,6 @@ _clock = itertools.count()
 _innermost: dict[Runtime, "UnitCall | None"] = {}
 
 
-class _State(Enum):
-    IN_FORWARD = auto()
-    AWAITS_BACKWARD = auto()  # Its hooks are in a graph, which may be run any number of times.
-    DONE = auto()
-
-
 class UnitCall(UnitUser):
     """The autograd graph owns this object, and with it the call's hold on the weights.
 
@@ -61,16 +55,13 @@ class UnitCall(UnitUser):
         self.runtime = runtime
         self.unit = unit
         self._manual = manual
-        self._state = _State.IN_FORWARD
+        self.in_forward = True
+        self._awaits_backward = False  # Its forward has ended, and left hooks in a graph.
         self.start: float = next(_clock)
         self._end = math.inf
         self._hook: _autograd.NodeHook | None = None  # It calls `pre_backward`.
         self._outer: UnitCall | None = None
         self._backward_weights: list[GatheredTensor] | None = None  # Only within a backward.
-
-    @property
-    def in_forward(self) -> bool:  # type: ignore[override]
-        return self._state is _State.IN_FORWARD
 
     # Forward
 
@@ -142,8 +133,8 @@ class UnitCall(UnitUser):
         runtime = self.runtime
         weights = self._forward_weights
         own_nodes = range(self._first_use, _autograd.sequence_number())
-        expects_backward = self._hook is not None
-        self._state = _State.AWAITS_BACKWARD if expects_backward else _State.DONE
+        self.in_forward = False
+        self._awaits_backward = self._hook is not None
         self._end = next(_clock)
         self._forward_weights = []  # These three refer to the graph.
         self._anchor = None
@@ -157,7 +148,7 @@ class UnitCall(UnitUser):
             self.unit.write_back(weights, in_pass=runtime.depth > 0)
         finally:
             self._uninstall(weights)
-            runtime.cache.after_forward(self._hold, own_nodes, expects_backward)
+            runtime.cache.after_forward(self._hold, own_nodes, self._awaits_backward)
 
     def _force_reduction(self, output: Output, tensors: Sequence[torch.Tensor]) -> Output:
         """Make backward reach `post_backward`, even if this rank's `output` used no weight.
@@ -183,24 +174,23 @@ class UnitCall(UnitUser):
         return isinstance(tensor, GatheredTensor)
 
     def _add_hook(self, node: Node | None) -> None:
-        if self._is_own(node):
+        """Hook `node` if this call has made it. Autograd numbers nodes as it makes them."""
+        if node is not None and _autograd.node_number(node) >= self._hold.first_node:
             if self._hook is None:
                 self._hook = _autograd.NodeHook(self.pre_backward)
             self._hook.add_to(node)
 
-    def _is_own(self, node: Node | None) -> bool:
-        """Whether `node` was made during this call. Autograd numbers nodes as it makes them."""
-        return node is not None and _autograd.node_number(node) >= self._hold.first_node
-
     def _own_nodes(self, tensors: Sequence[torch.Tensor]) -> Iterator[Node]:
         """The nodes of this call that `tensors` come from, nearest first."""
         pending = [tensor.grad_fn for tensor in tensors]
+        first = self._hold.first_node
         seen = set()
         for node in pending:  # The list grows meanwhile.
-            if node is not None and node not in seen and self._is_own(node):
+            if node is not None and node not in seen and _autograd.node_number(node) >= first:
                 seen.add(node)
                 yield node
-                pending += [source for source, _ in node.next_functions]
+                for source, _ in node.next_functions:
+                    pending.append(source)
 
     # Backward
 
@@ -209,7 +199,7 @@ class UnitCall(UnitUser):
         """Bring the weights back. Only the first of the call's hooks to run does anything."""
         if self._backward_weights is not None:
             return
-        if self._outer is not None and self._outer._state is _State.AWAITS_BACKWARD:
+        if self._outer is not None and self._outer._awaits_backward:
             # Autograd usually gets to the enclosing unit first. But if that unit's module returned
             # our output as it was, both hooks are on one node, and ours runs first. This can depend
             # on a rank's data, and all ranks must all-gather in the same order.
@@ -224,10 +214,8 @@ class UnitCall(UnitUser):
 
         # Activation checkpointing may now rerun a part of the forward, so the modules need weights
         # again. A reentrant checkpoint runs a backward of its own, whose gradients end up in these.
-        weights = self._new_aliases()
+        weights = self._aliases_for_backward()
         for weight, param in zip(weights, self.unit.params, strict=True):
-            if weight.is_floating_point():
-                weight.grad_dtype = torch.float32  # Several checkpoints may add to one gradient.
             weight.requires_grad = param in self.trainable
         self._backward_weights = weights
         self._install(weights)
@@ -284,7 +272,29 @@ class UnitCall(UnitUser):
             self._uninstall(weights)
         if not self.in_forward:  # Otherwise the forward itself called backward, and goes on.
             self.runtime.cache.after_backward(self._hold)
-        return dict(zip(self.trainable, map(own_grad, self._of_trainable(weights)), strict=True))
+        grads = list(map(own_grad, self._of_trainable(weights)))
+        if any(grad is not None for grad in grads):
+            return dict(zip(self.trainable, grads, strict=True))
+        if not self._weights.unmanaged:  # Then no graph still refers to these aliases.
+            self._weights.spare_aliases = weights, self._master_attributes
+        return {}
+
+    def _aliases_for_backward(self) -> list[GatheredTensor]:
+        """Take an earlier backward's aliases if they will do, to save host time."""
+        spare = self._weights.spare_aliases
+        self._weights.spare_aliases = None
+        # An alias has copies of the attributes that the user has set on its master.
+        now = [value for master in self.unit.masters for value in vars(master).values()]
+        self._master_attributes = now
+        if spare is not None:
+            aliases, then = spare
+            if len(then) == len(now) and all(map(operator.is_, then, now)):
+                return aliases
+        aliases = self._new_aliases()
+        for alias in aliases:
+            if alias.is_floating_point():
+                alias.grad_dtype = torch.float32  # Several checkpoints may add to one gradient.
+        return aliases
 
     def as_gradients(self, shards: dict[ShardedParam, DTensor]) -> list[torch.Tensor | None]:
         """One for each trainable master, in the order of the inputs of `_FromMasters`."""

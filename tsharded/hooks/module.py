@@ -6,6 +6,7 @@ keeps its class. Follow `ModuleState._run` for what a call does.
 """
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -230,7 +231,8 @@ class ModuleState:
         tensors = [output] if type(output) is torch.Tensor else find_tensors(output)
         if check_attributes:
             attributes = vars(self.module).values()
-            tensors += [value for value in attributes if isinstance(value, torch.Tensor)]
+            if not _NOT_TENSORS.issuperset(map(type, attributes)):
+                tensors += [value for value in attributes if isinstance(value, torch.Tensor)]
         return tensors
 
     def _is_unpatched(self) -> bool:
@@ -378,6 +380,11 @@ class MethodWrapper:
         """
         shown = inspect.unwrap(self, stop=inspect.ismethod)
         return MethodType(_caller(shown.__func__), self) if inspect.ismethod(shown) else self
+
+
+# Most modules hold only these, which is much quicker to test than that no attribute is a tensor.
+_NOT_TENSORS = {bool, int, float, str, dict, OrderedDict, set, tuple, type(None)}
+_NOT_TENSORS |= {ModuleState, MethodWrapper, MethodType}
 
 
 @cache

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -89,11 +89,13 @@ class Counters(Observer):
     def of(runtime: Runtime) -> "Counters":
         return next(each for each in runtime.observers if isinstance(each, Counters))
 
-    def around_action(self, action: Action) -> AbstractContextManager[None] | None:
-        op, transfer, job = action
-        if op is Op.WAIT and self.clock.running and not transfer.uses_host_memory:
-            return self.clock.timing("gather" if isinstance(job, GatherJob) else "reduce")
-        return None
+    def watched_ops(self) -> list[Op]:
+        return [Op.WAIT] if self.clock.running else []
+
+    def around_action(self, action: Action) -> AbstractContextManager[None]:
+        if action.transfer.uses_host_memory:  # Only waits for the other ranks count.
+            return nullcontext()
+        return self.clock.timing("gather" if isinstance(action.job, GatherJob) else "reduce")
 
     def on_launch(self, work: Work) -> None:
         self._bytes_sent += work.bytes_sent

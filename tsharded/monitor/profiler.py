@@ -11,9 +11,12 @@ class ProfilerRanges(Observer):
     def around_forward(self, path: str) -> record_function | None:
         return _range("forward", path) if _autograd.profiling() else None
 
-    def around_action(self, action: Action) -> record_function | None:
+    def watched_ops(self) -> list[Op]:
         if not _autograd.profiling():
-            return None
+            return []
+        return [Op.PREPARE, Op.LAUNCH, Op.FINISH, Op.WAIT, Op.WAIT_ON_HOST]
+
+    def around_action(self, action: Action) -> record_function:
         op, transfer, job = action
         names = {
             Op.PREPARE: transfer.prepare_name,
@@ -22,7 +25,7 @@ class ProfilerRanges(Observer):
             Op.WAIT: f"wait_for_{transfer.name}",
             Op.WAIT_ON_HOST: f"wait_for_{transfer.name}",
         }
-        return _range(names[op], self.runtime.units[job.unit].path) if op in names else None
+        return _range(names[op], self.runtime.units[job.unit].path)
 
 
 def _range(what: str, path: str) -> record_function:

@@ -21,7 +21,14 @@ from tsharded.optim.grad_norm import (
 )
 from tsharded.optim.registry import note_optimizer, params_of, runtimes_of
 from tsharded.optim.skipped_steps import SkippedSteps
-from tsharded.optim.state import conformed, first_element, fits_kernels, format_of, name_of
+from tsharded.optim.state import (
+    LocalParts,
+    conformed,
+    first_element,
+    format_of,
+    name_of,
+    parts_that_fit,
+)
 from tsharded.params.param import as_real
 from tsharded.params.pipeline_stage import pipeline_of
 from tsharded.runtime.runtime import report_error
@@ -184,15 +191,17 @@ class AdamW(torch.optim.Optimizer):
         """
         form = format_of(params[0], self._in_8_bits)
         states = [self.state[param] for param in params]
-        local: Callable[[torch.Tensor], torch.Tensor] = _dtensor.local
-        if not fits_kernels(params, states, form):
+        parts = parts_that_fit(params, states, form)
+        if parts is None:  # Complex parameters never fit, and so always come this way.
             for param in params:
                 self._conform_state(param)
-            local = _local_as_real  # Complex parameters never fit, and so always come this way.
-        shards = [local(param) for param in params]
+            parts = LocalParts(
+                [_local_as_real(param) for param in params],
+                [state["step"] for state in states],
+                {name: [_local_as_real(state[name]) for state in states] for name in form.dtypes()},
+            )
+        shards, steps, columns = parts
         grads = [local_grad(param) for param in params]
-        steps = [state["step"] for state in states]
-        columns = {name: [local(state[name]) for state in states] for name in form.dtypes()}
         firsts = [first_element(param) for param in params] if any(form) else []
         return Operands(form, shards, grads, steps, columns, firsts)
 

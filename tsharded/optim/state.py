@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -19,6 +21,10 @@ State = Mapping[str, Any]  # Of one parameter.
 # The names and dtypes of the moments, in fp32 and in 8 bits.
 _FLOATS = StateFormat().dtypes()
 _CODES = StateFormat(coded=True).dtypes()
+
+_DEVICE = attrgetter("device")
+_DTYPE = attrgetter("dtype")
+_SHAPE = attrgetter("shape")
 
 
 def name_of(param: torch.Tensor) -> str:
@@ -53,35 +59,47 @@ def holds_codes(state: State) -> bool:
     return _CODES.keys() <= state.keys()
 
 
-def fits_kernels(params: list[torch.Tensor], states: Sequence[State], form: StateFormat) -> bool:
-    """Whether the kernels can take `params` and their `states` as they are.
+class LocalParts(NamedTuple):
+    """This rank's tensors for some parameters, as the kernels take them."""
+
+    shards: list[torch.Tensor]
+    steps: list[torch.Tensor]
+    columns: dict[str, list[torch.Tensor]]  # By the name of the state.
+
+
+def parts_that_fit(
+    params: list[torch.Tensor], states: Sequence[State], form: StateFormat
+) -> LocalParts | None:
+    """Return the parts of `params` and their `states`, if the kernels can take them as they are.
 
     They cannot before the first step, nor after a user has moved, converted or replaced some state.
+    This runs for every parameter in every step, so its loops are all `map`s.
     """
-    shards = [_dtensor.local(param) for param in params]
-    device = shards[0].device
-    if not _are_dense(shards, torch.bfloat16 if form.corrected else torch.float32, device):
-        return False
-    if not _are_dense([state.get("step") for state in states], torch.float32, device):
-        return False
+    shards = _local_parts(params, torch.bfloat16 if form.corrected else torch.float32)
+    steps = _local_parts([state.get("step") for state in states], torch.float32)
+    if shards is None or steps is None:
+        return None
+    devices = set(map(_DEVICE, shards)) | set(map(_DEVICE, steps))
+    columns = {}
     for name, dtype in form.dtypes().items():
-        if not all(isinstance(state.get(name), torch.Tensor) for state in states):
-            return False
-        parts = [_dtensor.local(state[name]) for state in states]
-        shapes = [state_shape(name, shard.shape) for shard in shards]
-        if not _are_dense(parts, dtype, device) or [part.shape for part in parts] != shapes:
-            return False
-    return True
+        parts = _local_parts([state.get(name) for state in states], dtype)
+        shapes = map(state_shape, repeat(name), map(_SHAPE, shards))
+        if parts is None or list(map(_SHAPE, parts)) != list(shapes):
+            return None
+        devices.update(map(_DEVICE, parts))
+        columns[name] = parts
+    return LocalParts(shards, steps, columns) if len(devices) == 1 else None
 
 
-def _are_dense(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> bool:
-    return all(
-        isinstance(value, torch.Tensor)
-        and value.dtype is dtype
-        and value.device == device
-        and value.is_contiguous()
-        for value in values
-    )
+def _local_parts(values: Sequence[Any], dtype: torch.dtype) -> list[torch.Tensor] | None:
+    """Return this rank's part of each value, if all are contiguous tensors of `dtype`."""
+    classes = set(map(type, values))
+    if not all(issubclass(cls, torch.Tensor) for cls in classes):
+        return None
+    all_sharded = all(issubclass(cls, DTensor) for cls in classes)
+    parts = list(map(_dtensor.shard_in if all_sharded else _dtensor.local, values))
+    are_dense = set(map(_DTYPE, parts)) == {dtype} and all(map(torch.Tensor.is_contiguous, parts))
+    return parts if are_dense else None
 
 
 def conformed(param: torch.Tensor, state: State, in_8_bits: bool) -> dict[str, Any]:

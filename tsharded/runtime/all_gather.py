@@ -53,7 +53,8 @@ class PlainFormat(ParamFormat[DenseStorage]):
         slots: Sequence[Slot],
         kernels: KernelSet,
     ) -> list[torch.Tensor]:
-        return [as_real(shard) for shard in shards]
+        pairs = zip(params, shards, strict=True)
+        return [as_real(shard) if param.dtype.is_complex else shard for param, shard in pairs]
 
     def unflatten(
         self, storages: Sequence[DenseStorage], slots: Sequence[Slot], kernels: KernelSet

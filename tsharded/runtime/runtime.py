@@ -6,7 +6,7 @@ and puts the work on streams.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
 
@@ -44,8 +44,12 @@ class Observer:
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime
 
-    def around_action(self, action: Action) -> AbstractContextManager[object] | None:
-        return None
+    def watched_ops(self) -> Sequence[Op]:
+        """The kinds of action that `around_action` is called for at present."""
+        return ()
+
+    def around_action(self, action: Action) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def around_forward(self, path: str) -> AbstractContextManager[object] | None:
         """For the all-gathers and the forward of a module that is a unit."""
@@ -292,22 +296,25 @@ class Runtime:
             try:
                 if announce is not None:
                     announce()
+                watching = [(op, each) for each in self.observers for op in each.watched_ops()]
                 for action in actions:
-                    self._perform_observed(action)
+                    observers = [each for op, each in watching if op is action.op]
+                    if observers:
+                        self._perform_observed(action, observers)
+                    else:
+                        self._perform(action)
             except BaseException as error:  # Most likely out of memory, and the user may go on.
                 report_error(error, [self])
                 self._abandon()
                 raise
 
-    def _perform_observed(self, action: Action) -> None:
-        contexts = [observer.around_action(action) for observer in self.observers]
-        if not any(contexts):
-            self._perform(action)
-            return
-        with ExitStack() as stack:
-            for context in filter(None, contexts):
-                stack.enter_context(context)
-            self._perform(action)
+    def _perform_observed(self, action: Action, observers: Sequence[Observer]) -> None:
+        first, *others = observers
+        with first.around_action(action):
+            if others:
+                self._perform_observed(action, others)
+            else:
+                self._perform(action)
 
     def _perform(self, action: Action) -> None:
         """See Note [Streams] in schedule.py."""

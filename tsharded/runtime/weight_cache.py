@@ -49,7 +49,7 @@ import torch
 
 from tsharded._compat import _autograd, _tensors
 from tsharded.runtime.formats import GatherLayout, Slot, Slots
-from tsharded.weights.tensor import mark_freed, mark_restored
+from tsharded.weights.tensor import GatheredTensor, mark_freed, mark_restored
 from tsharded.weights.write_back import WriteBack
 
 _REMEMBERED_CALLS = 64  # More `gathered` blocks than any forward leaves waiting for a backward.
@@ -71,6 +71,8 @@ class GatheredWeights:
         # that it can write in place, and for all of them together if it can write all.
         self.in_place_slots: dict[int, Slot] = {}
         self.all_slots: Slots | None = None
+        # Tensors on this memory that a backward is done with, and the masters' attributes then.
+        self.spare_aliases: tuple[list[GatheredTensor], list[object]] | None = None
 
         # Only this file changes the rest.
         self.holds: weakref.WeakSet[Hold] = weakref.WeakSet()
