@@ -83,6 +83,9 @@ class StackedFormat(PlainFormat):
         return [DenseStorage(param, device, editable=True, shared=shared) for param in params]
 
 
+_COPYING_FORMATS = {PlainFormat, StackedFormat}
+
+
 class AllGather(GatherTransfer):
     """The last link of every gather chain."""
 
@@ -110,8 +113,7 @@ class AllGatherWork(Work):
         self.hold: Hold | None = None  # On the weights that direct payloads are written into.
         self._layout = job.layout
         # These formats need no checks, and no unflatten for what is all-gathered in place.
-        formats = [type(group.format) for group in job.layout.groups]
-        self._only_copies = all(format in (PlainFormat, StackedFormat) for format in formats)
+        self._only_copies = job.layout.format_classes <= _COPYING_FORMATS
         self._casts = transfer.casts
         self._kernels = context.kernels
         self._cache = context.cache
@@ -133,6 +135,17 @@ class AllGatherWork(Work):
             self._slots = target.all_slots or self._find_slots(target)
 
         shards = job.shards()
+        if layout.is_plain and not layout.has_complex:
+            sources = list(shards)  # As `_pack` would give, in less of the host's time.
+            slots = self._slots
+        else:
+            sources, slots = self._pack(shards)
+        if sources:
+            self._cast_kernel(sources, slots)(sources, slots.local_inputs)
+
+    def _pack(self, shards: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Slots]:
+        """Ask the formats for this rank's rows. Returns those left to copy, and their slots."""
+        layout = self._layout
         sources = []
         slots = []
         for group in layout.groups:
@@ -145,8 +158,7 @@ class AllGatherWork(Work):
                 if source is not None:
                     sources.append(source)
                     slots.append(slot)
-        if sources:
-            self._cast_kernel(sources, slots)(sources, [slot.buffer.local_input for slot in slots])
+        return sources, Slots(slots)
 
     def launch(self, async_op: bool) -> Handles:
         outputs, inputs = self._slots.operands
@@ -228,7 +240,7 @@ class AllGatherWork(Work):
         flat = torch.empty(axis.size * bytes_per_rank, dtype=torch.uint8, device=axis.device)
         return AllGatherBuffer.over(flat, axis)
 
-    def _cast_kernel(self, sources: list[torch.Tensor], slots: list[Slot]) -> Callable[..., None]:
+    def _cast_kernel(self, sources: list[torch.Tensor], slots: Slots) -> Callable[..., None]:
         kept = self._casts.get(self._layout)
         if kept is not None and kept[0].are(sources):
             return kept[1]

@@ -163,6 +163,8 @@ class GatherLayout:
         self.formats = tuple(formats)
         self.mesh = mesh
         self.is_plain = is_plain  # Whether every parameter has the plain format.
+        self.format_classes = set(map(type, formats))
+        self.has_complex = any(param.dtype.is_complex for param in params)
         self.masters = [param.master for param in params]
 
         self.groups: list[FormatGroup] = []
@@ -238,6 +240,11 @@ class GatherLayout:
 
 class Slots(tuple[Slot, ...]):
     """The slot of each payload of a layout, in one all-gather."""
+
+    @cached_property
+    def local_inputs(self) -> list[torch.Tensor]:
+        """This rank's row of each slot's buffer."""
+        return [slot.buffer.local_input for slot in self]
 
     @cached_property
     def operands(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

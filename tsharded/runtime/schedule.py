@@ -79,6 +79,7 @@ class Schedule:
         self._visits: list[_Visit] = []
         self._started: set[Unit] = set()
         self._cursor = 0  # How far this pass has followed the last one of its kind.
+        self._has_long_chains = False  # Whether any unit so far has a link before its all-gather.
         self._gathering: dict[GatherTransfer, tuple[_Visit, GatherJob]] = {}
         self._reducing: dict[GradTransfer, _Reduction] = {}
         # Transfers that may still be reading masters in host memory, with their latest layout.
@@ -102,6 +103,8 @@ class Schedule:
         visit = _Visit(unit, layout, gathers)
         self._visits.append(visit)
         self._started.add(unit)
+        if len(unit.gather) > 1:
+            self._has_long_chains = True
         expected = self._expected_after(visit)
 
         actions = []
@@ -115,7 +118,10 @@ class Schedule:
         # A unit does not prefetch itself, since its forward may edit its weights.
         if expected and expected[0].layout is not layout and expected[0].unit.gather[-1].overlaps:
             actions += self._gather_up_to(expected[0], len(expected[0].unit.gather) - 1)
-        return actions + ending + self._read_ahead(visit, expected)
+        actions += ending
+        if self._has_long_chains:
+            actions += self._read_ahead(visit, expected)
+        return actions
 
     def drop_prefetches(self) -> list[Action]:
         """Give up all that was read ahead, and stop reading the masters, which may now change."""
