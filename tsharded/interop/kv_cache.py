@@ -9,6 +9,8 @@ from torch import nn
 from tsharded._compat.foreign import foreign_classes
 from tsharded.pytree import find_tensors
 
+_SCALARS = {type(None), bool, int, float, str}
+
 
 def is_cache(value: object) -> bool:
     """Whether `value` is one of transformers' caches, or a layer of one."""
@@ -40,4 +42,10 @@ def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def tensors_in_arguments(args: Any, kwargs: Any) -> list[torch.Tensor]:
     """List the tensors in a call's arguments, but not in a cache, which holds every block's."""
-    return find_tensors([value for value in (*args, *kwargs.values()) if not is_cache(value)])
+    tensors = []
+    for value in (*args, *kwargs.values()):
+        if type(value) is torch.Tensor:
+            tensors.append(value)
+        elif type(value) not in _SCALARS and not is_cache(value):
+            tensors += find_tensors(value)
+    return tensors

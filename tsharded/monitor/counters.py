@@ -14,6 +14,20 @@ from tsharded.runtime.transfer import GatherJob, Work
 _PENDING = 1024  # Pairs of events, above which the finished ones are added up.
 
 
+class _Stopwatch:
+    """Adds a block's time to a total. It runs for every wait, and a generator would be slower."""
+
+    def __init__(self, totals: dict[str, float], name: str) -> None:
+        self._totals = totals
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._totals[self._name] += time.perf_counter() - self._start
+
+
 class HostClock:
     """On a CPU, a wait blocks the calling thread."""
 
@@ -22,11 +36,8 @@ class HostClock:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
 
-    @contextmanager
-    def timing(self, awaited: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._seconds[awaited] += time.perf_counter() - start
+    def timing(self, awaited: str) -> AbstractContextManager[None]:
+        return _Stopwatch(self._seconds, awaited)
 
     def take(self) -> dict[str, float] | None:
         """Return the seconds since the last call, by what was waited for."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ from tsharded_kernels.optim.adamw import ADAMW
 from tsharded_kernels.optim.adamw_low_bit import ADAMW_LOW_BIT
 from tsharded_kernels.optim.grad_norm import Squares
 from tsharded_kernels.optim.operands import Hyperparams, Operands
+
+# The launch key for fp32 moments, whose format follows from the dtype.
+_DTYPE_AND_DEVICE = attrgetter("dtype", "device")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -145,10 +149,11 @@ class AdamW(torch.optim.Optimizer):
     def _update(self) -> None:
         # All checks come before the first update, so that an error changes no weight.
         work = []
+        launch_key = self._launch_key if self._in_8_bits else _DTYPE_AND_DEVICE
         for group in self.param_groups:
             hyperparams = _hyperparams(group)
             used = [param for param in group["params"] if param.grad is not None]
-            for params in group_by(used, self._launch_key):
+            for params in group_by(used, launch_key):
                 work.append((params, self._operands(params), hyperparams))
         stages = pipeline_of(params_of(self), "tsharded.AdamW")
         if not work and stages is None:
@@ -180,9 +185,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _launch_key(self, param: torch.Tensor) -> Hashable:
         """Return what the parameters of one launch must have in common."""
-        # With fp32 moments, the format follows from the dtype, and working it out would be a waste.
-        form = format_of(param, self._in_8_bits) if self._in_8_bits else None
-        return param.dtype, param.device, form
+        return param.dtype, param.device, format_of(param, self._in_8_bits)
 
     def _operands(self, params: Tensors) -> Operands:
         """Collect the tensors for one launch, and first create or convert their state if needed.

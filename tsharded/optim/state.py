@@ -80,10 +80,11 @@ def parts_that_fit(
     if shards is None or steps is None:
         return None
     devices = set(map(_DEVICE, shards)) | set(map(_DEVICE, steps))
+    shard_shapes = list(map(_SHAPE, shards))
     columns = {}
     for name, dtype in form.dtypes().items():
         parts = _local_parts([state.get(name) for state in states], dtype)
-        shapes = map(state_shape, repeat(name), map(_SHAPE, shards))
+        shapes = shard_shapes if name in MOMENTS else map(state_shape, repeat(name), shard_shapes)
         if parts is None or list(map(_SHAPE, parts)) != list(shapes):
             return None
         devices.update(map(_DEVICE, parts))

@@ -296,11 +296,13 @@ class Runtime:
             try:
                 if announce is not None:
                     announce()
-                watching = [(op, each) for each in self.observers for op in each.watched_ops()]
+                watching: dict[Op, list[Observer]] = {}
+                for observer in self.observers:
+                    for op in observer.watched_ops():
+                        watching.setdefault(op, []).append(observer)
                 for action in actions:
-                    observers = [each for op, each in watching if op is action.op]
-                    if observers:
-                        self._perform_observed(action, observers)
+                    if action.op in watching:
+                        self._perform_observed(action, watching[action.op])
                     else:
                         self._perform(action)
             except BaseException as error:  # Most likely out of memory, and the user may go on.
@@ -321,8 +323,8 @@ class Runtime:
         op, transfer, job = action
         match op:
             case Op.PREPARE:
-                self._works[transfer, job] = transfer.new_work(job, self._context)
-                self._works[transfer, job].prepare()
+                work = self._works[transfer, job] = transfer.new_work(job, self._context)
+                work.prepare()
             case Op.LAUNCH:
                 self._launch(transfer, self._works[transfer, job])
             case Op.WAIT:

@@ -18,8 +18,7 @@ order. Decisions here depend on nothing but the events, so ranks that see the sa
 """
 
 from collections.abc import Hashable
-from enum import Enum, auto
-from itertools import islice
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from tsharded.runtime.formats import GatherLayout
@@ -27,7 +26,7 @@ from tsharded.runtime.transfer import GatherJob, GatherTransfer, GradJob, GradTr
 from tsharded.runtime.unit import Unit
 
 
-class Op(Enum):
+class Op(IntEnum):  # Unlike a plain Enum, it is hashed without a call into Python.
     PREPARE = auto()  # These four call the method of the same name in `Work`.
     LAUNCH = auto()
     FINISH = auto()
@@ -147,10 +146,7 @@ class Schedule:
         for here in range(self._cursor, len(past)):
             if past[here].layout is visit.layout:
                 self._cursor = here + 1
-                later = (past[index] for index in range(here + 1, len(past)))
-                return list(
-                    islice((each for each in later if each.gathers), len(visit.unit.gather))
-                )
+                return _next_gathers(past, here + 1, count=len(visit.unit.gather))
         return []
 
     def _read_ahead(self, current: _Visit, expected: list[_Visit]) -> list[Action]:
@@ -261,6 +257,17 @@ class Schedule:
         if drains:
             actions.append(Action(Op.DRAIN, transfer, job))
         return actions + self._start_link(reduction._replace(link=link + 1))
+
+
+def _next_gathers(visits: list[_Visit], start: int, count: int) -> list[_Visit]:
+    """Up to `count` of the `visits` that all-gathered, from `start` on."""
+    found = []
+    for index in range(start, len(visits)):
+        if visits[index].gathers:
+            found.append(visits[index])
+            if len(found) == count:
+                break
+    return found
 
 
 def _wait_and_finish(transfer: Transfer, job: GatherJob | GradJob) -> list[Action]:
