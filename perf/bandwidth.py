@@ -8,6 +8,7 @@ from perf.fp8_jobs import FP8_JOBS
 from perf.fused_jobs import FUSED_JOBS
 from perf.jobs import JOBS, Benchmark, Call, Job
 from perf.journal import failure
+from perf.nf4_jobs import NF4_JOBS
 from perf.shapes import BLOCKS
 from perf.timing import DEVICE, ON_GPU, measure
 from tsharded_kernels.registry import KERNEL_SETS
@@ -16,7 +17,7 @@ from tsharded_kernels.registry import KERNEL_SETS
 def jobs() -> dict[str, Benchmark]:
     """The benchmarks that this device can run. One that needs fp8 has "fp8" in its name."""
     has_fp8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
-    every = JOBS | FP8_JOBS | FUSED_JOBS
+    every = JOBS | FP8_JOBS | FUSED_JOBS | NF4_JOBS
     return {name: benchmark for name, benchmark in every.items() if has_fp8 or "fp8" not in name}
 
 

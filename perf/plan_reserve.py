@@ -2,10 +2,11 @@
 
     FAKE_DRY=1 tests/cuda_sim/run python -m perf.plan_reserve
 
-Each run is the first of eight ranks, at full size and with every layer. No values are computed.
+Each run is the first of its ranks, at full size and with every layer. No values are computed.
 """
 
 import argparse
+import copy
 import gc
 import os
 from collections.abc import Iterator
@@ -15,13 +16,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import transformers
 
 import tsharded
 from perf.llamas import llama
 from perf.report import Row, add_out, print_table, save
 from tsharded import Precision
 from tsharded.comm.mesh import MeshAxis
+from tsharded.planning.hf_models import build_model, with_lora
 
 WORLD = 8
 TOKENS = 4096
@@ -29,12 +30,14 @@ GIB = 1 << 30
 
 SMALL: dict[str, Any] = {"precision": Precision(master="bf16"), "state": "8bit", "recompute": True}
 LONG: dict[str, Any] = {"precision": "fp8", "seq_len": 8192}
-# The keywords of `plan`, and the sequences in a microbatch, by the run's name. That starts with the
-# model's size. The loss is fused, as in `tsharded train`.
+QLORA: dict[str, Any] = {"precision": Precision(frozen="nf4"), "lora": 16, "recompute": True}
+# The keywords of `plan`, the sequences in a microbatch and LoRA's rank, by the run's name. That
+# starts with the model's size. The loss is fused, as in `tsharded train`.
 RUNS: dict[str, dict[str, Any]] = {
     "70B": SMALL,
     "70B, fp8": SMALL | {"precision": Precision(master="bf16", fp8="tensorwise")},
     "70B, packed": SMALL | {"transport": "packed"},
+    "70B, QLoRA on two L40S": QLORA | {"world_size": 2, "gpu": "l40s"},
     "8B": {},
     "8B, unfused": {"fuse": False, "fuse_loss": False},
     "8B, fp8": {"precision": "fp8"},
@@ -50,10 +53,10 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 @contextmanager
-def first_of_eight() -> Iterator[None]:
+def first_of(ranks: int) -> Iterator[None]:
     """A real `ProcessGroupNCCL`, whose other ranks do not exist."""
     with ExitStack() as stack:
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=WORLD)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
         stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch.object(MeshAxis, "is_trivial", True))
         # transformers reads from the GPU whether rows are packed, and a dry run has no answer.
@@ -63,7 +66,7 @@ def first_of_eight() -> Iterator[None]:
 
 
 def simulated(
-    config: Any,
+    model: Any,
     steps: int,
     sequences: int,
     seq_len: int,
@@ -76,9 +79,7 @@ def simulated(
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config).train()
-    tsharded.shard(model, **options).to_empty(device="cuda")
+    model = tsharded.shard(copy.deepcopy(model), **options).to_empty(device="cuda")
     optimizer = tsharded.AdamW(model.parameters(), state=state, max_grad_norm=1.0)
     batch = torch.zeros((sequences, seq_len), dtype=torch.int64, device="cuda")
     for _ in range(steps):
@@ -93,13 +94,19 @@ def compare(name: str, steps: int) -> Row:
     config = llama(name.partition(",")[0])
     options: dict[str, Any] = {"seq_len": TOKENS, "fuse_loss": True, **RUNS[name]}
     sequences = options.pop("sequences", 1)
-    allocated, reserved = simulated(config, steps, sequences, **options)
-    rows = WORLD * sequences * options.get("accumulate", 1)
-    plan = tsharded.plan(config, world_size=WORLD, batch_size=rows, **options)
+    ranks = options.pop("world_size", WORLD)
+    gpu = options.pop("gpu", "h100")
+    config.dtype = torch.bfloat16  # That of its files, which a frozen weight keeps.
+    model = with_lora(config, options.pop("lora")) if "lora" in options else build_model(config)
+    with first_of(ranks):
+        allocated, reserved = simulated(model, steps, sequences, **options)
+    rows = ranks * sequences * options.get("accumulate", 1)
+    plan = tsharded.plan(model, world_size=ranks, gpu=gpu, batch_size=rows, **options)
     planned = plan.peak_bytes + plan.reserve["allocator"]
     outside = plan.reserve_bytes - plan.reserve["allocator"]
     return {
         "run": name,
+        "ranks": ranks,
         "simulated allocated GiB": allocated / GIB,
         "planned peak GiB": plan.peak_bytes / GIB,
         "simulated reserved GiB": reserved / GIB,
@@ -116,10 +123,9 @@ def main() -> None:
     options = parser.parse_args()
     if not (os.environ.get("FAKE_GPU") and os.environ.get("FAKE_DRY")):
         parser.error("start it with `FAKE_DRY=1 tests/cuda_sim/run python -m perf.plan_reserve`.")
-    with first_of_eight():
-        rows = [compare(name, options.steps) for name in options.runs]
+    rows = [compare(name, options.steps) for name in options.runs]
     print_table(rows)
-    about = {"method": "simulated", "ranks": WORLD, "steps": options.steps}
+    about = {"method": "simulated", "steps": options.steps}
     save("plan-reserve", torch.device("cuda"), options.out, **about, rows=rows)
 
 

@@ -15,6 +15,7 @@ from tsharded.monitor.stats import stats
 from tsharded.optim.adamw import AdamW
 from tsharded.optim.grad_norm import clip_grad_norm_
 from tsharded.pretrained.export import export
+from tsharded.pretrained.full_tensors import full_tensors
 
 __all__ = [
     "AdamW",
@@ -24,6 +25,7 @@ __all__ = [
     "clip_grad_norm_",
     "export",
     "full_state_dict",
+    "full_tensors",
     "gathered",
     "initialize",
     "linear_cross_entropy",

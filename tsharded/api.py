@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded._compat import _dtensor
+from tsharded.checkpoint.assign import allow_assign
 from tsharded.comm import allocator
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.compatibility import check_offload
@@ -40,6 +41,9 @@ from tsharded.interop._transformers import declared_ties
 from tsharded.monitor.counters import Counters
 from tsharded.monitor.out_of_memory import OutOfMemoryAdvice, while_sharding
 from tsharded.monitor.profiler import ProfilerRanges
+from tsharded.nf4 import format as nf4_format
+from tsharded.nf4 import select as nf4_select
+from tsharded.nf4.encoding import Nf4Encoding
 from tsharded.offload.cpu_mesh import on_host
 from tsharded.offload.transfers import Download, Upload
 from tsharded.optim import tp_check
@@ -49,7 +53,7 @@ from tsharded.params.buffers import share_buffers
 from tsharded.params.keep_fp32 import Fp32Params, choose_kept
 from tsharded.params.moved_buffers import MovedBuffers
 from tsharded.params.param import ShardedParam
-from tsharded.params.partition import Partition, partition
+from tsharded.params.partition import ParamUse, Partition, partition
 from tsharded.params.tensor_parallel import check_ties, mesh_of
 from tsharded.precision.casts import DTYPES, has_statistics
 from tsharded.precision.function_mode import MixedDtypeMode
@@ -145,6 +149,7 @@ def shard(
 
     allocator.expand_segments(shard_mesh.device)
     built = _build_units(model, choices, options, shard_mesh, master_mesh)
+    nf4_format.apply(list(built.values()))
     transformer_engine.adopt(model)
 
     # Each of these four puts its own `forward` in front of what a module has so far. So fp8's and
@@ -160,6 +165,7 @@ def shard(
         fused_losses.apply(model)
 
     validate.guard_conversions(model)
+    allow_assign(model)
     watch_optimizers()
     tp_check.expect_step(runtime)
     watch_copies()
@@ -175,6 +181,7 @@ def shard(
 class _Choices(NamedTuple):
     partition: Partition
     fp32: Fp32Params
+    nf4: dict[str, Nf4Encoding]  # By the paths of the weights.
     fp8: Fp8Selection
     fusion: fusing.Fusion
 
@@ -201,15 +208,16 @@ def _choose_together(
         if options.fuse_loss:
             fused_losses.check_has_head(model)
         fp32 = choose_kept(model, parts, options.precision)
-        fp8 = choose(model, parts, options.precision, fp32, mesh.device)
+        nf4 = nf4_select.choose(parts, options.precision, fp32)
+        fp8 = choose(model, parts, options.precision, fp32, nf4, mesh.device)
         fusion = fusing.choose(model, parts, options, mesh)
     except (TypeError, ValueError) as error:
         validate.check_agreement(mesh, [], error)  # The other ranks must not be left waiting.
         raise
-    formats = [*fp8.describe(), *fp32.describe()]
+    formats = [*fp8.describe(), *fp32.describe(), *(f"'{path}' in nf4" for path in nf4)]
     description = [*validate.describe(model, parts, options, formats), *fusion.describe()]
     validate.check_agreement(mesh, description, None)
-    return _Choices(parts, fp32, fp8, fusion)
+    return _Choices(parts, fp32, nf4, fp8, fusion)
 
 
 def _transfers(
@@ -239,19 +247,31 @@ def _build_units(
     built: dict[nn.Module, Unit] = {}
     with torch.inference_mode(False), torch.no_grad(), while_sharding(model, options, mesh):
         for module, uses in choices.partition.units.items():
-            shapes = [_dtensor.local(use.tensor).shape for use in uses]
-            direct = go_direct(shapes, mesh.shard.size, options.transport, one_node)
+            direct = _direct_paths(uses, choices, options, mesh.shard.size, one_node)
             params = []
-            for use, is_direct in zip(uses, direct, strict=True):
+            for use in uses:
                 origin = Origin(use.path, optimizer_kernels)
                 dtypes = choices.fp32.dtypes_of(use, options.precision)
+                is_direct = use.path in direct
+                encoding = choices.nf4.get(use.path)
                 params.append(
-                    ShardedParam(use.places, origin, dtypes, is_direct, mesh, master_mesh)
+                    ShardedParam(use.places, origin, dtypes, is_direct, mesh, master_mesh, encoding)
                 )
             path = choices.partition.paths[module]
             built[module] = Unit(len(built), path, params, mesh, gather, reduce)
         share_buffers(model, mesh)
     return built
+
+
+def _direct_paths(
+    uses: list[ParamUse], choices: _Choices, options: Options, ranks: int, one_node: bool
+) -> set[str]:
+    """Choose which of a unit's parameters travel in their own memory."""
+    if ranks > 1:  # An NF4 weight is expanded from a buffer anyway, and has no gradient.
+        uses = [use for use in uses if use.path not in choices.nf4]
+    shapes = [_dtensor.local(use.tensor).shape for use in uses]
+    direct = go_direct(shapes, ranks, options.transport, one_node)
+    return {use.path for use, is_direct in zip(uses, direct, strict=True) if is_direct}
 
 
 def _start_runtime(

@@ -25,6 +25,7 @@ from tsharded_kernels.fused.heads import Angles, HeadNorms, Heads
 from tsharded_kernels.fused.norm import Norm, NormSpec, NormStats
 from tsharded_kernels.fused.rotary_backward import NormInputs
 from tsharded_kernels.launch import Kernel
+from tsharded_kernels.nf4.records import RECORD_BYTES, records_for
 from tsharded_kernels.optim.operands import StateFormat
 from tsharded_kernels.registry import OPERATIONS
 
@@ -72,6 +73,13 @@ def cast_pack():
 def unflatten():
     spans, buffer = _layout(2, 2)
     yield [buffer] * 2, spans, _tensors(torch.bfloat16)
+
+
+def expand_nf4():
+    layout = pack(tuple(((records_for(each.numel()), RECORD_BYTES), 1) for each in _tensors()), 2)
+    buffer = torch.zeros(2, layout.size, dtype=torch.uint8)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        yield [buffer] * 2, layout.spans, _tensors(dtype)
 
 
 def grad_pack():

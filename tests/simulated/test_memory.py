@@ -27,6 +27,16 @@ def test_a_plan_foresees_the_reserve_and_70b_needs_at_most_74_gib(tmp_path):
     assert rows[1]["with NCCL and the context, GiB"] < 36
 
 
+@pytest.mark.slow
+def test_qlora_of_70b_runs_within_a_48_gb_gpu(tmp_path):
+    arguments = ["-m", "perf.plan_reserve", "--out", tmp_path, "--steps", 2]
+    output_of(*arguments, "--runs", "70B, QLoRA on two L40S", FAKE_DRY="1", FAKE_MIB="46068")
+    (result,) = tmp_path.iterdir()
+    (row,) = json.loads(result.read_text())["rows"]
+    assert row["planned reserved GiB"] == pytest.approx(row["simulated reserved GiB"], rel=0.03)
+    assert row["with NCCL and the context, GiB"] < 33
+
+
 def test_the_model_of_the_heap_reserves_what_the_allocator_does():
     allocator.expand_segments(torch.device("cuda", torch.cuda.current_device()))
     heap, draws, held = Heap(), random.Random(0), []

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types
+from torch.utils._python_dispatch import return_and_correct_aliasing
 
 # Tensor subclasses
 
@@ -43,6 +44,11 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
 def make_wrapper(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """Make a tensor without memory, of a class that has `__torch_dispatch__`."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def as_alias(source: torch.Tensor, result: torch.Tensor) -> Any:
+    """Give the wrapper `result`, which is a view of all of `source`, the same `storage_id`."""
+    return return_and_correct_aliasing(torch.ops.aten.alias.default, (source,), {}, result)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

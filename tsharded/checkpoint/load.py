@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tsharded.checkpoint import async_save, dcp_import, rng_state
+from tsharded.checkpoint import async_save, dcp_import, frozen, rng_state
 from tsharded.checkpoint.errors import DamagedCheckpoint, parsing
 from tsharded.checkpoint.model_state import ModelLoad
 from tsharded.checkpoint.optimizer_state import OptimizerLoad
@@ -32,7 +32,22 @@ def load(
     With an optimizer the run is resumed, so the random state is restored too. A model on the meta
     device is given memory. If the checkpoint is damaged or does not fit, nothing is changed.
     """
-    module = as_module(model)
+    return _load(path, as_module(model), optimizer, has_frozen=False)
+
+
+def load_onto_frozen(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer
+) -> Any:
+    """`load`, but if the checkpoint leaves out the frozen parameters, the model keeps its own."""
+    return _load(path, model, optimizer, has_frozen=True)
+
+
+def _load(
+    path: str | os.PathLike[str],
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    has_frozen: bool,
+) -> Any:
     mesh = meet_all_stages(module, "load")
     hosts = HostGroup(mesh, "in tsharded.load", keep=(DamagedCheckpoint,))
     sharded = hosts.run_all(lambda: ShardedStateDict(module, "load"))
@@ -50,7 +65,7 @@ def load(
         )
         hosts.run_all(lambda: reader.verify(mesh.rank, mesh.size))
         checked = hosts.run_all(
-            lambda: _CheckedLoad(reader, module, sharded, optimizer, mesh, other_stages)
+            lambda: _CheckedLoad(reader, module, sharded, optimizer, mesh, other_stages, has_frozen)
         )
         with torch.inference_mode(False), torch.no_grad():
             hosts.run_all(lambda: compute_buffers(module, mesh.device))
@@ -78,6 +93,7 @@ class _CheckedLoad:
         optimizer: torch.optim.Optimizer | None,
         mesh: ShardMesh,
         other_stages: set[str],
+        has_frozen: bool,
     ) -> None:
         self.extra = None
         self._rng_state = None
@@ -101,7 +117,8 @@ class _CheckedLoad:
                     optimizer_state = reader.section("optimizer")
 
         own_state = {key: value for key, value in model_state.items() if key not in other_stages}
-        self._model = ModelLoad(model, sharded, reader, own_state)
+        kept = frozen.keys_to_keep(reader, sharded, has_frozen)
+        self._model = ModelLoad(model, sharded, reader, own_state, kept)
         self._optimizer = None
         if optimizer is not None:
             self._optimizer = OptimizerLoad(

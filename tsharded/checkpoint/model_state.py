@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _dtensor
 from tsharded._compat.foreign import te_class_names
-from tsharded.checkpoint import _dcp, _load_hooks
+from tsharded.checkpoint import _dcp, _load_hooks, encoded
 from tsharded.checkpoint.errors import check_fit, parsing
 from tsharded.checkpoint.index import Box, Item
 from tsharded.checkpoint.json_codec import DTYPES
@@ -32,15 +32,25 @@ class _Source(NamedTuple):
 
 
 class ModelLoad:
-    """Making one checks everything and changes nothing. `apply` then loads."""
+    """Making one checks everything and changes nothing. `apply` then loads.
+
+    The `kept` keys of the model are not looked for, and keep their values.
+    """
 
     def __init__(
-        self, model: nn.Module, sharded: ShardedStateDict, reader: Reader, saved: dict[str, Any]
+        self,
+        model: nn.Module,
+        sharded: ShardedStateDict,
+        reader: Reader,
+        saved: dict[str, Any],
+        kept: set[str],
     ) -> None:
         self._model = model
         self._sharded = sharded
         self._reader = reader
+        self._kept = kept
         self._sources: dict[int, _Source] = {}  # By the id of the model's own tensor.
+        self._encoded = encoded.EncodedLoad(reader)
         self._values: dict[str, Any] = {}  # Read already: extra state and sparse buffers.
         self._orig_dtypes: dict[str, torch.dtype] = {}
         if reader.manifest is not None:
@@ -53,7 +63,7 @@ class ModelLoad:
     def _match_all(self, saved: dict[str, Any]) -> list[str]:
         """Find the source of each value in the state dict, and return what does not fit."""
         state = self._sharded.state
-        keys = {stored_name(key): key for key in state}
+        keys = {stored_name(key): key for key in state if key not in self._kept}
         problems = [f"'{name}' is not in the model" for name in saved if name not in keys]
         found = set()
         for name, key in keys.items():
@@ -77,6 +87,9 @@ class ModelLoad:
                 value = _without_pickle(value)
             self._values[key] = value
             return None
+        param = self._sharded.params.get(key)
+        if encoded.is_entry(saved) or (param is not None and param.encoding is not None):
+            return self._encoded.match(key, param, saved)
         if isinstance(saved, Item) and saved.dtype is None:
             saved = self._reader.read(saved)  # DCP pickles a sparse tensor as any other object.
         if not isinstance(saved, Item | torch.Tensor):
@@ -105,9 +118,11 @@ class ModelLoad:
 
     def apply(self) -> None:
         loaded = {own: self._read(source) for own, source in self._sources.items()}
+        loaded |= self._encoded.apply(self._orig_dtypes)
         state = copy.copy(self._sharded.state)  # A copy keeps the modules' versions.
         for key, own in self._sharded.state.items():
-            state[key] = self._values[key] if key in self._values else loaded[id(own)]
+            if key not in self._kept:
+                state[key] = self._values[key] if key in self._values else loaded[id(own)]
         allocate_buffers(self._model, self._sharded.mesh.device)
         self._load_state_dict(state)
 

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _dtensor, _tensors
-from tsharded.checkpoint import _dcp, _torchao, rng_state
+from tsharded.checkpoint import _dcp, _torchao, encoded, rng_state
 from tsharded.checkpoint.index import Box, Item
 from tsharded.checkpoint.json_codec import encode
 from tsharded.checkpoint.optimizer_state import class_names, named_state
@@ -50,6 +50,7 @@ def tree_of(sharded: ShardedStateDict, optimizer: torch.optim.Optimizer | None) 
     tree["arrival_dtypes"] = {
         stored_name(key): str(param.orig_dtype) for key, param in sharded.params.items()
     }
+    tree["model"] = encoded.with_bytes(tree["model"], sharded)
     return tree
 
 

@@ -20,6 +20,7 @@ from tsharded.hooks.module import runtimes_in
 from tsharded.materialize.buffers import allocate_buffers, compute_buffers
 from tsharded.params.param import ShardedParam
 from tsharded.params.pipeline_stage import pipeline_of, stage_of
+from tsharded.shards.encoded import stored_in
 
 
 def stored_name(key: str) -> str:
@@ -114,6 +115,10 @@ class FullTensors:
         """Return the full tensor, on the device. It may be the model's own, and not a copy."""
         mesh = self._sharded.mesh
         param = self._sharded.params.get(key)
+        if param is not None and param.encoding is not None:
+            stored = stored_in(param.master).to(mesh.device)
+            whole = mesh.shard.all_gather_rows(stored, param.encoding.stored_shape[0])
+            return param.encoding.decode(whole, dtype or param.master.dtype)
         if param is not None:
             shard = _dtensor.local(param.master).to(mesh.device, dtype)
             return _all_gather_param(shard, param, mesh)
@@ -200,18 +205,25 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
 def _load_rows(model: nn.Module, sharded: ShardedStateDict, values: dict[str, Any]) -> None:
     device = sharded.mesh.device
     compute_buffers(model, device)
+    keep_own_rows(values, sharded.params, device)
+    allocate_buffers(model, device)
+    model.load_state_dict(values)
+
+
+def keep_own_rows(
+    values: dict[str, Any], params: Mapping[str, ShardedParam], device: torch.device
+) -> None:
+    """Replace whole `values` by DTensors like their masters. A meta master is given memory."""
     shards: dict[ShardedParam, torch.Tensor] = {}
-    for key, param in sharded.params.items():
+    for key, param in params.items():
         if param not in shards:
-            rows = values[key].detach()[param.global_slices]
+            rows = param.shard_from(values[key].detach()[param.source_slices])
             if param.master.is_meta:
                 param.replace_shard(rows)
                 param.orig_dtype = rows.dtype
             shards[param] = param.distribute(rows.to(device))
             desync.report_progress()
         values[key] = shards[param]
-    allocate_buffers(model, device)
-    model.load_state_dict(values)
 
 
 def _complete(own: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

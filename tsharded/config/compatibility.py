@@ -35,6 +35,18 @@ def check_offload(offload: bool, *, tensor_parallel: bool) -> None:
         )
 
 
+def allows_quantized_base(*, tensor_parallel: bool) -> bool:
+    return not tensor_parallel
+
+
+def check_frozen(frozen: str | None, *, tensor_parallel: bool, weight: str = "a weight") -> None:
+    if frozen is not None and not allows_quantized_base(tensor_parallel=tensor_parallel):
+        raise ValueError(
+            f"frozen={frozen!r} cannot quantize {weight}, which tensor parallelism has split. "
+            "Shard over all of those ranks instead, or leave the option out."
+        )
+
+
 def native_16_bit_format(capability: float) -> str:
     """Return "bf16" if a GPU of this compute capability has tensor cores for it, else "fp16"."""
     return "bf16" if capability >= _LEAST_BF16_CAPABILITY else "fp16"

@@ -12,6 +12,7 @@ from tsharded.config.recipes import RecipeName, TeRecipe, as_recipe
 
 ComputeFormat = Literal["bf16", "fp32", "fp16"]
 MasterFormat = Literal["fp32", "bf16"]
+FrozenFormat = Literal["nf4"]
 PrecisionName = Literal[ComputeFormat, "fp8", "fp8-rowwise", "fp8-blockwise"]
 Kernels = Literal["auto", "triton", "torch"]
 Transport = Literal["auto", "packed", "direct"]
@@ -42,6 +43,8 @@ class Precision:
         compute: The format of gathered weights: "bf16", "fp32" or "fp16".
         master: The format of trainable shards and their gradients: "fp32", or "bf16" for half the
             memory. Train bf16 masters with `tsharded.AdamW`, which loses no small update.
+        frozen: "nf4" holds and gathers the frozen weights of linear layers in 4 bits, as in QLoRA.
+            The output head, routers and those in `keep_fp32` stay as they are.
         cast_inputs: Whether inputs are moved to the GPU, and an operator that gets floats of
             several dtypes, such as a matmul of fp32 data and a bf16 weight, has them converted.
         keep_fp32: Modules, module classes or patterns of paths, such as "*.gate". Their parameters
@@ -56,6 +59,7 @@ class Precision:
 
     compute: ComputeFormat = "bf16"
     master: MasterFormat = "fp32"
+    frozen: FrozenFormat | None = None
     cast_inputs: bool = True
     keep_fp32: Iterable[Any] = ()
     fp8: RecipeName | TeRecipe | None = None
@@ -66,6 +70,7 @@ class Precision:
         check_choice("compute", self.compute, FORMATS)
         check_choice("master", self.master, get_args(MasterFormat))
         check_master(self.master, self.compute)
+        check_choice("frozen", self.frozen, (None, *get_args(FrozenFormat)))
         check_choice("cast_inputs", self.cast_inputs, (True, False))
         if self.fp8 is not None:
             as_recipe(self.fp8)  # It raises for a recipe that is not supported.

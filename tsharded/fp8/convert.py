@@ -11,9 +11,10 @@ from tsharded.config.options import Kernels
 from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.linear import Fp8Forward
-from tsharded.fp8.select import Fp8Selection, conv1d_class
+from tsharded.fp8.select import Fp8Selection
 from tsharded.fp8.tensor_parallel import TensorParallelForward
 from tsharded.fp8.weight_scales import WeightScales, WeightScaleSpec
+from tsharded.params.linear_layers import conv1d_class
 from tsharded.runtime.unit import Unit
 from tsharded_kernels.registry import select_kernels
 

@@ -1,7 +1,6 @@
 """Decides which layers compute in fp8. It changes nothing in the model."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,21 +8,25 @@ import torch
 from torch import nn
 
 from tsharded._compat import _modules
-from tsharded._compat.foreign import foreign_classes, te_class_names
+from tsharded._compat.foreign import te_class_names
 from tsharded.config.compatibility import check_fp8
 from tsharded.config.options import Precision
 from tsharded.config.recipes import Recipe, as_recipe
 from tsharded.config.selection import modules_named, shown
-from tsharded.params.auto_units import is_list
 from tsharded.params.keep_fp32 import Fp32Params
+from tsharded.params.linear_layers import (
+    Paths,
+    adapter_layers,
+    conv1d_class,
+    last_name,
+    output_heads,
+    routers,
+)
 from tsharded.params.partition import Partition
 from tsharded.params.tensor_parallel import TPSpec
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE
 
-_HEAD_NAME = re.compile(r"(.*_)?head|classifier|score|output")
 _QUANTIZABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-Paths = dict[nn.Module, str]  # Each module of a model, with its path.
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,13 @@ def choose(
     partition: Partition,
     precision: Precision,
     kept: Fp32Params,
+    quantized: Collection[str],
     device: torch.device,
 ) -> Fp8Selection:
     """Put every linear layer in fp8, unless something rules that out or a default spares it.
 
-    `fp8_include` overrides only the defaults, such as that for the output head.
+    `fp8_include` overrides only the defaults, such as that for the output head. `quantized` has
+    the paths of the weights that `Precision(frozen=...)` has taken.
     """
     if precision.fp8 is None:
         return Fp8Selection()
@@ -59,6 +64,7 @@ def choose(
     layers = [module for module in paths if _is_linear(module)]
     uses = [use for unit_uses in partition.units.values() for use in unit_uses]
     in_fp32 = {place for use in uses if use.path in kept.declared for place in use.places}
+    in_4_bits = {place for use in uses if use.path in quantized for place in use.places}
     tied = {id(use.tensor) for use in uses if len(use.places) > 1}
     excluded = _layers_named("fp8_exclude", precision.fp8_exclude, paths)
     included = _layers_named("fp8_include", precision.fp8_include, paths) - excluded
@@ -69,6 +75,8 @@ def choose(
         reason: str | None
         if (layer, "weight") in in_fp32:
             reason = "its weight is kept in fp32"
+        elif (layer, "weight") in in_4_bits:
+            reason = "its weight is held in 4 bits"
         elif layer in excluded:
             reason = "it is in fp8_exclude"
         else:
@@ -86,7 +94,7 @@ def choose(
             selection.layers[layer] = paths[layer]
     for module, path in paths.items():
         stacked = any(param.ndim == 3 for param in module.parameters(recurse=False))
-        if stacked and "expert" in _last_name(path):
+        if stacked and "expert" in last_name(path):
             reason = "its experts are stacked in one parameter, and are no layers"
             selection.reasons[module] = reason
     return selection
@@ -100,18 +108,9 @@ def check_device(recipe: Recipe, device: torch.device) -> None:
         check_fp8(recipe, name, float(f"{major}.{minor}"), torch.version.cuda or "0")
 
 
-def conv1d_class(module: nn.Module) -> type | None:
-    """Return GPT-2's class of linear layer, which stores [inputs, outputs], if `module` is one."""
-    return foreign_classes(module, "transformers.pytorch_utils").get("Conv1D")
-
-
 def _is_linear(module: nn.Module) -> bool:
     from_te = "TransformerEngineBaseModule" in te_class_names(module)
     return isinstance(module, nn.Linear) or conv1d_class(module) is not None or from_te
-
-
-def _last_name(path: str) -> str:
-    return path.rpartition(".")[2]
 
 
 def _why_unsupported(layer: nn.Module, tied: set[int]) -> str | None:
@@ -141,48 +140,13 @@ def _why_unsupported(layer: nn.Module, tied: set[int]) -> str | None:
 
 def _in_bf16_by_default(layers: list[nn.Module], paths: Paths) -> dict[nn.Module, str]:
     """Return the layers where fp8 would work but cost accuracy or speed, each with the reason."""
-    reasons = dict.fromkeys(_output_heads(layers, paths), "it is the output head")
+    reasons = dict.fromkeys(output_heads(layers, paths), "it is the output head")
     for module in paths:
-        children = dict(module.named_children())
         if isinstance(module, nn.MultiheadAttention):
             reasons[module.out_proj] = "its parent reads the weight without calling it"
-        for name, child in children.items():
-            if name.startswith("lora_"):
-                reasons.update(dict.fromkeys(child.modules(), "it is a low-rank adapter"))
-            elif name in ("gate", "router") and "experts" in children:
-                reasons.update(dict.fromkeys(child.modules(), "it routes tokens to experts"))
+    reasons.update(dict.fromkeys(routers(paths), "it routes tokens to experts"))
+    reasons.update(dict.fromkeys(adapter_layers(paths), "it is a low-rank adapter"))
     return reasons
-
-
-def _output_heads(layers: list[nn.Module], paths: Paths) -> list[nn.Module]:
-    """Return the layers that are declared or named as heads, or else a last one outside blocks."""
-    in_blocks = _modules_in_blocks(paths)
-    outside = [layer for layer in layers if layer not in in_blocks]
-    heads = [head for head in map(_declared_head, paths) if head is not None and head in paths]
-    heads += [layer for layer in outside if _HEAD_NAME.fullmatch(_last_name(paths[layer]))]
-    if not heads and len(layers) > 1 and layers[-1] in outside:
-        return [layers[-1]]
-    return heads
-
-
-def _declared_head(module: nn.Module) -> nn.Module | None:
-    """Ask a model of transformers for its head."""
-    get_head = getattr(type(module), "get_output_embeddings", None)
-    try:
-        return get_head(module) if callable(get_head) else None
-    except (AttributeError, NotImplementedError):  # A model with no head.
-        return None
-
-
-def _modules_in_blocks(paths: Paths) -> set[nn.Module]:
-    """Return all that lies below a member of a list. In an `nn.Sequential` it must be repeated."""
-    in_blocks: set[nn.Module] = set()
-    for container in filter(is_list, paths):
-        classes = [type(child) for child in container.children()]
-        for child in container.children():
-            if not isinstance(container, nn.Sequential) or classes.count(type(child)) > 1:
-                in_blocks.update(below for below in child.modules() if below is not child)
-    return in_blocks
 
 
 def _layers_named(option: str, selectors: Iterable[object], paths: Paths) -> set[nn.Module]:

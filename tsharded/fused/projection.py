@@ -18,6 +18,7 @@ from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.joint_matmuls import Fp8Matmuls
 from tsharded.fp8.linear import dequantized
 from tsharded.fp8.weight import Fp8Weight
+from tsharded.nf4.format import Nf4Format
 from tsharded.params.param import ShardedParam
 from tsharded.runtime.all_gather import PlainFormat, StackedFormat
 from tsharded.runtime.formats import ParamFormat
@@ -285,7 +286,7 @@ def why_not_projection(layers: Sequence[nn.Module], units: Sequence[Unit]) -> st
             return f"'{param.path}' is tied"
         if param.dtype not in _16_BITS:
             return f"'{param.path}' is gathered in {param.dtype}"
-        if type(formats[param]) not in (PlainFormat, StackedFormat, Fp8Format):
+        if type(formats[param]) not in (PlainFormat, StackedFormat, Fp8Format, Nf4Format):
             return f"'{param.path}' has a format of its own"
     in_fp8 = [isinstance(formats[weight], Fp8Format) for weight in weights]
     if any(in_fp8) and not all(in_fp8):
@@ -312,8 +313,11 @@ def stack(layers: Sequence[nn.Module], units: Sequence[Unit]) -> None:
         format = formats[params[0]]
         if isinstance(format, Fp8Format):
             format.stack(params)
-        elif all(type(formats[param]) is PlainFormat for param in params) and _stay_aligned(params):
-            unit.set_formats(dict.fromkeys(params, StackedFormat(params)))
+        elif _stay_aligned(params):
+            if isinstance(format, Nf4Format) and all(formats[param] is format for param in params):
+                format.stack(params)
+            elif all(type(formats[param]) is PlainFormat for param in params):
+                unit.set_formats(dict.fromkeys(params, StackedFormat(params)))
 
 
 def _stay_aligned(params: Sequence[ShardedParam]) -> bool:

@@ -1,5 +1,6 @@
 """The Trainer classes: which model, optimizer and precision they train with."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -20,6 +21,20 @@ from tsharded.hf.checkpoints import last_complete
 from tsharded.hooks.module import state_of
 from tsharded.hosts.group import HostGroup
 from tsharded.optim.adamw import AdamW
+
+
+def check_shard_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a copy of `options`, once their names are known to be those of `shard`'s keywords."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"shard_options takes a dict, not {type(options).__name__}.")
+    keywords = list(inspect.signature(shard).parameters)[1:]
+    for name in options or ():
+        if name not in keywords:
+            raise TypeError(
+                f"shard_options has {name!r}, which is no keyword of tsharded.shard. Use any of: "
+                f"{', '.join(keywords)}."
+            )
+    return dict(options or {})
 
 
 class Trainer(Overrides):
@@ -43,9 +58,7 @@ class Trainer(Overrides):
         shard_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(shard_options, Mapping | None):
-            raise TypeError(f"shard_options takes a dict, not {type(shard_options).__name__}.")
-        self._shard_options = dict(shard_options or {})
+        self._shard_options = check_shard_options(shard_options)
         # It is applied to each training step, since the model must give logits everywhere else.
         self._fuse_loss: bool | None = self._shard_options.pop("fuse_loss", None)
         if self._fuse_loss is not None:
@@ -58,6 +71,9 @@ class Trainer(Overrides):
         super().__init__(inside_wrapper(model), *args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        # Training and evaluation start here. A subclass's `__init__` may have put a `forward` of
+        # its own in front of the autocast, and accelerate's would go around that.
+        set_autocast(self.model, self.args.device, self.accelerator.mixed_precision)
         if inside_wrapper(self._as_given) is model and self._as_given is not model:
             return self._as_given
         return super()._wrap_model(model, *args, **kwargs)
@@ -83,7 +99,7 @@ class Trainer(Overrides):
         mixed = self.accelerator.mixed_precision
         if state_of(model) is None:
             defaults: dict[str, Any] = {"precision": "fp32" if mixed == "no" else mixed}
-            self._sharded_here = shard(model, **defaults | self._shard_options)
+            self._sharded_here = self._shard(model, defaults | self._shard_options)
         elif self._shard_options and model is not self._sharded_here:
             raise ValueError(
                 f"shard_options has {', '.join(self._shard_options)}, but the model is sharded "
@@ -100,6 +116,9 @@ class Trainer(Overrides):
         unsupported.check_model(state.runtime, self.args, mixed)
         set_autocast(model, self.args.device, mixed)
         return model
+
+    def _shard(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
+        return shard(model, **options)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         fuses = self._fuse_loss

@@ -34,6 +34,16 @@ def initializer(model: Any) -> Callable[[nn.Module], None]:
     return model._init_weights
 
 
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """Do for one class of model what the auto classes' `from_config` does."""
+    return model_class._from_config(config, **options)
+
+
+def attention_of(model: Any) -> str:
+    """Return the model's `attn_implementation`."""
+    return model.config._attn_implementation
+
+
 def declared_ties(model: Any) -> dict[str, str]:
     """Return the model's own dict from the name of each tied weight to the name it is tied to."""
     return vars(model).get("all_tied_weights_keys", {})

@@ -25,7 +25,9 @@ def check_prepare(compute: str, mixed_precision: str) -> None:
 def _calling_trainer() -> tuple[Any, bool]:
     """Return the Trainer that is preparing the model, or None, and whether it is about to train."""
     for module, frame in callers():
-        if module == "transformers.trainer" and frame.f_code.co_qualname.startswith("Trainer."):
+        # TRL's trainers prepare their reference and reward models in their own constructors.
+        has_trainers = module == "transformers.trainer" or module.startswith("trl.trainer.")
+        if has_trainers and frame.f_code.co_qualname.partition(".")[0].endswith("Trainer"):
             trainer = frame.f_locals.get("self")
             return trainer, getattr(trainer, "is_in_train", False)
     return None, False

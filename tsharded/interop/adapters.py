@@ -12,6 +12,8 @@ from tsharded._compat.foreign import foreign_classes
 from tsharded.interop import _transformers
 from tsharded.interop.slots import Slot, holding
 
+_RANDOM_STARTS = (True, False, "gaussian")  # Values of LoRA's `init_lora_weights`.
+
 
 def _is_peft(module: nn.Module, name: str) -> bool:
     return name in foreign_classes(module, "peft")
@@ -31,6 +33,11 @@ def is_adapted(layer: nn.Module) -> bool:
     return _is_peft(layer, "BaseTunerLayer")
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether PEFT has put `module` in the place of one of the model's own, which it holds."""
+    return is_adapted(module) or _is_peft(module, "AuxiliaryTrainingWrapper")
+
+
 def base_of(model: Any) -> Any:
     return model.get_base_model() if _is_peft(model, "PeftModel") else model
 
@@ -40,7 +47,7 @@ def plain_keys(base: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
     wrappers = {
         path: is_adapted(module)
         for path, module in base.named_modules(remove_duplicate=False)
-        if is_adapted(module) or _is_peft(module, "AuxiliaryTrainingWrapper")
+        if is_wrapper(module)
     }
 
     def plain(key: str) -> str | None:
@@ -61,12 +68,19 @@ def plain_keys(base: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
     return {key: name for key, name in names.items() if name}
 
 
+def starts_without_weights(config: Any) -> bool:
+    """Whether PEFT can make the adapter of `config` without reading the base's weights."""
+    if type(config).__name__ != "LoraConfig" or config.init_lora_weights not in _RANDOM_STARTS:
+        return False
+    return not (config.use_dora or config.trainable_token_indices or config.layer_replication)
+
+
 def reset_adapter(layer: Any, model: Any) -> None:
     """Initialize a LoRA layer's adapters, and refuse the methods that need the base's weights."""
     if _is_peft(layer, "LoraLayer"):
         for name in layer.r:
             how = model.peft_config[name].init_lora_weights
-            if how not in (True, False, "gaussian"):
+            if how not in _RANDOM_STARTS:
                 raise ValueError(
                     f"init_lora_weights={how!r} needs whole weights, which a model on the meta "
                     "device lacks. Add this adapter to a model from from_pretrained."

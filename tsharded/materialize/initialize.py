@@ -65,4 +65,4 @@ def give_first_values(
 
 
 def _own_shard(param: ShardedParam, full: torch.Tensor) -> torch.Tensor:
-    return full[param.global_slices].to(param.storage_device, copy=True)
+    return param.shard_from(full[param.source_slices]).to(param.storage_device, copy=True)

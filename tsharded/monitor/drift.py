@@ -6,6 +6,7 @@ import torch.distributed as dist
 from tsharded._compat import _dtensor
 from tsharded.params.param import as_real
 from tsharded.runtime.runtime import Runtime
+from tsharded.shards.encoded import stored_in
 
 _CHUNK = 2**20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -18,7 +19,7 @@ def drifted(runtime: Runtime) -> list[str]:
     for dim, axis in enumerate(runtime.mesh.axes):
         copied = [p for p in params if _dtensor.split_of(p.master)[1][dim].is_replicate()]
         if copied and not axis.is_trivial:
-            sums = _checksums([_dtensor.local(param.master) for param in copied], axis.device)
+            sums = _checksums([stored_in(param.master) for param in copied], axis.device)
             extremes = torch.stack([sums, ~sums])  # One MAX then finds the least too.
             dist.all_reduce(extremes, dist.ReduceOp.MAX, axis.group)
             differ = (extremes[0] != ~extremes[1]).tolist()

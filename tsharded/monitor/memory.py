@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import torch
 
-from tsharded._compat import _dtensor, _tensors
+from tsharded._compat import _tensors
 from tsharded.optim.registry import optimizers_of
 from tsharded.pytree import find_tensors
 from tsharded.runtime.runtime import Runtime
+from tsharded.shards.encoded import stored_in
 
 
 def held_by(runtime: Runtime, buffers: Iterable[torch.Tensor] = ()) -> dict[str, int]:
@@ -33,7 +34,7 @@ def count(**kinds: Iterable[torch.Tensor]) -> dict[str, int]:
     seen: set[int] = set()
     totals = dict.fromkeys(kinds, 0)
     for kind, tensors in kinds.items():
-        for tensor in map(_dtensor.local, tensors):
+        for tensor in map(stored_in, tensors):
             if _tensors.is_plain(tensor) and _tensors.storage_id(tensor) not in seen:
                 seen.add(_tensors.storage_id(tensor))
                 totals[kind] += tensor.untyped_storage().nbytes()

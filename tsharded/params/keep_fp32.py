@@ -37,6 +37,8 @@ class Fp32Params:
     declared: frozenset[str]
     # Frozen tables, such as rotary frequencies. Like any fp32 data, a matmul may round them.
     frozen: frozenset[str]
+    # The declared ones, and under fp32 compute those in `keep_fp32`. None may be quantized.
+    named: frozenset[str]
 
     def describe(self) -> list[str]:
         return [f"'{path}' in fp32" for path in sorted(self.declared | self.frozen)]
@@ -54,7 +56,9 @@ def choose_kept(model: nn.Module, partition: Partition, precision: Precision) ->
     """Choose the parameters of `model` that stay in fp32 under `precision`."""
     named = {id(tensor) for tensor in _named_by_user(model, partition, precision)}
     if precision.compute == "fp32":
-        return Fp32Params(frozenset(), frozenset())
+        every_use = (use for unit in partition.units.values() for use in unit)
+        by_user = frozenset(use.path for use in every_use if id(use.tensor) in named)
+        return Fp32Params(frozenset(), frozenset(), by_user)
     for module in partition.paths:
         named.update(map(id, _declared_by(module, precision.compute)))
     named.update(map(id, built_in_fp32(model)))
@@ -75,7 +79,7 @@ def choose_kept(model: nn.Module, partition: Partition, precision: Precision) ->
         # activation that was computed from an fp32 table.
         elif is_table and not use.tensor.requires_grad and precision.cast_inputs:
             frozen.add(use.path)
-    return Fp32Params(frozenset(declared), frozenset(frozen))
+    return Fp32Params(frozenset(declared), frozenset(frozen), frozenset(declared))
 
 
 def _named_by_user(

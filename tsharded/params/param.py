@@ -13,6 +13,7 @@ from tsharded._compat import _autograd, _dtensor, _modules, _tensors
 from tsharded.comm.mesh import ShardMesh, own_rows
 from tsharded.params.tensor_parallel import TPSpec
 from tsharded.precision.function_mode import KEPT
+from tsharded.shards.encoded import EncodedShard, Encoding
 from tsharded.shards.master import MasterTensor, as_master
 from tsharded.shards.origin import Origin
 
@@ -74,10 +75,12 @@ class ShardedParam:
         direct: bool,
         mesh: ShardMesh,
         storage_mesh: ShardMesh,
+        encoding: Encoding | None = None,
     ) -> None:
         """Shard the parameter at `places`. Every rank must call this.
 
         `storage_mesh` is where the master lives: `mesh`, or under offload its ranks on the CPU.
+        With an `encoding`, it is held in that form: see Note [Encoded shards].
         """
         module, name = places[0]
         original = _modules.own_parameters(module)[name]
@@ -90,17 +93,24 @@ class ShardedParam:
         self.storage_device = storage_mesh.device  # Of the master and its gradient.
         self.offloaded = storage_mesh is not mesh
         self._pin_memory = self.offloaded and mesh.device.type == "cuda"
+        self.encoding = encoding
+        self._compute_device = mesh.device
         self._origin = origin
         self._dtypes = dtypes
         self._mesh = storage_mesh
 
         master_dtype = dtypes.of_master(original)
+        self._first_dtype = master_dtype  # An encoded master, which is frozen, never has another.
         self.dtype = _gathered_dtype(master_dtype, dtypes.compute)
         self.direct = direct and (master_dtype in CASTABLE or mesh.shard.size == 1)
 
         if not part.is_meta:
             part = self._from_first_rank(part, mesh)
-        self.master = self._new_master(self.rows_of(part), master_dtype, like=original)
+        if encoding is None:
+            shard = self.rows_of(part)
+        else:
+            shard = self.shard_from(part[self.source_slices])
+        self.master = self._new_master(shard, master_dtype, like=original)
         if dtypes.kept:
             setattr(self.master, KEPT, True)
         setattr(original, REPLACED, self.path)
@@ -142,6 +152,35 @@ class ShardedParam:
             slices[0] = slice(starts[0] + rows.start, starts[0] + rows.stop)
         return tuple(slices)
 
+    @property
+    def source_slices(self) -> tuple[slice, ...]:
+        """The index of the part of the whole parameter that `shard_from` needs."""
+        if self.encoding is None:
+            return self.global_slices
+        return self.encoding.source_slices(self._stored_rows(self.encoding))
+
+    def shard_from(self, source: torch.Tensor) -> torch.Tensor:
+        """Make this rank's shard from the parameter's `source_slices`. It may be `source`."""
+        encoding = self.encoding
+        if encoding is None:
+            return source
+        rows = self._stored_rows(encoding)
+        if source.is_meta:
+            shape = (rows.stop - rows.start, encoding.stored_shape[1])
+            return self.shard_holding(source.new_empty(shape, dtype=torch.uint8))
+        # Rounding first gives the same bytes as loading the model first, and then sharding it.
+        stored = encoding.encode(source.to(self._first_dtype), rows, self._compute_device)
+        return self.shard_holding(stored.to(self.storage_device))
+
+    def shard_holding(self, stored: torch.Tensor) -> EncodedShard:
+        """Make the shard of an encoded parameter from this rank's rows of its bytes."""
+        assert self.encoding is not None
+        shape = tuple(each.stop - each.start for each in self.global_slices)
+        return EncodedShard.of(stored, self.encoding, shape, self._first_dtype)
+
+    def _stored_rows(self, encoding: Encoding) -> slice:
+        return own_rows(encoding.stored_shape[0], self._mesh.shard.rank, self._mesh.shard.size)
+
     def distribute(self, shard: torch.Tensor) -> DTensor:
         """Wrap this rank's `shard` of the parameter, or of its gradient, as a DTensor."""
         placements: list[Placement] = [Replicate()] * self._mesh.device_mesh.ndim
@@ -168,12 +207,16 @@ class ShardedParam:
                 f"'{self.path}' is on {shard.device}, but the model was sharded for "
                 f"{self.storage_device}. {fill if shard.is_meta else 'Leave it there.'}"
             )
+        if self.encoding is not None and self.master.requires_grad:
+            raise self.encoding.training_error()
         if shard.dtype != self._dtypes.of_master(self.master):
             # The parameter was frozen, and so kept its own dtype. Now it is to be trained.
             self.replace_shard(shard)
 
     def replace_shard(self, shard: torch.Tensor) -> None:
         """Move the master onto a copy of `shard`. It stays the object that optimizers hold."""
+        if self.encoding is not None and not isinstance(shard, EncodedShard):
+            raise self.encoding.write_error()  # This rank's rows are not enough to encode.
         with torch.inference_mode(False):
             new = self._new_master(shard, self._dtypes.of_master(self.master), like=self.master)
             grad = self.master.grad
@@ -185,7 +228,13 @@ class ShardedParam:
         self, shard: torch.Tensor, dtype: torch.dtype, like: torch.Tensor
     ) -> MasterTensor:
         """Make a master from a copy of `shard`, with the attributes and hooks of `like`."""
-        if shard.is_meta:
+        own: torch.Tensor
+        if isinstance(shard, EncodedShard):
+            stored = shard.stored
+            if not stored.is_meta:
+                stored = self.allocate(stored.shape, stored.dtype).copy_(stored)
+            own = self.shard_holding(stored)
+        elif shard.is_meta:
             own = shard.new_empty(shard.shape, dtype=dtype)
         else:
             own = self.allocate(shard.shape, dtype).copy_(shard)

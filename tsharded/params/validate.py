@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tsharded._compat import _dtensor, _modules, _tensors
+from tsharded._compat.foreign import foreign_classes
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.options import Options
 from tsharded.hosts.group import HostGroup
@@ -34,6 +35,11 @@ def check_shardable(model: nn.Module) -> None:
             raise ValueError(
                 f"'{path}' is also '{getattr(param, REPLACED)}' of a model that is already "
                 "sharded, and the two would train apart. Put both in one module, and shard that."
+            )
+        if foreign_classes(param, "bitsandbytes"):
+            raise ValueError(
+                f"'{path}' was quantized by bitsandbytes, so it cannot be split by rows. Load the "
+                "model without a quantization_config, and pass Precision(frozen='nf4') to shard."
             )
         part = _dtensor.local(param) if TPSpec.of(param) else param
         if not _tensors.is_plain(part):

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tsharded.config.compatibility import check_offload
+from tsharded.config.compatibility import check_frozen, check_offload
 from tsharded.config.options import Precision, PrecisionName, Transport, as_precision, check_choice
 from tsharded.config.recipes import TeRecipe
+from tsharded.interop.adapters import base_of
 from tsharded.planning.gpus import GIB, GpuSpec, find_gpu
 from tsharded.planning.hf_models import build_model
 from tsharded.planning.model_parallel import (
@@ -85,6 +86,7 @@ def plan(
             f"divide {world_size} GPUs."
         )
     check_offload(offload, tensor_parallel=tensor > 1)
+    check_frozen(precision.frozen, tensor_parallel=tensor > 1)
     if tensor * stages > 1 and (inputs is not None or not isinstance(units, str)):
         raise ValueError("with `tensor` or `stages`, leave out `inputs` and `units`.")
     if inputs is not None:
@@ -131,7 +133,7 @@ def plan(
     if totals.communication_seconds:
         exposed_share = min(1.0, totals.exposed_seconds / totals.communication_seconds)
     return Plan(
-        model=type(module).__name__,
+        model=type(base_of(module)).__name__,
         parameters=sum(param.numel() for param in module.parameters()),
         gpu=spec.name,
         world_size=world_size,

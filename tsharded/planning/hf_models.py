@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,23 @@ def build_model(model: Any) -> nn.Module:
         config._attn_implementation = None
     with torch.device("meta"):
         return model_class(config).train()
+
+
+def with_lora(model: Any, rank: int) -> nn.Module:
+    """Build a model as `build_model` does, frozen and with the adapters of `tsharded train`."""
+    import peft
+
+    base: Any = build_model(model)
+    # A frozen weight stays as narrow as it is in the model's files.
+    dtype = base.config.dtype
+    if isinstance(dtype, torch.dtype) and dtype.itemsize == 2:
+        for param in base.parameters():
+            if param.is_floating_point():
+                param.data = param.data.to(dtype)
+    config = peft.LoraConfig(r=rank, target_modules="all-linear")
+    # PEFT warns that it sets `fan_in_fan_out` itself, for GPT-2.
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        return peft.get_peft_model(base, config)
 
 
 def _model_class(config: Any) -> Any:

@@ -136,6 +136,10 @@ class PipelineSimulator(NamedTuple):
     def gpu(self) -> GpuSpec:
         return self.first.gpu
 
+    @property
+    def can_quantize(self) -> bool:
+        return self.first.can_quantize and self.last.can_quantize
+
     def simulate(self, config: RunConfig) -> Estimate:
         """The memory of the fuller stage, with the time of the slower one and the bubble."""
         first = self.first.simulate(config, in_flight=config.stages)

@@ -10,6 +10,8 @@ from typing import Any
 from tsharded.planning.gpus import GIB, MIB
 from tsharded.runtime.unit import Unit
 
+PRECISION_FIELDS = ("master", "frozen")  # Those that an alternative may change.
+
 
 @dataclass(frozen=True)
 class Units:
@@ -26,7 +28,7 @@ class Units:
 class Alternative:
     """A run that fits, and how it differs from the one that was asked for."""
 
-    changes: dict[str, Any]  # Keywords of `plan`, but "master" is a field of `Precision`.
+    changes: dict[str, Any]  # Keywords of `plan`, and `PRECISION_FIELDS`.
     peak_bytes: int
     step_seconds: float
     reserve_bytes: int
@@ -140,7 +142,7 @@ def list_units(units: Sequence[Unit], copies: Mapping[str, int]) -> list[Units]:
 
 def _as_keywords(changes: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"Precision(master={value!r})" if name == "master" else f"{name}={value!r}"
+        f"Precision({name}={value!r})" if name in PRECISION_FIELDS else f"{name}={value!r}"
         for name, value in changes.items()
     )
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from tsharded.config.compatibility import allows_offload
+from tsharded.config.compatibility import allows_offload, allows_quantized_base
 from tsharded.planning.cost_model import GPUS_PER_NODE
 from tsharded.planning.model_parallel import PipelineSimulator
-from tsharded.planning.result import Alternative
+from tsharded.planning.result import PRECISION_FIELDS, Alternative
 from tsharded.planning.sim.simulator import Estimate, RunConfig, Simulator
 from tsharded.planning.sim.timeline import Kind
 
@@ -71,6 +71,12 @@ class Search:
         ]
         if not config.options["fuse_loss"] and self._estimate({}).memory[Kind.LOGITS]:
             savers.append({"fuse_loss": True})
+        if (
+            config.precision.frozen is None
+            and self._simulator.can_quantize
+            and allows_quantized_base(tensor_parallel=config.tensor > 1)
+        ):
+            savers.append({"frozen": "nf4"})
         low_bit: Changes = {}
         if config.state != "8bit":
             low_bit["state"] = "8bit"
@@ -183,7 +189,8 @@ class Search:
         """The run's config with `changes` applied."""
         config = self._config
         fields = dict(changes)
-        precision = replace(config.precision, master=fields.pop("master", config.precision.master))
+        formats = {name: fields.pop(name) for name in PRECISION_FIELDS if name in fields}
+        precision = replace(config.precision, **formats)
         options = {name: fields.pop(name, value) for name, value in config.options.items()}
         if not self._can_resize_batch:  # Each GPU keeps the inputs that were given.
             world_size = fields.get("world_size", config.world_size)

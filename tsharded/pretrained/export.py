@@ -14,19 +14,13 @@ import torch
 from torch import nn
 
 from tsharded.checkpoint.pipeline import LocalStages, as_module
-from tsharded.checkpoint.state_dict import FullTensors, ShardedStateDict, meet_all_stages
+from tsharded.checkpoint.state_dict import meet_all_stages
 from tsharded.desync import report_progress
 from tsharded.hooks.compile import sees_through_wrappers
 from tsharded.hosts.group import HostGroup
 from tsharded.interop import _transformers, adapters
 from tsharded.pretrained import custom_export
-from tsharded.pretrained.export_tensors import (
-    LazyFullTensor,
-    LazyState,
-    Merger,
-    lazy_state,
-    of_all_stages,
-)
+from tsharded.pretrained.export_tensors import LazyFullTensor, LazyState, check_dtype, whole_model
 from tsharded.pretrained.hub import TOKENIZER_FILES, tokenizer_files
 from tsharded.pretrained.safetensors_io import ALL, Writer
 from tsharded.pretrained.staging import MERGED, publish, staging_folder
@@ -65,28 +59,15 @@ def export(
             has one already.
         merge: Write a PEFT model's base with the adapter added in. The model is not changed.
     """
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype={dtype!r} is not a floating dtype, such as torch.bfloat16.")
+    check_dtype(dtype)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, which has no save_pretrained.")
     folder = Path(path)
     local_stages = as_module(model)
     mesh = meet_all_stages(local_stages, "export")
     hosts = HostGroup(mesh, "in tsharded.export")
-    sharded = hosts.run_all(lambda: ShardedStateDict(local_stages, "export"))
-    has_several_stages = isinstance(local_stages, LocalStages)
-    module = local_stages.stages[0] if has_several_stages else local_stages
-    if merge and (has_several_stages or not adapters.has_adapters(module)):
-        raise ValueError("merge=True needs one PEFT model, and this is none.")
-
-    full = FullTensors(sharded)
-    tensors = hosts.run_all(lambda: lazy_state(sharded, full, dtype))
-    if merge:
-        merger = hosts.run_all(lambda: Merger(module, sharded, full))
-        own_sources = merger.sources if sharded.mesh.rank == 0 or mesh.is_trivial else {}
-        tensors = merger.merged_state(tensors, sharded.mesh.all_gather_object(own_sources)[0])
-    if hosts.run_all(lambda: sharded.pipeline) is not None:
-        tensors = of_all_stages(tensors, mesh)
+    tensors = whole_model(local_stages, mesh, "export", dtype, merge)
+    module = local_stages.stages[0] if isinstance(local_stages, LocalStages) else local_stages
     base = adapters.base_of(module)
     written = base if merge else module
     # The stages of a pipeline may be of different classes, so rank 0 chooses.

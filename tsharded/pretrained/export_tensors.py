@@ -1,4 +1,4 @@
-"""The tensors that an export writes, each ready to be gathered when its turn comes."""
+"""The tensors of `export` and `full_tensors`, each ready to be gathered when its turn comes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import nn
 
-from tsharded.checkpoint.pipeline import join_stages
+from tsharded.checkpoint.pipeline import LocalStages, join_stages
 from tsharded.checkpoint.state_dict import FullTensors, ShardedStateDict
 from tsharded.comm.mesh import ShardMesh
+from tsharded.hosts.group import HostGroup
 from tsharded.interop import adapters
 from tsharded.interop.slots import Slot, slots_of
 
@@ -23,6 +24,31 @@ class LazyFullTensor:
 
 
 LazyState = dict[str, LazyFullTensor]  # Tied keys have the same value.
+
+
+def check_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype={dtype!r} is not a floating dtype, such as torch.bfloat16.")
+
+
+def whole_model(
+    model: nn.Module, mesh: ShardMesh, caller: str, dtype: torch.dtype | None, merge: bool
+) -> LazyState:
+    """The tensors of `model`, and of a pipeline's other stages. Every rank must call this."""
+    hosts = HostGroup(mesh, f"in tsharded.{caller}")
+    sharded = hosts.run_all(lambda: ShardedStateDict(model, caller))
+    if merge and (isinstance(model, LocalStages) or not adapters.has_adapters(model)):
+        raise ValueError("merge=True needs one PEFT model, and this is none.")
+
+    full = FullTensors(sharded)
+    tensors = hosts.run_all(lambda: lazy_state(sharded, full, dtype))
+    if merge:
+        merger = hosts.run_all(lambda: Merger(model, sharded, full))
+        own_sources = merger.sources if sharded.mesh.rank == 0 or mesh.is_trivial else {}
+        tensors = merger.merged_state(tensors, sharded.mesh.all_gather_object(own_sources)[0])
+    if hosts.run_all(lambda: sharded.pipeline) is not None:
+        tensors = of_all_stages(tensors, mesh)
+    return tensors
 
 
 def lazy_state(

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,18 @@ TOKENIZER_FILES = (
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def weight_files(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
-    """Return a model's folder and its safetensors files. What is not cached is downloaded."""
+def weight_files(source: str | os.PathLike[str], **hub_options: Any) -> tuple[Path, list[Path]]:
+    """Return a model's folder and its safetensors files. What is not cached is downloaded.
+
+    `hub_options` are keywords of `snapshot_download`, such as `revision`.
+    """
     path = Path(source).expanduser()
     if path.is_file():
         return path.parent, [path]
     if path.is_dir() and os.fspath(source):
         folder = path
     elif isinstance(source, str) and _HUB_NAME.fullmatch(source):
-        folder = _download(source)
+        folder = _download(source, hub_options)
     else:
         raise FileNotFoundError(
             errno.ENOENT, f"weights={os.fspath(source)!r} is no folder and no hub name."
@@ -43,7 +47,7 @@ def weight_files(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
     return folder, [folder / name for name in names]
 
 
-def _download(name: str) -> Path:
+def _download(name: str, hub_options: dict[str, Any]) -> Path:
     if find_spec("huggingface_hub") is None:
         raise FileNotFoundError(
             errno.ENOENT,
@@ -61,11 +65,12 @@ def _download(name: str) -> Path:
 
     # Many repositories hold the weights twice, so the index chooses the files.
     patterns = ["config.json", "generation_config.json", *ENTRY_FILES, *TOKENIZER_FILES]
+    download = partial(snapshot_download, name, tqdm_class=Bar, **hub_options)
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
+        folder = Path(download(allow_patterns=patterns))
         absent = [file for file in files_in(folder) if not (folder / file).exists()]
         if absent:
-            snapshot_download(name, revision=folder.name, allow_patterns=absent, tqdm_class=Bar)
+            download(revision=folder.name, allow_patterns=absent)
     except Exception as error:  # The hub's client has many kinds, and so has its HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -117,6 +117,13 @@ class Pretrained:
         return all(equal)
 
     def _check(self) -> None:
+        for name in self._unused:
+            if ".quant_state.bitsandbytes__" in name:
+                raise ValueError(
+                    f"weights={os.fspath(self._weights)!r} was quantized by bitsandbytes, as "
+                    f"'{name}' shows. Use the original model's files, which "
+                    "Precision(frozen='nf4') quantizes as they are loaded."
+                )
         problems = list(self._problems())
         if problems:
             raise self._misfit(problems)
@@ -195,10 +202,10 @@ class Pretrained:
         for own, value in values.items():
             param = params.get(id(own))
             if param is not None:
-                # Only rows can be read apart. Tensor parallelism's columns are cut out afterwards.
-                rows, *columns = param.global_slices or (ALL,)
+                # Only rows can be read apart. Any columns are cut out afterwards.
+                rows, *columns = param.source_slices or (ALL,)
                 part = value.read(rows)
-                param.replace_shard(part[(ALL, *columns)] if columns else part)
+                param.replace_shard(param.shard_from(part[(ALL, *columns)] if columns else part))
                 param.orig_dtype = value.like.dtype if own.requires_grad else own.dtype
             elif own.is_meta or not _tensors.is_plain(own):
                 buffers[own] = value.read(ALL).to(self._mesh.device, own.dtype, copy=True)

@@ -135,7 +135,7 @@ class AllGatherWork(Work):
             self._slots = target.all_slots or self._find_slots(target)
 
         shards = job.shards()
-        if layout.is_plain and not layout.has_complex:
+        if layout.is_plain and self._only_copies and not layout.has_complex:
             sources = list(shards)  # As `_pack` would give, in less of the host's time.
             slots = self._slots
         else:

@@ -162,7 +162,7 @@ class GatherLayout:
         self.params = tuple(params)
         self.formats = tuple(formats)
         self.mesh = mesh
-        self.is_plain = is_plain  # Whether every parameter has the plain format.
+        self.is_plain = is_plain  # Whether modules get plain tensors, as `gathered` needs.
         self.format_classes = set(map(type, formats))
         self.has_complex = any(param.dtype.is_complex for param in params)
         self.masters = [param.master for param in params]

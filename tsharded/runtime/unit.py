@@ -93,6 +93,21 @@ class Unit:
                 self.index, self.path, self.params, chosen, self.mesh
             )
 
+    def set_plain_formats(self, formats: Mapping[ShardedParam, ParamFormat]) -> None:
+        """Give `formats` to parameters that cannot be gathered in any other, such as encoded ones.
+
+        They also serve `tsharded.gathered`, so they must give modules plain tensors. Call this
+        before `set_formats`.
+        """
+        assert self.compute_layout is self.plain_layout
+        if formats:
+            pairs = zip(self.params, self.plain_layout.formats, strict=True)
+            chosen = [formats.get(param, before) for param, before in pairs]
+            self.plain_layout = GatherLayout(
+                self.index, self.path, self.params, chosen, self.mesh, is_plain=True
+            )
+            self.compute_layout = self.plain_layout
+
     def trainable(self) -> dict[ShardedParam, torch.Tensor]:
         """Return the masters that need a gradient, after checking that all can be gathered."""
         with _tensors.no_torch_function():
@@ -129,7 +144,7 @@ class Unit:
             raise RuntimeError(
                 f"'{self.params[index].path}' was replaced or removed after tsharded.shard(). "
                 "Change the model before sharding it, and load weights in place: with "
-                "tsharded.load_full_state_dict, or load_state_dict without assign=True."
+                "tsharded.load_full_state_dict, or load_state_dict."
             )
 
     def show_tp_weights_as(self, cls: type[DTensor]) -> None:

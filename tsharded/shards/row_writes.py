@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tsharded._compat import _autograd, _dtensor
 from tsharded.comm.mesh import own_rows
+from tsharded.shards.encoded import EncodedShard
 from tsharded.shards.exact import finer_than, whole_of, widened
 from tsharded.shards.operation import Operation
 from tsharded.shards.origin import path_of
@@ -61,6 +62,8 @@ def write_to_shards(
         )
 
     shard = _dtensor.local(root)
+    if isinstance(shard, EncodedShard):
+        raise shard.encoding.write_error()
 
     def plain(tensor: torch.Tensor, from_all_ranks: bool) -> torch.Tensor:
         """Make an operand whole. A gathered weight gives its master's values."""

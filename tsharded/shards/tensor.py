@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from tsharded._compat import _dtensor, _tensors
 from tsharded._compat.callers import callers
 from tsharded.shards import in_use, lone_shards
+from tsharded.shards.encoded import EncodedShard, distributed_bytes
 from tsharded.shards.exact import EXACT, finer_than, whole_of
 from tsharded.shards.operation import Operation, Recomputation
 from tsharded.shards.origin import (
@@ -119,6 +120,12 @@ class ShardedTensor(DTensor):
             raise reshaping_error(path_of(self))
         with torch.no_grad():
             self.data.copy_(value)
+
+    def full_tensor(self, **options: Any) -> torch.Tensor:
+        shard = _dtensor.shard_in(self)
+        if isinstance(shard, EncodedShard):
+            return shard.encoding.decode(whole_of(distributed_bytes(self)), shard.dtype)
+        return super().full_tensor(**options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         duplicate = _dtensor.distribute_like(_dtensor.local(self).clone(), self)

@@ -7,6 +7,7 @@ methods that write, or that lead to a write: views, `.data`, and arithmetic outs
     GatheredTensor  the weight itself
     Alias           a view of it, and the base class of GatheredTensor and Watched
     Watched         its `.data`, or a result computed from it, which sees every function
+    ReadOnly        the `.data` of a quantized weight, which refuses writes
     Freed           any of those that lie in the weight's memory, while that is freed
 """
 
@@ -17,9 +18,10 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tsharded._compat import _dynamo, _tensors
+from tsharded._compat import _dtensor, _dynamo, _tensors
 from tsharded.precision.function_mode import read_attribute
 from tsharded.shards import in_use
+from tsharded.shards.encoded import EncodedShard, Encoding
 from tsharded.shards.exact import EXACT, ExactRows, derive, exact_of, outlived, replay
 from tsharded.shards.operation import Operation, Recomputation, kind_of
 from tsharded.shards.origin import path_of, reshaping_error
@@ -60,7 +62,7 @@ class Alias(torch.Tensor):
     def data(self) -> torch.Tensor:
         if self._exact is None:
             # Its format takes no writes. This shares the version counter, so one is noticed.
-            return self.detach()
+            return _guarded(self.detach(), self)
         data = super().data
         if not is_compiling() and _intercepts(self):
             _track_view(data, self, Watched)
@@ -147,6 +149,42 @@ class Watched(Alias):
             if is_compiling() or _tensors.in_dispatch_handler():
                 return func(*args, **kwargs or {})
             return run(Operation(func, args, kwargs or {}), watched=True)
+
+
+class ReadOnly(torch.Tensor):
+    """The `.data` of a weight whose master is encoded, and so can take no write.
+
+    A write would be noticed as the call ends. But by then, PEFT's `merge_and_unload` has thrown
+    away the adapters that it has added to `.data`.
+    """
+
+    encoding: Encoding
+
+    __deepcopy__ = Alias.__deepcopy__
+    __reduce_ex__ = Alias.__reduce_ex__
+
+    @classmethod
+    @_dynamo.skip_all
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _tensors.no_torch_function():
+            operation = Operation(func, args, kwargs or {})
+            if isinstance(operation.written, ReadOnly):
+                raise operation.written.encoding.write_error()
+            return _run_as_usual(operation)
+
+
+def _guarded(data: torch.Tensor, weight: Alias) -> torch.Tensor:
+    """Make the `data` of `weight` read-only if its master is encoded, unless torch itself asks."""
+    if is_compiling() or _tensors.in_dispatch_handler():
+        return data
+    master = vars(weight).get("_master")
+    shard = None if master is None else _dtensor.shard_in(master)
+    if isinstance(shard, EncodedShard):
+        data.__class__ = ReadOnly
+        vars(data)["encoding"] = shard.encoding
+    return data
 
 
 class Freed(torch.Tensor):

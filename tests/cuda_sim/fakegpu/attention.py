@@ -59,6 +59,46 @@ def flash_backward(grad, query, key, value, *saved, scale=None):
     return _Attention(query, key, value, None, dropout, causal, scale, seed).gradients(grad)[:3]
 
 
+def _each_sequence(tensors, bounds, causal, scale, left, right):
+    """For tensors that are [tokens, heads, width], yield each sequence's attention and the rest."""
+    for parts in zip(*(each.split(bounds.diff().tolist()) for each in tensors), strict=True):
+        query, key, value, *rest = (part.transpose(0, 1)[None] for part in parts)
+        behind = torch.arange(query.shape[2])[:, None] - torch.arange(key.shape[2])
+        bias = torch.zeros(behind.shape)
+        for distance, limit in ((behind, left), (-behind, right)):
+            if limit is not None and limit >= 0:
+                bias[distance > limit] = -torch.inf
+        yield _Attention(query, key, value, bias, 0.0, causal, scale, None), *rest
+
+
+def _joined(sequences):
+    return torch.cat([sequence[0].transpose(0, 1) for sequence in sequences])
+
+
+def varlen(
+    query, key, value, bounds, key_bounds, longest, longest_key, dropout, causal, debug, *,
+    scale=None, window_size_left=None, window_size_right=None, **others,
+):  # fmt: skip
+    assert bounds.equal(key_bounds)
+    assert longest == longest_key == bounds.diff().max()
+    assert not dropout
+    assert all(option is None for option in others.values())
+    window = (window_size_left, window_size_right)
+    each = _each_sequence((query, key, value), bounds, causal, scale, *window)
+    return _joined(attention.output() for (attention,) in each), None, None, None, None
+
+
+def varlen_backward(
+    grad, query, key, value, output, sums, bounds, *saved,
+    scale=None, window_size_left=None, window_size_right=None,
+):  # fmt: skip
+    *_, causal, _, _ = saved
+    window = (window_size_left, window_size_right)
+    each = _each_sequence((query, key, value, grad), bounds, causal, scale, *window)
+    grads = [attention.gradients(own_grad)[:3] for attention, own_grad in each]
+    return tuple(map(_joined, zip(*grads, strict=True)))
+
+
 def efficient(query, key, value, bias, saves, dropout=0.0, causal=False, *, scale=None):
     seed = _new_seed()
     output = _Attention(query, key, value, bias, dropout, causal, scale, seed).output()

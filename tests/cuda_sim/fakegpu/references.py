@@ -138,6 +138,8 @@ REFERENCES = {
     "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
     "_scaled_dot_product_flash_attention": attention.flash,
     "_scaled_dot_product_flash_attention_backward": attention.flash_backward,
+    "_flash_attention_forward": attention.varlen,
+    "_flash_attention_backward": attention.varlen_backward,
     "_scaled_dot_product_efficient_attention": attention.efficient,
     "_scaled_dot_product_efficient_attention_backward": attention.efficient_backward,
 }

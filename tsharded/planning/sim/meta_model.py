@@ -62,7 +62,7 @@ class MetaModel:
         The choice must be the whole model's. Made again on fewer blocks, it could differ.
         """
         paths = [path for path, _ in self.model.named_parameters(remove_duplicate=False)]
-        in_fp32 = [glob.escape(path) for path in paths if path in fp32.declared]
+        in_fp32 = [glob.escape(path) for path in paths if path in fp32.named]
         precision = replace(precision, keep_fp32=in_fp32)
         if precision.fp8 is None:
             return precision

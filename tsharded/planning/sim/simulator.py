@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from tsharded._compat._dispatch import backward
-from tsharded._compat._dtensor import local
 from tsharded._compat._tensors import no_torch_function
 from tsharded._compat.foreign import te_class_names
 from tsharded.api import shard
@@ -26,6 +25,7 @@ from tsharded.config.options import Precision
 from tsharded.fp8.select import choose
 from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in, state_of
+from tsharded.nf4 import select as nf4_select
 from tsharded.optim.adamw import AdamW
 from tsharded.params import validate
 from tsharded.params.keep_fp32 import choose_kept
@@ -44,6 +44,7 @@ from tsharded.planning.sim.placement import reserved_bytes
 from tsharded.planning.sim.repeated_blocks import RepeatedBlocks, find_repeated_blocks
 from tsharded.planning.sim.timeline import Allocation, Kind, Timeline, Totals
 from tsharded.pytree import find_tensors, map_tensors
+from tsharded.shards.encoded import stored_in
 from tsharded_kernels.registry import standing_in
 
 
@@ -134,7 +135,12 @@ class Simulator:
         # a tower that is too large for the real model's root unit might be put into its root.
         self._auto_units = isinstance(units, str) and not too_large_for_root(find_skipped(model))
         self._fp32 = choose_kept(model, self._partition, precision)
-        self._fp8 = choose(model, self._partition, precision, self._fp32, META)
+        nf4 = nf4_select.choose(self._partition, precision, self._fp32)
+        self._fp8 = choose(model, self._partition, precision, self._fp32, nf4, META)
+        # Whether the search may try `frozen="nf4"`. It would take fp8's layers away.
+        self.can_quantize = precision.fp8 is None and bool(
+            nf4_select.quantizable(self._partition, self._fp32)
+        )
         self._stacks: dict[int, list[RepeatedBlocks]] = {}  # By the depth of the prefetch.
         self._cache: dict[Hashable, CachedResult] = {}
         if inputs is None:
@@ -296,7 +302,7 @@ def _label_state(
         for module in meta.model.modules():
             copies = meta.copies.get(module, 1)
             for tensor, kind in _state_of_module(module, optimizer):
-                allocation = device.allocation(local(tensor))
+                allocation = device.allocation(stored_in(tensor))
                 offloaded = config.options["offload"] and kind is not Kind.BUFFERS
                 allocation.kind = Kind.HOST if offloaded else kind
                 # A tensor that a repeated block shares with another block exists only once.

@@ -1,0 +1,1 @@
+"""Weights in 4-bit NormalFloat: the format, and the kernel that expands it."""
