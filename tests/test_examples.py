@@ -12,8 +12,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from tests.cli.conftest import tokenizer  # noqa: F401
-from tests.hf.support import launched
+from tests.hf.support import launched, logged
 from tests.models import build
+from tests.programs import output_of
+from tests.ranks import on_first
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -94,6 +96,61 @@ def test_the_multimodal_model_learns_its_words(tmp_path, vocabulary):
     before, after = (model(input_features=features, labels=labels).loss for model in models)
     assert after < before - 0.5
     assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+@pytest.mark.slow
+def test_dpo_starts_at_ln_2_and_writes_a_model_that_prefers_the_chosen(tmp_path, vocabulary):
+    base = saved(tmp_path, build("llama"), vocabulary)
+    variables = run("dpo", model=base, out=tmp_path / "out", steps=3, batch_size=2, lr=1e-3)
+    assert logged(variables["trainer"], "loss")[0] == pytest.approx(math.log(2), abs=3e-4)
+
+    def margin(folder):
+        model = opened("CausalLM", folder)
+        pair = variables["pairs"][-1]
+        texts = (pair["prompt"] + pair[side] for side in ("chosen", "rejected"))
+        chosen, rejected = (torch.tensor([vocabulary(text).input_ids]) for text in texts)
+        return model(rejected, labels=rejected).loss - model(chosen, labels=chosen).loss
+
+    assert margin(tmp_path / "out") > margin(base) + 0.05
+
+
+@pytest.mark.slow
+def test_grpo_writes_an_adapter_that_favours_digits(tmp_path, vocabulary):
+    import peft
+
+    base = saved(tmp_path, build("llama"), vocabulary)
+    run("grpo", model=base, out=tmp_path / "out", steps=6, length=3, batch_size=16, lr=2e-2)
+    prompt = torch.tensor([vocabulary("3 and 4 make ").input_ids])
+    digits = vocabulary("0123456789").input_ids
+    adapted = peft.PeftModel.from_pretrained(opened("CausalLM", base), tmp_path / "out")
+    models = opened("CausalLM", base), adapted
+    before, after = (model(prompt).logits[0, -1].softmax(0)[digits].sum() for model in models)
+    assert after > 1.1 * before
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_lightning_learns_and_resumes_from_its_own_checkpoint(tmp_path, vocabulary):
+    """Lightning starts and ends a process group of its own, so this runs under torchrun."""
+    base = saved(tmp_path, build("llama"), vocabulary)
+
+    def train(steps, lr):
+        flags = [f"--model={base}", f"--out={tmp_path}", f"--steps={steps}", "--seq-len=16"]
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        output_of(*launcher, "examples/lightning_module.py", *flags, f"--lr={lr}")
+
+    text = torch.tensor([vocabulary("The following statement is an expression.").input_ids])
+    losses = [opened("CausalLM", base)(text, labels=text).loss]
+    for steps, lr in [(4, 3e-3), (8, 0)]:  # The second run learns only if it restores the first's.
+        on_first(train, steps, lr)
+        losses.append(opened("CausalLM", tmp_path / "model")(text, labels=text).loss)
+    assert losses[0] > losses[1] + 0.2 > losses[2] + 0.3
+
+
+def test_the_diffusion_model_learns_to_predict_its_noise(tmp_path):
+    variables = run("diffusion", out=tmp_path, steps=10, layers=2, size=4, lr=3e-3)
+    model = type(variables["model"]).from_pretrained(tmp_path)
+    assert variables["loss_of"](model, 64) < 0.6  # Predicting zeros would give 1.
 
 
 @pytest.mark.ranks(8)
