@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import transformers
 
 from tests.cli.runs import BATCH, LR, SEQ_LEN
+from tsharded.cli.data.documents import Data, Documents
 from tsharded.cli.data.sampler import TokenDataset
-from tsharded.cli.data.token_file import write_token_file
+from tsharded.cli.data.token_file import Tokenizing, write_token_file
 
 
 def load(folder):
@@ -29,7 +30,9 @@ def plain_run(folder, data, factors=(1, 1, 1, 1), *, model=None, batch=BATCH, he
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0)
     metrics = {"loss": [], "grad_norm": [], "eval_loss": []}
     with tempfile.TemporaryDirectory() as scratch:
-        token_file = write_token_file(Path(scratch), data and [data], tokenizer, None, SEQ_LEN)
+        token_file = write_token_file(
+            Path(scratch), Documents(Data(data and [data])), Tokenizing(tokenizer, None, SEQ_LEN)
+        )
         held_out, dataset = TokenDataset.of(token_file).split(held)
         for step, factor in zip(numbers or count(1), factors, strict=False):
             loss = loss_of(model, dataset.batch(step, batch, seed=0))

@@ -16,13 +16,15 @@ from tsharded.cli.main import main
 STEPS, SEQ_LEN, BATCH, LR = 4, 16, 4, 3e-3
 
 
-def command(model, data, out, *more):
-    sizes = ["--steps", STEPS, "--seq-len", SEQ_LEN, "--batch-size", BATCH, "--lr", LR]
+def command(model, data, out, *more, steps=STEPS, seq_len=SEQ_LEN):
+    """None leaves a flag out."""
+    given = {"--steps": steps, "--seq-len": seq_len, "--batch-size": BATCH, "--lr": LR}
+    sizes = [word for pair in given.items() if pair[1] is not None for word in pair]
     files = ["--model", model, "--out", out, *(["--data", data] if data else [])]
     return list(map(str, ["train", *files, *sizes, *more]))
 
 
-def attempt(*arguments, draw=False):
+def attempt(*arguments, draw=False, **sizes):
     """The exit code or the error's message, and what rank 0 printed."""
     from tsharded.cli.train.metrics import MetricsLogger
 
@@ -32,7 +34,7 @@ def attempt(*arguments, draw=False):
     # No test cuts the power, so none needs to wait for the disk.
     with redirect_stdout(output), redirect_stderr(output), drawing, mock.patch("os.fsync"):
         try:
-            main(command(*arguments[:3], "--precision", "fp32", *arguments[3:]))
+            main(command(*arguments[:3], "--precision", "fp32", *arguments[3:], **sizes))
         except SystemExit as stop:
             code = stop.code
     return code, on_first(output.getvalue)

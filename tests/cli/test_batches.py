@@ -1,15 +1,17 @@
 import pytest
 import torch
 
+from tsharded.cli.data.documents import Data, Documents, survey
 from tsharded.cli.data.sampler import TokenDataset, shuffled
-from tsharded.cli.data.token_file import find_token_file, survey, write_token_file
+from tsharded.cli.data.token_file import Tokenizing, find_token_file, write_token_file
 from tsharded.cli.errors import UserError
 from tsharded.cli.train.lr_schedule import lr_factor
 
 
 def tokenized(text, folder, tokenizer, seq_len, known=None):
     (folder / "a.txt").write_text(text)
-    return write_token_file(folder / "tokens", [folder / "a.txt"], tokenizer, known, seq_len)
+    documents = Documents(Data([folder / "a.txt"]))
+    return write_token_file(folder / "tokens", documents, Tokenizing(tokenizer, known, seq_len))
 
 
 def spelled(sequences, tokenizer):
@@ -27,7 +29,7 @@ def test_sequences_predict_each_token_once(tmp_path, tokenizer):
 
 def test_tokens_are_found_again_only_if_whole(tmp_path, tokenizer):
     token_file = tokenized("abcdefgh", tmp_path, tokenizer, seq_len=4)
-    digest = survey([tmp_path / "a.txt"])
+    digest = survey(Data([tmp_path / "a.txt"])).digest
     assert find_token_file(tmp_path / "tokens", digest, 4) == token_file
     token_file.path.write_bytes(token_file.path.read_bytes()[::-1])
     assert find_token_file(tmp_path / "tokens", digest, 4) is None

@@ -1,7 +1,9 @@
 """`tsharded train` in processes of its own: started, signalled and killed."""
 
+import multiprocessing.resource_tracker
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from tests.cli.launcher import launched, lines
 from tests.cli.reference import plain_run
 from tests.cli.runs import assert_same_run, command, metric, saved
 from tests.programs import ROOT, python
+from tsharded.cli.main import main
 from tsharded.cli.train import launch
 
 KILLS = int(os.environ.get("TSHARDED_KILLS", 2))
@@ -66,9 +69,28 @@ def test_a_cpu_gets_two_ranks_and_the_default_data(warm, llama, tmp_path):
 
 @pytest.mark.cpu
 def test_a_rank_that_is_spawned_gets_the_run(warm, llama, data, tmp_path):
-    """As for a user. Unlike the forks of the other tests, it gets the run as a pickle."""
+    """As for a user. The other tests fork their ranks."""
     warm(finish_by_spawning, command(llama, data, tmp_path, "--nproc", 1))
     assert metric(tmp_path, "loss") == pytest.approx(plain_run(llama, data)[1]["loss"], abs=1e-5)
+
+
+def spawn_ranks_that_die_at_once(arguments):
+    def program(arguments):
+        multiprocessing.set_executable(shutil.which("false"))
+        main(arguments)
+
+    multiprocessing.resource_tracker.ensure_running()
+    with mock.patch.object(launch, "START_METHOD", "spawn"), launched(arguments, program) as run:
+        return run.exit_code(), run.output
+
+
+@pytest.mark.cpu
+def test_a_rank_that_dies_before_it_has_read_a_large_run_is_reported(warm, llama, data, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("More than a pipe holds. " * 10**4)
+    code, output = warm(spawn_ranks_that_die_at_once, command(model, data, tmp_path / "out"))
+    assert code == 1
+    assert "ended with exit code 1" in output
 
 
 def signal_a_run(arguments, out, target, number):

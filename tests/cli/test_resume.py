@@ -13,7 +13,7 @@ import torch.distributed as dist
 from tests.cli.reference import assert_same_outputs, load, plain_run
 from tests.cli.runs import after_step, assert_same_run, metric, refusal, run, saved
 from tests.ranks import on_first
-from tsharded.cli.train import launch, prepare, run_dir
+from tsharded.cli.train import datasets, launch, run_dir
 from tsharded.cli.train.step_runner import StepRunner
 
 STOPPED = 143
@@ -79,7 +79,7 @@ def test_sigterm_to_one_rank_saves_and_resuming_equals_the_whole_run(gpt2, data,
         f"saved at step 2 of 4. To go on, run the same command with --resume --out {out}" in output
     )
     assert (saved(out), metric(out, "eval_loss")) == (["step-2"], [None, None])
-    with mock.patch.object(prepare, "write_token_file", None):  # The tokens are still there.
+    with mock.patch.object(datasets, "write_token_file", None):  # The tokens are still there.
         assert "Resuming from step 2" in run(gpt2, data, out, *options, "--resume")
     assert_same_run(out, tmp_path / "whole")
     assert not (out / ".scratch").exists()

@@ -7,11 +7,11 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from tsharded.cli.data import tokenize as tokenizing
-from tsharded.cli.data.chat import Chat
-from tsharded.cli.data.documents import read_documents
+from tsharded.cli.data.documents import Data, Documents
+from tsharded.cli.data.format_1 import Chat
 from tsharded.cli.errors import UserError
 
-PROSE = "\n".join(each[0] for each in itertools.islice(read_documents(None), 6))[:12_000]
+PROSE = "\n".join("".join(each) for each in itertools.islice(Documents(Data(None)), 6))[:12_000]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
 TEMPLATE = (
     "<s>{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system') }}"
@@ -65,7 +65,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
     assert tokenize([chunks, [text]], tokenizer) == tokenizer(text)["input_ids"] * 2
 
 
-def test_a_chat_has_only_the_special_tokens_of_its_template(with_start):
+def test_a_chat_of_format_1_has_only_the_special_tokens_of_its_template(with_start):
     chat = Chat(CHAT, None, "here")
     assert spelled([chat], with_start) == "<s>user: Hi\nassistant: Yes?\n</s>"
     with_start.chat_template = TEMPLATE
@@ -75,7 +75,7 @@ def test_a_chat_has_only_the_special_tokens_of_its_template(with_start):
 
 
 @pytest.mark.parametrize(("role", "cause"), [("system", "No system"), ("human", "leaves out")])
-def test_a_chat_that_the_template_cannot_write_is_refused(with_start, role, cause):
+def test_a_chat_of_format_1_that_the_template_cannot_write_is_refused(with_start, role, cause):
     with_start.chat_template = TEMPLATE
     with pytest.raises(UserError, match=f"line 7: .*{cause}"):
         tokenize([Chat([{"role": role, "content": "Hm"}, *CHAT], None, "line 7")], with_start)

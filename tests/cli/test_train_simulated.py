@@ -17,6 +17,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.cli.chats import chat_tokenizer, write_chats
 from tests.cli.inputs import TEXT, character_tokenizer
 from tests.cli.runs import assert_same_run, command, metric, run, saved
 from tests.models import build
@@ -174,3 +175,20 @@ def test_a_steady_step_neither_drains_the_gpu_nor_broadcasts(runs, precision):
         assert cost["sync"] <= 1  # For the loss of the step before.
         assert cost["drain"] == 0
         assert cost["broadcast"] == cost["broadcast_object_list"] == cost["all_gather_object"] == 0
+
+
+@pytest.mark.slow
+def test_packed_conversations_train_as_on_the_cpu_and_never_drain_the_gpu(run_on, tmp_path):
+    runs = with_model_and_data(tmp_path)
+    chat_tokenizer().save_pretrained(runs.model)
+    options = ["--data", write_chats(tmp_path / "chats.jsonl"), "--seq-len", 64, "--batch-size", 2]
+    out = runs.whole("fp8")
+    arguments = command(runs.model, None, *runs.arguments("fp8", out, *options)[2:])
+    assert "gets a row" not in on_one_pair_of_ranks(runs, {"out": out, "arguments": arguments})
+    on_the_cpu = [runs.model, None, *runs.arguments("fp8", tmp_path / "cpu", *options)[2:]]
+    run_on(2, run_on_the_cpu, arguments=on_the_cpu)
+    assert metric(out, "loss") == pytest.approx(metric(tmp_path / "cpu", "loss"), rel=1e-2)
+    for rank in range(2):
+        cost = costs(out, rank)[str(STEADY)]
+        assert cost["sync"] <= 1
+        assert cost["drain"] == cost["all_gather_object"] == 0

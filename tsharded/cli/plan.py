@@ -9,9 +9,10 @@ from typing import Any
 
 import tsharded
 from tsharded.cli.errors import UserError, first_line
-from tsharded.cli.flags import add_count, add_memory_flags
-from tsharded.config.options import PRECISIONS, TRANSPORTS, MasterFormat, as_precision
+from tsharded.cli.flags import add_count, add_memory_flags, whole_number
+from tsharded.config.options import PRECISIONS, TRANSPORTS, FrozenFormat, MasterFormat, as_precision
 from tsharded.planning.gpus import GPUS, find_gpu
+from tsharded.planning.hf_models import with_lora
 from tsharded.planning.result import describe
 
 
@@ -32,6 +33,12 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     count("--seq-len", None, "tokens a row (needed for models that read text)")
     count("--batch-size", None, "rows a step, over all GPUs together (default: one for each)")
     add("--precision", choices=PRECISIONS, help="default: bf16 on GPUs that have it, or else fp16")
+    add(
+        "--lora",
+        type=whole_number(),
+        metavar="RANK",
+        help="freeze the model, and train adapters of this rank on its linear layers",
+    )
     add_memory_flags(parser)
     add("--no-reshard", action="store_false", dest="reshard", help="keep weights until backward")
     add("--transport", choices=TRANSPORTS, default="auto", help="how bytes travel")
@@ -39,11 +46,22 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run_plan(
-    model: str, gpu: str, precision: str | None, master: MasterFormat, as_json: bool, **options: Any
+    model: str,
+    gpu: str,
+    precision: str | None,
+    master: MasterFormat,
+    frozen: FrozenFormat | None,
+    lora: int | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
+    if frozen and not lora:
+        raise UserError(f"--frozen {frozen} needs frozen weights. Add --lora, as in --lora 16.")
     try:
-        formats = replace(as_precision(precision or find_gpu(gpu).precision), master=master)
-        result = tsharded.plan(model, gpu=gpu, precision=formats, **options)
+        formats = as_precision(precision or find_gpu(gpu).precision)
+        formats = replace(formats, master=master, frozen=frozen)
+        planned = with_lora(model, lora) if lora else model
+        result = tsharded.plan(planned, gpu=gpu, precision=formats, **options)
     except ValueError as error:
         raise UserError(str(error)) from error
     except Exception as error:  # From the model's own code, as it is built or run.

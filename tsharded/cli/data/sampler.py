@@ -4,8 +4,9 @@ Stored runs resume with this order, so it must never change.
 """
 
 import hashlib
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,23 +22,33 @@ class TokenDataset:
     Attributes:
         places: The dataset's places in one fixed shuffle of the file. So a held-out share is spread
             over all of the data, and is the same for every seed.
+        whole_epochs: Whether an epoch's last batch is short, and not filled from the next epoch.
     """
 
     file: TokenFile
     places: range
+    whole_epochs: bool
 
     @classmethod
-    def of(cls, file: TokenFile) -> "TokenDataset":
-        return cls(file, range(len(file)))
+    def of(cls, file: TokenFile, whole_epochs: bool = False) -> "TokenDataset":
+        return cls(file, range(len(file)), whole_epochs)
 
     def __len__(self) -> int:
         return len(self.places)
 
     def split(self, count: int) -> tuple["TokenDataset", "TokenDataset"]:
         """The first `count` sequences, and the rest."""
-        first = TokenDataset(self.file, self.places[:count])
-        rest = TokenDataset(self.file, self.places[count:])
-        return first, rest
+        return replace(self, places=self.places[:count]), replace(self, places=self.places[count:])
+
+    def steps_in_an_epoch(self, size: int) -> int:
+        return math.ceil(len(self) / size)
+
+    def draws(self, step: int, size: int) -> range:
+        """Number the sequences of `step`'s global batch, counting on through all epochs."""
+        if not self.whole_epochs:
+            return range((step - 1) * size, step * size)
+        epoch, batch = divmod(step - 1, self.steps_in_an_epoch(size))
+        return range(epoch * len(self), (epoch + 1) * len(self))[batch * size :][:size]
 
     def batch(self, step: int, size: int, seed: int, only: slice = _ALL) -> torch.Tensor:
         """Read the global batch of `step`, counted from 1, or `only` some of its sequences.
@@ -45,7 +56,7 @@ class TokenDataset:
         Each epoch has every sequence once, in a new order.
         """
         indices = []
-        for draw in range((step - 1) * size, step * size)[only]:
+        for draw in self.draws(step, size)[only]:
             epoch, index = divmod(draw, len(self))
             indices.append(shuffled(index, len(self), key=f"{seed} {epoch}"))
         return self._read(indices)

@@ -1,12 +1,13 @@
-"""Tokenizes documents of any length in bounded memory."""
+"""Tokenizes texts of any length in bounded memory."""
 
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tsharded.cli.data.chat import Chat
-from tsharded.cli.data.documents import Document
+from tsharded.cli.data.format_1 import Chat
+
+Text = Iterable[str] | Chat  # A text comes in chunks.
 
 # Sizes in characters. A tokenizer needs some hundred bytes for each, so a long text goes in pieces.
 PIECE = 2**15
@@ -24,7 +25,7 @@ class _Piece(NamedTuple):
     suffix: Sequence[int] | None  # Special tokens if it ends a document, and None if it does not.
 
 
-def tokenize(documents: Iterable[Document], tokenizer: Any) -> Iterator[list[int]]:
+def tokenize(documents: Iterable[Text], tokenizer: Any) -> Iterator[list[int]]:
     """Yield the tokens of all documents, in lists of any length.
 
     Each document is closed by exactly one end-of-text token, if the tokenizer has one.
@@ -47,7 +48,7 @@ def tokenize(documents: Iterable[Document], tokenizer: Any) -> Iterator[list[int
         yield tokens
 
 
-def _pieces(documents: Iterable[Document], tokenizer: Any) -> Iterator[_Piece]:
+def _pieces(documents: Iterable[Text], tokenizer: Any) -> Iterator[_Piece]:
     prefix, suffix = _special_tokens(tokenizer)
     for document in documents:
         if not isinstance(document, Chat):

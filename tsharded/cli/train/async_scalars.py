@@ -48,3 +48,10 @@ class AsyncScalars:
     def read(self) -> list[float]:
         self.arrival.wait()
         return [copy.item() for copy in self._copies]
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Upload a tensor. A copy from pageable memory may wait for the step that the GPU is in."""
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

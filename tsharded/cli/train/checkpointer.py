@@ -6,22 +6,43 @@ kill never leaves anything that looks like damage, and damage is never taken for
 A step is good if it shows no sign of divergence (`StepRunner.is_good`). Others are saved too,
 since the run may recover, and a stop must not lose its work. But that checkpoint displaces no good
 one, and the next save or a failure removes it.
+
+A large periodic checkpoint is written while training goes on, if the host has room for a copy of
+it. It gets its name between two later steps, and only then are older ones removed. Whatever else
+looks at the checkpoints must call `finish_saving` first.
 """
 
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import tsharded
 from tsharded import files
+from tsharded.checkpoint.load import load_onto_frozen
+from tsharded.checkpoint.save import Draft
 from tsharded.cli.errors import UserError, say, writing
+from tsharded.cli.train import background_save
+from tsharded.cli.train.background_save import BackgroundSave
+from tsharded.cli.train.frozen_base import check_same_base, describe_base
 from tsharded.cli.train.metrics import MetricsLogger
 from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.resume import check_same
 from tsharded.cli.train.step_runner import StepRunner
 from tsharded.desync import report_progress
+
+
+@dataclass(frozen=True)
+class _Saving:
+    """What was decided at a checkpoint's step, and is carried out once its files are whole."""
+
+    step: int
+    good_before: int  # The last good step before it.
+    obsolete: list[int]  # The steps whose checkpoints it replaces.
 
 
 class Checkpointer:
@@ -35,19 +56,91 @@ class Checkpointer:
         self._partial = run.dir.checkpoints / ".partial"
         # Step 0 counts as saved, unless a rollback may have to return to it.
         self._saved_step = None if run.options.rollback else 0
+        # With LoRA the frozen base is not saved. A resumed run has loaded it from --model again.
+        self._base = ranks.run_all(describe_base, run.options.model) if run.options.lora else None
+        self._is_training = False
+        self._pending: tuple[_Saving, BackgroundSave] | None = None
+        self._has_said_why_it_waits = False
+
+    @contextmanager
+    def saving_in_background(self) -> Iterator[None]:
+        """Wrap the training loop. However that ends, the last save is not left half done."""
+        self._is_training = True
+        try:
+            yield
+        except UserError:  # All ranks raise it together. After any other, they are out of step.
+            self._finish_or_say()
+            raise
+        else:
+            self._finish_or_say()
+        finally:
+            self._is_training = False
+            if self._pending is not None:
+                self._pending[1].close()
 
     def save(self) -> None:
         """Save the present step, unless that has been done."""
         runner = self._runner
+        self.finish_saving()
         if runner.step == self._saved_step:
             return
         path = self._run.dir.checkpoint(runner.step)
         good_before = runner.health.last_good
         if runner.is_good():
             runner.health.last_good = runner.step
-        self._write(path)
-        self._ranks.run_on_rank0(self._remove_old, good_before)
-        self._saved_step = runner.step
+        obsolete = self._ranks.run_on_rank0(self._obsolete, good_before)
+        saving = _Saving(runner.step, good_before, obsolete)
+        if self._may_write_in_background():
+            draft = self._begin(path, background=True)
+            self._pending = (saving, BackgroundSave(draft, path, self._ranks))
+        else:
+            self._write(path)
+            self._complete(saving)
+
+    def finish_saving(self, *, wait: bool = True) -> None:
+        """Complete the save that runs in the background, if there is one, or raise its error.
+
+        Without `wait`, nothing happens until all ranks have written their files.
+        """
+        if self._pending is None:
+            return
+        saving, background = self._pending
+        if not (wait or background.is_written()):
+            return
+        self._pending = None
+        try:
+            background.commit()
+            self._ranks.run_on_rank0(self._publish, self._run.dir.checkpoint(saving.step))
+        except UserError:
+            self._runner.health.last_good = saving.good_before
+            raise
+        self._complete(saving)
+
+    def _finish_or_say(self) -> None:
+        """A failure must not hide why the loop ended, or keep the last step from being saved."""
+        try:
+            self.finish_saving()
+        except UserError as error:
+            self._ranks.run_on_rank0(say, f"A save in the background has failed: {error}")
+
+    def _may_write_in_background(self) -> bool:
+        runner = self._runner
+        if not self._is_training or runner.step == self._run.options.steps:
+            return False
+        size = background_save.state_bytes(runner.optimizer)
+        if max(self._ranks.all_gather_object(size)) < background_save.MIN_BYTES:
+            return False
+        if background_save.copies_fit(size, self._ranks):
+            return True
+        if not self._has_said_why_it_waits:
+            self._has_said_why_it_waits = True
+            reason = "Training waits for this checkpoint: the host has no room for a copy of it."
+            self._ranks.run_on_rank0(say, reason)
+        return False
+
+    def _complete(self, saving: _Saving) -> None:
+        self._ranks.run_on_rank0(self._remove, saving.obsolete)
+        self._saved_step = saving.step
 
     def leave_last_good(self) -> int:
         """Make the last good checkpoint the newest. Returns its step, or 0 if there is none."""
@@ -94,7 +187,7 @@ class Checkpointer:
         for step in reversed(steps):
             path = self._run.dir.checkpoint(step)
             try:
-                extra = tsharded.load(path, runner.model, runner.optimizer)
+                extra = load_onto_frozen(path, runner.model, runner.optimizer)
             except tsharded.DamagedCheckpoint as error:
                 self._ranks.run_on_rank0(say, str(error))
                 damaged.append(path)
@@ -104,6 +197,10 @@ class Checkpointer:
             if not isinstance(extra, dict) or extra.get("step") != step:
                 raise UserError(f"{path} is not this run's step {step}. Move it away.")
             check_same(extra["settings"], self._run.settings, path)
+            if extra.get("base"):
+                self._ranks.run_all(
+                    check_same_base, extra["base"], self._base, self._run.options.model
+                )
             runner.restore(extra)
             self._saved_step = step
             self._ranks.run_on_rank0(_set_aside, damaged)
@@ -111,33 +208,45 @@ class Checkpointer:
         return None
 
     def _write(self, path: Path) -> None:
+        draft = self._begin(path, background=False)
+        with writing(path):
+            draft.finish(draft.hosts)
+        self._ranks.run_on_rank0(self._publish, path)
+
+    def _begin(self, path: Path, background: bool) -> Draft:
         runner = self._runner
-        extra = runner.state() | {"settings": self._run.settings}
+        extra = runner.state() | {"settings": self._run.settings, "base": self._base}
         self._ranks.run_on_rank0(self._metrics.sync)
         self._ranks.run_on_rank0(self._clear_partial)
         with writing(path):
-            tsharded.save(self._partial, runner.model, runner.optimizer, extra=extra)
-        self._ranks.run_on_rank0(self._publish, path)
+            return Draft(
+                self._partial,
+                runner.model,
+                runner.optimizer,
+                extra,
+                background=background,
+                without_frozen=self._run.options.lora is not None,
+            )
 
     def _publish(self, path: Path) -> None:
         with writing(path):
             files.rename(self._partial, path)
 
-    def _remove_old(self, good_before: int) -> None:
-        """Remove all but the last `--keep` good checkpoints, and the one that was just saved.
+    def _obsolete(self, good_before: int) -> list[int]:
+        """All but the last `--keep` good checkpoints, once the present step has been saved.
 
         `good_before` was the last good step before that one.
         """
         options = self._run.options
         runner = self._runner
-        steps = self._run.dir.saved_steps()
+        steps = sorted({*self._run.dir.saved_steps(), runner.step})
         good = [step for step in steps if step <= good_before or step == runner.health.last_good]
         kept = {*good[-options.keep :], runner.step}
         if options.rollback:  # A rollback needs the newest checkpoint from before any spike.
             clear = runner.spikes.last_good(runner.step)
             needed = max((step for step in steps if step <= clear), default=0)
             kept.update(step for step in steps if step >= needed)
-        self._remove([step for step in steps if step not in kept])
+        return [step for step in steps if step not in kept]
 
     def _remove(self, steps: list[int]) -> None:
         for step in steps:

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -79,7 +80,9 @@ def _start_ranks(options: TrainOptions) -> bool:
     before = signal.signal(signal.SIGTERM, _forward_sigterm)
     try:
         with prepare_run(options) as run, supervisor.supervising():
-            return run is None or elastic_launch(config, _rank)(run, supervisor)[0]
+            if run is None:
+                return True
+            return elastic_launch(config, _rank)(_copies_of(run, nproc), supervisor)[0]
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as failed:
@@ -100,7 +103,22 @@ def _forward_sigterm(*_: object) -> None:
         rank.terminate()
 
 
-def _rank(run: PreparedRun, supervisor: Supervisor) -> bool:
+def _copies_of(run: PreparedRun, count: int) -> "multiprocessing.Queue[bytes]":
+    """One for each rank.
+
+    As an argument, the run would be written to each new process by a call that never returns if
+    that process dies first. A queue writes from a thread of its own.
+    """
+    copies: multiprocessing.Queue[bytes] = multiprocessing.get_context(START_METHOD).Queue()
+    copies.cancel_join_thread()
+    pickled = pickle.dumps(run)
+    for _ in range(count):
+        copies.put(pickled)
+    return copies
+
+
+def _rank(copies: "multiprocessing.Queue[bytes]", supervisor: Supervisor) -> bool:
+    run: PreparedRun = pickle.loads(copies.get())
     with supervisor.reporting(), run.dir.shared(), joined() as ranks:
         return train(run, ranks)
 

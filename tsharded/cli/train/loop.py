@@ -57,6 +57,7 @@ class Loop:
                 return True
             if runner.step == self._options.steps:
                 return False
+            self._checkpointer.finish_saving(wait=False)
             runner.take_step()
             results = []
             # The first read may itself be a reason to catch up.
@@ -139,6 +140,7 @@ class Loop:
         if len(runner.rollbacks) >= allowed:
             raise Diverged(f"{trouble}, and --rollback {allowed} is used up.")
 
+        self._checkpointer.finish_saving()
         saved = self._ranks.run_on_rank0(self._dir.saved_steps)
         candidates = [each for each in saved if each <= runner.spikes.last_good(step)]
         if not candidates and saved and saved[0] < onset:

@@ -1,4 +1,4 @@
-"""Shows a run's progress, and records it in metrics.jsonl and for TensorBoard."""
+"""Shows a run's progress, and records it in metrics.jsonl, TensorBoard and Weights & Biases."""
 
 import json
 import math
@@ -6,6 +6,7 @@ import os
 import resource
 from array import array
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tqdm import tqdm
 
 from tsharded.cli.errors import say, writing
 from tsharded.cli.train.prepare import PreparedRun
+from tsharded.cli.train.wandb_logger import WandbLogger
 from tsharded.desync import report_progress
 
 
@@ -26,10 +28,22 @@ class MetricsLogger:
         self._path = run.dir.metrics
         self._device = device
         self._tensorboard: TensorBoardLogger | None = None
+        self._wandb: WandbLogger | None = None
         self._bar: tqdm[Any] | None = None
         self._losses = array("d")
         self._last: dict[str, Any] = {}  # The last record.
         self._last_start = 0  # Its offset in the file.
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Wrap the whole run, on every rank. Slow uploads must not hold up the last save."""
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            if self._wandb is not None:
+                self._wandb.finish(failed)
 
     def open(self, step: int, steps: int) -> dict[str, Any]:
         """Cut the file back to `step`, and return that step's record if it is there."""
@@ -51,6 +65,8 @@ class MetricsLogger:
         if self._run.options.tensorboard:
             with writing(self._run.dir.tensorboard):
                 self._tensorboard = TensorBoardLogger(self._run.dir.tensorboard, step)
+        if self._run.options.wandb is not None and self._wandb is None:
+            self._wandb = WandbLogger(self._run.options, self._run.dir.path)
         self._bar = tqdm(initial=step, total=steps, unit="step", dynamic_ncols=True)
         return self._last if self._last.get("step") == step else {}
 
@@ -130,6 +146,8 @@ class MetricsLogger:
         if self._tensorboard is not None:
             with writing(self._run.dir.tensorboard):
                 self._tensorboard.write(record)
+        if self._wandb is not None:
+            self._wandb.write(dict(_numbers(record, prefix="")))
 
     def _remember(self, record: dict[str, Any], start: int) -> None:
         self._last = record

@@ -1,7 +1,8 @@
 """Checks the user's model, and builds it and its optimizer."""
 
 import warnings
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,17 +17,26 @@ from tsharded.config.compatibility import allows_bf16_masters
 from tsharded.config.options import as_precision
 from tsharded.pretrained.hub import weight_files
 
-MAX_GRAD_NORM = 1.0
+
+@dataclass(frozen=True)
+class ModelFacts:
+    tokenizer: Any
+    vocab_size: int | None
+    max_positions: int | None
 
 
-def describe_model(name: str, seq_len: int) -> tuple[Any, int | None]:
-    """Check the model, and return its tokenizer and its vocabulary's size. No weight is read."""
+def describe_model(name: str, seq_len: int) -> ModelFacts:
+    """Check the model, and return what the data must suit. No weight is read."""
     config = _config(name)
-    _check_config(config, name, seq_len)
+    _check_config(config, name)
+    text_config = config.get_text_config()
+    limit = max(getattr(text_config, "max_position_embeddings", None) or 0, 0) or None
+    if limit is not None and limit < seq_len:
+        raise UserError(f"{name} takes {limit} tokens at most. Lower --seq-len from {seq_len}.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer("Some text.", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer beside it.")
-    return tokenizer, getattr(config.get_text_config(), "vocab_size", None)
+    return ModelFacts(tokenizer, getattr(text_config, "vocab_size", None), limit)
 
 
 def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsharded.AdamW]:
@@ -45,7 +55,9 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
     try:
         tsharded.shard(
             model.train(),
-            precision=replace(as_precision(precision), master=options.master),
+            precision=replace(
+                as_precision(precision), master=options.master, frozen=options.frozen
+            ),
             mesh=ranks.in_groups_of(options.shard_size),
             kernels=options.kernels,
             weights=options.model if on_meta else None,
@@ -56,11 +68,21 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
         )
     except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.
         raise UserError(str(error)) from error
-    trainable = [param for param in model.parameters() if param.requires_grad]
-    optimizer = tsharded.AdamW(
-        trainable, lr=options.lr, weight_decay=0.0, max_grad_norm=MAX_GRAD_NORM, state=options.state
+    return model, _optimizer(model, options)
+
+
+def _optimizer(model: Any, options: TrainOptions) -> tsharded.AdamW:
+    """Only matrices decay. Norms and biases would be pulled towards zero for no gain."""
+    groups = defaultdict(list)
+    for param in model.parameters():
+        if param.requires_grad:
+            groups[options.weight_decay if param.ndim > 1 else 0.0].append(param)
+    return tsharded.AdamW(
+        [{"params": params, "weight_decay": decay} for decay, params in groups.items()],
+        lr=options.lr,
+        max_grad_norm=options.max_grad_norm or None,
+        state=options.state,
     )
-    return model, optimizer
 
 
 def _has_plain_safetensors(name: str) -> bool:
@@ -86,14 +108,21 @@ def _unsharded(options: TrainOptions, on_meta: bool) -> Any:
                 model = auto.from_config(_config(name), trust_remote_code=False)
         else:
             model = auto.from_pretrained(name, dtype="auto", trust_remote_code=False)
-    return _with_adapters(model, options.lora) if options.lora else model
+    return _with_adapters(model, options) if options.lora else model
 
 
-def _with_adapters(model: Any, rank: int) -> Any:
+def _with_adapters(model: Any, options: TrainOptions) -> Any:
     import peft
 
+    alpha = options.lora_alpha
+    assert alpha is not None
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        task_type="CAUSAL_LM",
+        r=options.lora,
+        # Inference engines read it as an integer.
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules=_targets(model, options.lora_targets),
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it itself, for GPT-2.
@@ -103,11 +132,24 @@ def _with_adapters(model: Any, rank: int) -> Any:
             raise UserError(f"PEFT cannot add adapters: {error} Leave out --lora.") from error
 
 
+def _targets(model: Any, given: list[str] | None) -> list[str] | str:
+    """Check `--lora-targets`. PEFT passes over a mistyped name, as long as another one matches."""
+    names = [name for each in given or () for name in each.replace(",", " ").split()]
+    if names in ([], ["all-linear"]):
+        return "all-linear"
+    layers = [path for path, module in model.named_modules() if hasattr(module, "weight")]
+    for name in names:
+        if not any(f".{path}".endswith(f".{name}") for path in layers):
+            known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+            raise UserError(f"--lora-targets names {name}, but the model's layers are {known}.")
+    return names
+
+
 def _config(name: str) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def _check_config(config: Any, name: str, seq_len: int) -> None:
+def _check_config(config: Any, name: str) -> None:
     kind = type(config)
     # transformers lists encoders such as BERT as causal models, though they would see the answer.
     sees_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
@@ -119,6 +161,12 @@ def _check_config(config: Any, name: str, seq_len: int) -> None:
             f"{name} is a {config.model_type} model, not a causal language model. Choose one such "
             "as distilbert/distilgpt2, or train this one with tsharded.shard() in Python."
         )
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if limit is not None and 0 < limit < seq_len:
-        raise UserError(f"{name} takes {limit} tokens at most. Lower --seq-len from {seq_len}.")
+
+
+def stop_generating_at(model: Any, token: int) -> None:
+    """A base model stops only at the end of a text, which its chat template may never write."""
+    config = model.generation_config
+    stops = config.eos_token_id
+    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    if token not in stops:
+        config.eos_token_id = [*stops, token]

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tsharded.cli.data.sampler import TokenDataset
-from tsharded.cli.data.token_file import TokenFile, find_token_file, survey, write_token_file
-from tsharded.cli.errors import UserError, loading, say, writing
+from tsharded.cli.data.token_file import TokenFile
+from tsharded.cli.errors import UserError, loading, say
+from tsharded.cli.train.datasets import DatasetLoader
 from tsharded.cli.train.model import describe_model
-from tsharded.cli.train.options import TrainOptions
-from tsharded.cli.train.resume import announced_changes, check_same, settings_of
-from tsharded.cli.train.run_dir import RunDir
+from tsharded.cli.train.options import DEFAULT_STEPS, TrainOptions
+from tsharded.cli.train.resume import announced_changes, check_same, settings_of, stored_settings
+from tsharded.cli.train.run_dir import FORMAT, RunDir
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class PreparedRun:
     tokenizer: Any
     dataset: TokenDataset
     held_out: TokenDataset | None
+    has_examples: bool  # Whether a row of either may hold several examples.
+    closing_token: int | None  # What ends each answer, if there are conversations.
     exported: int  # The step whose model is in the folder, or 0.
     rollbacks: list[dict[str, Any]]  # Those of earlier starts.
 
@@ -65,68 +68,75 @@ def _prepare(
 ) -> PreparedRun | None:
     """Check everything from the quickest to the slowest, so that a mistake is found early."""
     record = run_dir.read_record() if run_dir.has_work() else None  # Of the run to resume.
+    stored = stored_settings(record["settings"]) if record else None
+    options = _with_defaults(options, stored, run_dir)
     with loading(options.model):
-        tokenizer, vocab_size = describe_model(options.model, options.seq_len)
+        model = describe_model(options.model, options.seq_len)
         settings = settings_of(options)
     settings["launchers"] = list(launchers)
+    settings["started_in_format"] = stored["started_in_format"] if stored else FORMAT
 
     def check_settings(data_digest: str | None) -> None:
         settings["digests"]["data"] = data_digest
-        if record:
-            check_same(record["settings"], settings, run_dir.path)
+        if stored:
+            check_same(stored, settings, run_dir.path)
 
     rollbacks = run_dir.read_rollbacks()
     check_settings(data_digest=None)
-    digest = survey(options.data)
-    check_settings(digest)
-    held_out_digest = survey(options.eval_data) if options.eval_data else None
+    loader = DatasetLoader(options, model, run_dir.scratch / "tokens", stored)
+    check_settings(loader.digest)
     exported = record["exported"] if record and run_dir.model.exists() else 0
-    if not _has_steps_left(options, run_dir, exported):
+    if options.steps and not _has_steps_left(options, run_dir, exported):
         return None
 
-    folder = run_dir.scratch / "tokens"
-
-    def tokenized(paths: Sequence[Path] | None, digest: str | None, flag: str) -> TokenDataset:
-        # Tokens that a run left before its first step may be another tokenizer's.
-        file = find_token_file(folder, digest, options.seq_len) if record else None
-        if file is None:
-            file = write_token_file(folder, paths, tokenizer, vocab_size, options.seq_len)
-        if not len(file):
-            raise UserError(
-                f"{flag} has {file.tokens} tokens, and one row needs {options.seq_len + 1}. Add "
-                "data, or lower --seq-len."
-            )
-        return TokenDataset.of(file)
-
-    dataset = tokenized(options.data, digest, "--data")
+    dataset, held_out = loader.load()
     check_settings(dataset.file.digest)  # Data from a pipe has a digest only now.
-    held_out = None
-    if options.eval_data:
-        held_out = tokenized(options.eval_data, held_out_digest, "--eval-data")
-    elif options.eval_share:
-        held_out, dataset = _hold_out(dataset, options.eval_share)
+    epoch = dataset.steps_in_an_epoch(options.batch_size)
+    steps = options.epochs * epoch if options.epochs else options.steps
+    options = replace(options, steps=steps, seq_len=dataset.file.seq_len)
+    settings["seq_len"] = options.seq_len
+    settings["whole_epochs"] = dataset.whole_epochs
+    settings["steps_in_an_epoch"] = epoch
 
-    run = PreparedRun(options, run_dir, settings, tokenizer, dataset, held_out, exported, rollbacks)
-    with writing(folder):
-        for stale in set(folder.iterdir()) - {file.path for file in run.token_files}:
-            stale.unlink()
     if not options.data:
         say("No --data given: training on Python's language reference.")
-    if record:
-        for change in announced_changes(record["settings"], settings):
+    if stored:
+        for change in announced_changes(stored, settings):
             say(change)
-    return run
+    return PreparedRun(
+        options=options,
+        dir=run_dir,
+        settings=settings,
+        tokenizer=model.tokenizer,
+        dataset=dataset,
+        held_out=held_out,
+        has_examples=loader.has_examples,
+        closing_token=loader.closing_token,
+        exported=exported,
+        rollbacks=rollbacks,
+    )
 
 
-def _hold_out(dataset: TokenDataset, share: float) -> tuple[TokenDataset, TokenDataset]:
-    """Split the data into the held-out sequences, at least one, and those to train on."""
-    held_out, rest = dataset.split(max(1, round(len(dataset) * share)))
-    if not len(rest):
+def _with_defaults(
+    options: TrainOptions, stored: dict[str, Any] | None, run_dir: RunDir
+) -> TrainOptions:
+    """Fill in the defaults that depend on other options, or on the run that is resumed."""
+    if options.lora and options.lora_alpha is None:
+        options = replace(options, lora_alpha=2.0 * options.lora)
+    if not options.steps and not options.epochs:
+        options = replace(options, steps=DEFAULT_STEPS)
+    if stored is None:
+        return options
+    if stored["started_in_format"] == 1:
+        options = replace(options, train_on=stored["train_on"])
+    if options.epochs and not stored["whole_epochs"]:
         raise UserError(
-            f"--eval-share {share} leaves none of the {len(dataset)} rows to train on. Add data, "
-            "or lower it or --seq-len."
+            f"{run_dir.path} was started with --steps, and its steps do not end where its epochs "
+            "do. Resume it with --steps."
         )
-    return held_out, rest
+    if options.epochs:
+        options = replace(options, steps=options.epochs * stored["steps_in_an_epoch"])
+    return replace(options, seq_len=options.seq_len or stored["seq_len"])
 
 
 def _check_options(options: TrainOptions) -> None:
@@ -136,6 +146,9 @@ def _check_options(options: TrainOptions) -> None:
         raise UserError("--eval-data and --eval-share both choose the held-out data. Give one.")
     if options.eval_every and not (options.eval_data or options.eval_share):
         raise UserError("--eval-every needs held-out data. Add --eval-data or --eval-share 0.05.")
+    for name in ("lora_alpha", "lora_dropout", "lora_targets", "frozen"):
+        if getattr(options, name) and not options.lora:
+            raise UserError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16.")
     if options.lora and find_spec("peft") is None:
         raise UserError("--lora needs peft. Install it with `pip install peft`.")
     if options.tensorboard and find_spec("tensorboard") is None:
@@ -148,9 +161,10 @@ def _has_steps_left(options: TrainOptions, run_dir: RunDir, exported: int) -> bo
     saved = run_dir.saved_steps()
     reached = max([exported, *saved])
     if reached > options.steps:
+        flag, count = ("--epochs", options.epochs) if options.epochs else ("--steps", options.steps)
         raise UserError(
-            f"{run_dir.path} has reached step {reached}, which is past --steps {options.steps}. "
-            "Raise --steps, or choose another --out."
+            f"{run_dir.path} has reached step {reached}, which is past {flag} {count}. "
+            f"Raise {flag}, or choose another --out."
         )
     if exported == options.steps:
         print(f"The run has finished its {exported} steps. The model is in {run_dir.model}")

@@ -130,9 +130,9 @@ class Ranks:
             dist.broadcast(tensor, group=self.group, group_src=0)
 
     def sum(self, value: float, name: str) -> float:
-        return self._all_reduce([value], name)[0]
+        return self.sum_each([value], name)[0]
 
-    def _all_reduce(self, values: list[float], name: str) -> list[float]:
+    def sum_each(self, values: list[float], name: str) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             with self._hosts(f"adding up {name}").waiting():
@@ -157,7 +157,7 @@ class Ranks:
     def told_to_stop(self) -> bool:
         """Whether any rank has had a SIGTERM. All get the same answer, or a deferred error."""
         failed = self._deferred_error is not None
-        signals, failures = self._all_reduce([self._got_sigterm, failed], "the signals to stop")
+        signals, failures = self.sum_each([self._got_sigterm, failed], "the signals to stop")
         if failures:
             self._hosts("telling each other what went wrong").run_all(self._raise_deferred_error)
         return signals > 0

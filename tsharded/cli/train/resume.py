@@ -6,13 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from tsharded.cli.errors import UserError
+from tsharded.cli.train.frozen_base import hub_name_of
 from tsharded.cli.train.options import TrainOptions
 
 # The names in both tuples are keys in tsharded.json and in every checkpoint.
 # These decide what the weights mean, or which sequences a step takes.
-_FIXED = ("model", "lora", "data", "seq_len", "batch_size", "seed", "eval_share")
+_FIXED = (
+    *("model", "lora", "lora_alpha", "lora_targets", "frozen", "weight_decay"),
+    *("data", "fields", "train_on", "seq_len", "batch_size", "seed", "eval_share"),
+)
 # These may change, but forgetting one would change the run unnoticed.
-_ANNOUNCED = ("lr", "warmup", "decay")
+_ANNOUNCED = ("lr", "warmup", "decay", "max_grad_norm", "lora_dropout")
+
+# The settings that format 1 does not store, with the values that its runs have. Any other is None.
+_IN_FORMAT_1 = {
+    "started_in_format": 1,
+    "train_on": "all",
+    "whole_epochs": False,
+    "weight_decay": 0.0,
+    "max_grad_norm": 1.0,
+    "lora_dropout": 0.0,
+}
 
 _MODEL_FILES = (
     *("config.json", "*.safetensors", "pytorch_model*.bin"),
@@ -22,13 +36,21 @@ _SAMPLES = 32  # Of each file.
 _SAMPLE_BYTES = 2**16
 
 
+def stored_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Complete the settings that a run or a checkpoint of any format has stored."""
+    lora = stored.get("lora")
+    return _IN_FORMAT_1 | {"lora_alpha": lora and 2.0 * lora} | stored
+
+
 def settings_of(options: TrainOptions) -> dict[str, Any]:
-    """The options that are stored with a run. The caller fills in the digest of the data.
+    """The options that are stored with a run. The caller fills in what the data decides.
 
     The model and the data are compared by their digests, so that their files may move.
     """
     settings = {name: getattr(options, name) for name in _FIXED + _ANNOUNCED}
     settings["data"] = options.data and " ".join(map(str, options.data))
+    settings["fields"] = options.fields and " ".join(sorted(map("=".join, options.fields)))
+    settings["lora_targets"] = options.lora_targets and " ".join(sorted(options.lora_targets))
     return settings | {"digests": {"model": _model_digest(options.model), "data": None}}
 
 
@@ -37,6 +59,7 @@ def check_same(old: dict[str, Any], new: dict[str, Any], owner: Path) -> None:
 
     Data whose digest is not known yet passes.
     """
+    old = stored_settings(old)
     changes = []
     for name in _FIXED:
         was = _flag(name, old.get(name))
@@ -45,6 +68,8 @@ def check_same(old: dict[str, Any], new: dict[str, Any], owner: Path) -> None:
             same = was == now
         else:
             same = new["digests"][name] in (None, old.get("digests", {}).get(name))
+        if name == "model" and new["lora"] and not same:  # The checkpoint has the base's checksums.
+            same = hub_name_of(new["model"]) == old.get("digests", {}).get("model", "")
         if not same:
             changes.append(f"{was}, not {now}" if was != now else f"other contents for {was}")
     if changes:

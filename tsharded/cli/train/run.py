@@ -9,6 +9,7 @@ from tsharded.cli.train.checkpointer import Checkpointer
 from tsharded.cli.train.health import Diverged
 from tsharded.cli.train.loop import Loop, check_drift
 from tsharded.cli.train.metrics import MetricsLogger
+from tsharded.cli.train.model import stop_generating_at
 from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
 from tsharded.cli.train.step_runner import StepRunner
@@ -36,7 +37,7 @@ class _Training:
         self._ranks.run_on_rank0(self._introduce)
         if self._run.options.resume:
             self._checkpointer.resume()
-        with self._ranks.deferring_sigterm():
+        with self._ranks.deferring_sigterm(), self._metrics.reporting():
             self._write_record(exported=self._run.exported)
             try:
                 finished = self._run_to_the_end()
@@ -51,7 +52,7 @@ class _Training:
     def _run_to_the_end(self) -> bool:
         loop = Loop(self._run, self._runner, self._metrics, self._checkpointer, self._ranks)
         try:
-            with closing(self._metrics):
+            with closing(self._metrics), self._checkpointer.saving_in_background():
                 stopped = loop.run()
         except Diverged as error:
             advice = self._give_up()
@@ -119,6 +120,8 @@ class _Training:
         model = self._runner.model
         tokenizer = self._run.tokenizer
         has_adapter = self._run.options.lora is not None
+        if self._run.closing_token is not None:
+            stop_generating_at(model, self._run.closing_token)
         self._write_record(exported=0)  # If the export is cut short, --resume then repeats it.
         with writing(self._dir.model):
             tsharded.export(self._dir.model, model, tokenizer=tokenizer, merge=has_adapter)
@@ -136,6 +139,12 @@ class _Training:
         if self._run.held_out is not None:
             message += f" and {len(self._run.held_out):,} held out"
         print(message, flush=True)
+        if self._run.dataset.whole_epochs:
+            options = self._run.options
+            epoch = self._run.dataset.steps_in_an_epoch(options.batch_size)
+            print(f"Steps: {options.steps:,}, of which {epoch:,} make an epoch.", flush=True)
+        if self._run.has_examples and not self._runner.can_pack:
+            print("This model cannot keep packed examples apart, so each gets a row.", flush=True)
         if self._runner.precision not in FP8_FORMATS:
             return
         by_reason = defaultdict(list)

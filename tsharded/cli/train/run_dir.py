@@ -12,7 +12,7 @@ from typing import IO, Any
 from tsharded import files
 from tsharded.cli.errors import UserError, say, writing
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has fewer settings, and reads data in another way: see data/format_1.py.
 LOCK_PATIENCE = 5.0  # Seconds. The ranks of a launcher that was just killed need a moment to end.
 
 _CHECKPOINT_NAME = re.compile("step-(0|[1-9][0-9]*)")
@@ -89,7 +89,7 @@ class RunDir:
         """Return the run's `settings`, and the step whose model was `exported`, or 0."""
         try:
             record = json.loads(self._record.read_bytes())
-            if record["format"] != FORMAT:
+            if record["format"] not in (1, FORMAT):
                 raise UserError(f"{self._record} is from a newer tsharded. Upgrade to resume it.")
             return {"settings": dict(record["settings"]), "exported": int(record["exported"])}
         except (OSError, ValueError, TypeError, KeyError) as error:

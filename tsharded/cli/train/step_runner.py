@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ import tsharded
 from tsharded.cli.train.async_scalars import AsyncScalars, Timestamp, is_asynchronous
 from tsharded.cli.train.health import PATIENCE, Diverged, Health, Replay, Spikes, mean_loss
 from tsharded.cli.train.lr_schedule import lr_factor
-from tsharded.cli.train.microbatches import Microbatch, MicrobatchLoader
+from tsharded.cli.train.microbatches import Batch, Microbatch, MicrobatchLoader
 from tsharded.cli.train.model import build
-from tsharded.cli.train.no_padding import NoPadding
+from tsharded.cli.train.packed_attention import call_with_rows
+from tsharded.cli.train.packing_probe import enable_packing
 from tsharded.cli.train.prepare import PreparedRun
 from tsharded.cli.train.ranks import Ranks
 from tsharded.config.compatibility import native_16_bit_format
@@ -51,6 +53,8 @@ class _QueuedStep:
     step: int
     lr: float
     start: Timestamp
+    tokens: int
+    trained_tokens: int
     scalars: AsyncScalars  # This rank's summed loss, the gradient norm and the next loss scale.
 
 
@@ -70,11 +74,11 @@ class StepRunner:
         self.runs_ahead = is_asynchronous(ranks.device)
         torch.manual_seed(run.options.seed)
         self.model, self.optimizer = build(run.options, self.precision, ranks)
+        self.can_pack = run.has_examples and enable_packing(self.model, run.options.seq_len, ranks)
         torch.manual_seed(run.options.seed + ranks.rank)  # Each rank draws its own dropout.
         self._scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.precision == "fp16")
-        self._loader = MicrobatchLoader(run, ranks)
-        self._tokens_in_a_step = run.options.batch_size * run.options.seq_len
-        self._next_batch: list[Microbatch] = []
+        self._loader = MicrobatchLoader(run, ranks, self.can_pack)
+        self._next_batch = Batch([], tokens=0, trained_tokens=0)
         self._queued: deque[_QueuedStep] = deque()
         self.step = 0
         self.skips = 0  # In a row.
@@ -141,8 +145,9 @@ class StepRunner:
         lr = options.lr * lr_factor(self.step, options.steps, options.warmup, options.decay)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+        batch = self._next_batch
         try:
-            loss = self._forward_and_backward(self._next_batch)
+            loss = self._forward_and_backward(batch)
         except RuntimeError as error:
             # An unfused loss is outside the model, whose hooks explain running out of memory.
             # Its fp32 logits are the largest tensor of a step, so it is the likeliest place.
@@ -155,7 +160,8 @@ class StepRunner:
         assert self.optimizer.grad_norm is not None
         loss_scale = self._scaler.scale(torch.ones((), device=device))  # `get_scale` would wait.
         scalars = AsyncScalars([loss, self.optimizer.grad_norm, loss_scale], device)
-        self._queued.append(_QueuedStep(self.step, lr, start, scalars))
+        queued = _QueuedStep(self.step, lr, start, batch.tokens, batch.trained_tokens, scalars)
+        self._queued.append(queued)
 
     def read_step(self) -> StepResult:
         """Wait for the oldest step that is unread, and for no later one."""
@@ -164,10 +170,10 @@ class StepRunner:
         seconds = max(queued.scalars.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
         result = StepResult(
             step=queued.step,
-            loss=self._ranks.sum(own_loss, "the loss") / self._tokens_in_a_step,
+            loss=self._ranks.sum(own_loss, "the loss") / queued.trained_tokens,
             grad_norm=grad_norm,
             lr=queued.lr,
-            tokens_per_second=self._tokens_in_a_step / seconds,
+            tokens_per_second=queued.tokens / seconds,
             is_finding_its_scale=loss_scale > 1,
         )
         self.skips = self.skips + 1 if result.skipped else 0
@@ -215,16 +221,17 @@ class StepRunner:
         if self._replayed is not None or not best:
             return self._replayed
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        tokens = 0
         with self._evaluating():
             for number, _ in best:
-                microbatches = self._loader.training(number)
+                batch = self._loader.training(number)
                 # This call only raises a failed read's error. A SIGTERM must not end the replay,
                 # since the checkpoint that follows a SIGTERM needs it.
                 self._ranks.told_to_stop()
-                for microbatch in microbatches:
-                    total += self._summed_loss(microbatch)
-        tokens = len(best) * self._tokens_in_a_step
-        loss = self._ranks.sum(total.item(), "the replayed loss") / tokens
+                tokens += batch.trained_tokens
+                for microbatch in batch.microbatches:
+                    total += self._summed_loss(microbatch).double() / batch.trained_tokens
+        loss = self._ranks.sum(total.item(), "the replayed loss") / len(best)
         self._replayed = Replay(before=mean_loss(best), now=loss, tokens=tokens)
         self.health.add_replay(self._replayed)
         return self._replayed
@@ -250,46 +257,41 @@ class StepRunner:
         if held_out is None or not self.evaluation_is_due():
             return {}
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        tokens = 0
         with self._evaluating():
             for start in range(0, len(held_out), self._options.batch_size):
-                microbatches = self._loader.held_out(start)
+                batch = self._loader.held_out(start)
                 if self._ranks.told_to_stop():
                     return {}
-                for microbatch in microbatches:
+                tokens += batch.trained_tokens
+                for microbatch in batch.microbatches:
                     total += self._summed_loss(microbatch)
-        tokens = len(held_out) * self._options.seq_len
         return {"eval_loss": self._ranks.sum(total.item(), "the held-out loss") / tokens}
 
-    def _forward_and_backward(self, microbatches: list[Microbatch]) -> torch.Tensor:
+    def _forward_and_backward(self, batch: Batch) -> torch.Tensor:
         """Accumulate the microbatches' gradients, and return the summed loss of their tokens."""
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         # The runtime averages the ranks' gradients. With this weight on each token's loss, that
-        # gives the mean over all tokens, however unevenly the batch splits among the ranks.
-        weight = self._ranks.size / self._tokens_in_a_step
-        for microbatch in microbatches:
+        # gives the mean over all trained tokens, however unevenly they fall among the ranks.
+        weight = self._ranks.size / batch.trained_tokens
+        for microbatch in batch.microbatches:
             loss = self._summed_loss(microbatch)
-            is_last = microbatch is microbatches[-1]
+            is_last = microbatch is batch.microbatches[-1]
             with nullcontext() if is_last else tsharded.no_sync(self.model, replicas_only=True):
                 self._scaler.scale(loss * weight).backward()
             total += loss.detach()
         return total
 
     def _summed_loss(self, microbatch: Microbatch) -> torch.Tensor:
-        inputs = microbatch.tokens[:, :-1]
-        targets = microbatch.tokens[:, 1:]
-        mask = NoPadding.like(inputs)
-        arguments = {"input_ids": inputs, "attention_mask": mask, "use_cache": False}
-
         # The model is given no labels: its own loss may shift them, or add a router's loss.
         def loss_of(output: Any) -> torch.Tensor:
             logits = output.logits.flatten(0, 1).float()
-            return F.cross_entropy(logits, targets.flatten(), reduction="sum")
+            return F.cross_entropy(logits, microbatch.targets.flatten(), reduction="sum")
 
         if self._options.fuse_loss:
-            loss = call_for_loss(self.model, loss_of, **arguments)
-        else:
-            loss = loss_of(self.model(**arguments))
-        return loss * 0 if microbatch.is_filler else loss
+            call = partial(call_for_loss, self.model, loss_of)
+            return call_with_rows(call, microbatch.inputs, microbatch.packing)
+        return loss_of(call_with_rows(self.model, microbatch.inputs, microbatch.packing))
 
 
 def _default_precision(device: torch.device) -> str:

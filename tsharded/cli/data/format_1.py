@@ -1,4 +1,8 @@
-"""Conversations: checks their messages, and writes them out as the model expects them."""
+"""Reads records as the runs of format 1 did, which must resume with their own data and loss.
+
+To those, a conversation is a text like any other: all of it is trained, and rows cut through it.
+Its digest and its tokens are stored with such runs, so nothing here may change.
+"""
 
 import json
 from dataclasses import dataclass
@@ -45,7 +49,23 @@ class Chat:
         return text
 
 
-def as_chat(record: dict[str, Any], where: str) -> Chat:
+def meaning_in_format_1(record: dict[str, Any], where: str) -> Chat | str | None:
+    """Return the record's conversation or its text, or None if it is empty."""
+    text = record.get("text")
+    if isinstance(text, str) and text.strip():
+        return text
+    if record.get("messages") is not None:
+        chat = _chat(record, where)
+        return chat if chat.messages else None
+    if isinstance(text, str):
+        return None
+    raise UserError(
+        f'{where}: this record has no "text" or "messages", so it is not of the data that the run '
+        "was started with. Resume with what it had, or choose another --out."
+    )
+
+
+def _chat(record: dict[str, Any], where: str) -> Chat:
     if not isinstance(messages := record["messages"], list):
         raise UserError(
             f'{where}: this record has "messages" that are not a list. They must be like '
