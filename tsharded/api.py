@@ -13,7 +13,7 @@ from tsharded._compat import _dtensor
 from tsharded.checkpoint.assign import allow_assign
 from tsharded.comm import allocator
 from tsharded.comm.mesh import ShardMesh
-from tsharded.config.compatibility import check_offload
+from tsharded.config.compatibility import check_group_size, check_offload
 from tsharded.config.options import (
     Kernels,
     Options,
@@ -84,6 +84,8 @@ def shard(
     offload: bool = False,
     fuse: bool = True,
     fuse_loss: bool = False,
+    expert_parallel: int = 1,
+    context_parallel: int = 1,
     timeout: float | timedelta | None = None,
 ) -> M:
     """Split `model` across the ranks, in place, and return it. Every rank must call this.
@@ -110,6 +112,10 @@ def shard(
             16-bit and fp8 compute. With False, the model's own code runs.
         fuse_loss: Whether a language model of transformers that is given `labels` computes its loss
             without ever holding all logits. It then returns `logits=None`.
+        expert_parallel: How many neighbouring ranks share out each layer's experts, and send each
+            other tokens in place of weights. Every rank still has its own batch.
+        context_parallel: How many neighbouring ranks share each sequence. Each of them passes the
+            same batch, computes a part of its tokens, and gets the whole loss.
         timeout: How many seconds a rank waits for the others before all get an error. It holds for
             every model on these ranks. By default 30 s less than the process group's own.
     """
@@ -130,6 +136,8 @@ def shard(
         offload=offload,
         fuse=fuse,
         fuse_loss=fuse_loss,
+        expert_parallel=expert_parallel,
+        context_parallel=context_parallel,
     )
     seconds = as_seconds(timeout)
     if isinstance(units, Iterator):
@@ -138,6 +146,8 @@ def shard(
     # First decide everything. No value changes here, so a model that is refused is still whole.
     shard_mesh = find_mesh(model, mesh, mesh_of(model))
     check_offload(offload, tensor_parallel=shard_mesh.tensor is not None)
+    check_group_size("expert_parallel", expert_parallel, shard_mesh.shard.size)
+    check_group_size("context_parallel", context_parallel, shard_mesh.shard.size)
     choices = _choose_together(model, units, options, shard_mesh)
     master_mesh = on_host(shard_mesh) if offload else shard_mesh
     pretrained = None if weights is None else Pretrained(model, weights, shard_mesh)

@@ -35,6 +35,15 @@ def check_offload(offload: bool, *, tensor_parallel: bool) -> None:
         )
 
 
+def check_group_size(option: str, size: int, shard_size: int) -> None:
+    """`option` is "expert_parallel" or "context_parallel". A group lies within one replica."""
+    if shard_size % size:
+        raise ValueError(
+            f"{option}={size} does not divide the {shard_size} ranks that the model is sharded "
+            f"over. Choose a divisor of {shard_size}, or shard over more ranks."
+        )
+
+
 def allows_quantized_base(*, tensor_parallel: bool) -> bool:
     return not tensor_parallel
 

@@ -35,6 +35,11 @@ def check_choice(option: str, value: object, choices: Collection[object]) -> Non
         raise ValueError(f"{option}={value!r} is not supported. Use one of: {listed}.")
 
 
+def check_count(option: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{option}={value!r} is not supported. Pass a number of ranks, from 1.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Precision:
     """Finer control than a format's name gives.
@@ -103,6 +108,8 @@ class Options:
     offload: bool
     fuse: bool
     fuse_loss: bool
+    expert_parallel: int
+    context_parallel: int
 
     def __post_init__(self) -> None:
         check_choice("reshard", self.reshard, (True, False))
@@ -110,6 +117,8 @@ class Options:
         check_choice("offload", self.offload, (True, False))
         check_choice("fuse", self.fuse, (True, False))
         check_choice("fuse_loss", self.fuse_loss, (True, False))
+        check_count("expert_parallel", self.expert_parallel)
+        check_count("context_parallel", self.context_parallel)
         check_choice("transport", self.transport, TRANSPORTS)
         check_choice("kernels", self.kernels, KERNELS)
 
