@@ -24,6 +24,9 @@ from tsharded.config.options import (
     as_seconds,
 )
 from tsharded.config.recipes import TeRecipe
+from tsharded.expert_parallel import select as dealt_experts
+from tsharded.expert_parallel import units as dealing
+from tsharded.expert_parallel.select import DealtLayer
 from tsharded.fp8 import convert
 from tsharded.fp8.select import Fp8Selection, choose
 from tsharded.fused import block as fusing
@@ -160,12 +163,15 @@ def shard(
     allocator.expand_segments(shard_mesh.device)
     built = _build_units(model, choices, options, shard_mesh, master_mesh)
     nf4_format.apply(list(built.values()))
+    if choices.dealt:
+        built |= _deal_units(built, choices, options, shard_mesh)
     transformer_engine.adopt(model)
 
-    # Each of these four puts its own `forward` in front of what a module has so far. So fp8's and
+    # Each of these puts its own `forward` in front of what a module has so far. So fp8's and
     # the fused ones are innermost, recomputation reruns those, and weights are gathered around all.
     listeners = convert.apply(choices.fp8, list(built.values()), options.kernels, shard_mesh)
     fusing.apply(choices.fusion, list(built.values()), options, shard_mesh)
+    dealing.apply(choices.dealt, built)
     if recompute:
         recomputing.apply(model, choices.partition)
     runtime = _start_runtime(model, built, options, shard_mesh, listeners)
@@ -194,6 +200,7 @@ class _Choices(NamedTuple):
     nf4: dict[str, Nf4Encoding]  # By the paths of the weights.
     fp8: Fp8Selection
     fusion: fusing.Fusion
+    dealt: dict[nn.Module, DealtLayer]
 
 
 def _choose_together(
@@ -210,7 +217,8 @@ def _choose_together(
         # This check comes first, because it can say why TE's tensor classes are in the model.
         transformer_engine.check_modules(model)
         validate.check_shardable(model)
-        parts = partition(model, units)
+        dealt = dealt_experts.choose(model, options.expert_parallel, mesh.shard.size)
+        parts = partition(model, units, {module: each.stacks for module, each in dealt.items()})
         if not parts.units:
             raise ValueError(f"this {type(model).__name__} has no parameters to shard.")
         if options.recompute:
@@ -227,7 +235,7 @@ def _choose_together(
     formats = [*fp8.describe(), *fp32.describe(), *(f"'{path}' in nf4" for path in nf4)]
     description = [*validate.describe(model, parts, options, formats), *fusion.describe()]
     validate.check_agreement(mesh, description, None)
-    return _Choices(parts, fp32, nf4, fp8, fusion)
+    return _Choices(parts, fp32, nf4, fp8, fusion, dealt)
 
 
 def _transfers(
@@ -273,6 +281,23 @@ def _build_units(
     return built
 
 
+def _deal_units(
+    built: dict[nn.Module, Unit], choices: _Choices, options: Options, mesh: ShardMesh
+) -> dict[nn.Module, Unit]:
+    """Make the units that the calls of dealt experts gather, in place of those in `built`."""
+    one_node = mesh.shard.on_one_node()
+    own_mesh = dealing.mesh_of_experts(mesh, options.expert_parallel)
+    gather, reduce = _transfers(options, own_mesh)
+    # The later links work on `.grad` itself, which both kinds of unit may add to.
+    reduce[1:] = next(iter(built.values())).reduce[1:]
+    return {
+        module: dealing.dealt_unit(
+            built[module], layer, own_mesh, options.transport, one_node, (gather, reduce)
+        )
+        for module, layer in choices.dealt.items()
+    }
+
+
 def _direct_paths(
     uses: list[ParamUse], choices: _Choices, options: Options, ranks: int, one_node: bool
 ) -> set[str]:
@@ -295,7 +320,9 @@ def _start_runtime(
     if moved_buffers.needed:
         before_forward = [*before_forward, moved_buffers]
     observers = [Counters, ProfilerRanges, OutOfMemoryAdvice]
-    return Runtime(list(units.values()), options, mesh, before_forward, observers)
+    return Runtime(
+        [unit.whole for unit in units.values()], options, mesh, before_forward, observers
+    )
 
 
 def _hook_modules(

@@ -59,6 +59,20 @@ def all_to_all_each(
     )
 
 
+def all_to_all_rows(
+    output: torch.Tensor,
+    rows: torch.Tensor,
+    received: list[int],
+    sent: list[int],
+    group: Any,
+    async_op: bool,
+) -> list[Any]:
+    """Run an all-to-all in which this rank gets and gives those numbers of rows."""
+    exchange = getattr(group, "all_to_all_single", None) or group.alltoall_base
+    options = _options(AllToAllOptions, async_op)
+    return _wait_unless_async([exchange(output, rows, received, sent, options)], async_op)
+
+
 @cache
 def _options(kind: Any, async_op: bool) -> Any:
     options = kind()

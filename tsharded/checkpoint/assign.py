@@ -33,7 +33,7 @@ def _before_load(
         return
     if not state.path:
         _prepare_buffers(state, given, prefix)
-    params = {id(param.master): param for unit in state.needs for param in unit.params}
+    params = {id(param.master): param for unit in state.needs for param in unit.whole.params}
     for name, master in _modules.own_parameters(module).items():
         value = given.get(prefix + name)
         # torch itself reports a value that is missing or misshapen.

@@ -114,6 +114,9 @@ class ShardMesh:
     replicate: MeshAxis | None = None  # HSDP: holds further copies of each shard.
     tensor: MeshAxis | None = None  # Tensor parallelism has split parameters along it already.
     pipeline: MeshAxis | None = None  # Only for work that spans the stages, such as a checkpoint.
+    # Only of a unit of experts: the neighbours, who have the layer's other experts. They do not
+    # share its parameters, so this is none of its `axes`.
+    expert: MeshAxis | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -126,6 +129,11 @@ class ShardMesh:
     @property
     def device(self) -> torch.device:
         return self.shard.device
+
+    @property
+    def batches(self) -> int:
+        """How many ranks' tokens a sum of gradients over the `shard` axis comes from."""
+        return self.shard.size * (1 if self.expert is None else self.expert.size)
 
     @cached_property
     def axes(self) -> tuple[MeshAxis, ...]:

@@ -365,6 +365,7 @@ class _DifferentiableReduce(torch.autograd.Function):
     ) -> tuple[torch.Tensor | None, ...]:
         ctx.set_materialize_grads(False)
         ctx.device = call.unit.mesh.device  # The shards may be elsewhere, in host memory.
+        ctx.params = list(call.trainable)
         whole = dict(zip(call.trainable, grads, strict=True))
         shards = call.runtime.reduce_now(call.unit, whole, with_no_sync_grads=False)
         return tuple(call.as_gradients(shards))
@@ -373,7 +374,10 @@ class _DifferentiableReduce(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *shards: DTensor | None) -> tuple[torch.Tensor | None, ...]:
         # Nothing is divided by the number of ranks, since the reduction that follows takes a mean.
-        wholes = [None if shard is None else shard.full_tensor().to(ctx.device) for shard in shards]
+        wholes = [
+            None if shard is None else param.gathered_part(shard.full_tensor().to(ctx.device))
+            for param, shard in zip(ctx.params, shards, strict=True)
+        ]
         needed = ctx.needs_input_grad[1:]
         return None, *(whole if need else None for whole, need in zip(wholes, needed, strict=True))
 

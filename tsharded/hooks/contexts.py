@@ -43,7 +43,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
             for listener in runtime.before_forward:
                 if isinstance(listener, MovedBuffers) and not runtime.depth:
                     listener.before_gathered(module)
-            units = {unit for state in states if state.runtime is runtime for unit in state.needs}
+            own_states = [state for state in states if state.runtime is runtime]
+            units = {unit.whole for state in own_states for unit in state.needs}
             in_order = sorted(units, key=lambda unit: unit.index)
             stack.enter_context(_gather_manually(runtime, in_order))
         stack.enter_context(states[0].converting())

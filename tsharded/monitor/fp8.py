@@ -23,7 +23,7 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
     groups = [
         (group.format, group.params)
         for unit in runtime.units
-        for group in unit.compute_layout.groups
+        for group in unit.for_calls.compute_layout.groups
         if isinstance(group.format, Fp8Format)
     ]
     if not groups:

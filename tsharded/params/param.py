@@ -67,6 +67,8 @@ class ShardedParam:
     It makes the master from the first rank's values. Its unit then puts the master in `places`.
     """
 
+    takes_writes = True  # Whether a write to its gathered weight can be repeated on the master.
+
     def __init__(
         self,
         places: Sequence[Place],
@@ -134,6 +136,10 @@ class ShardedParam:
 
     def rows_of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[self.rows] if self.shape else whole
+
+    def gathered_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """Of a tensor with a row for each of the master's, the rows that this rank gathers."""
+        return whole
 
     @property
     def global_slices(self) -> tuple[slice, ...]:

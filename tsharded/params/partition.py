@@ -1,7 +1,8 @@
 """Decides which unit owns each parameter. It changes nothing in the model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
@@ -45,8 +46,21 @@ class Partition:
     embedding_and_head: list[nn.Module]
 
 
-def partition(model: nn.Module, units: object) -> Partition:
-    """Divide `model` by the `units` argument of `shard`."""
+class Stacks(NamedTuple):
+    """The parameters of a layer of experts that expert parallelism deals out."""
+
+    params: list[nn.Parameter]
+    readers: list[nn.Module]  # Adapters around the layer, which read them before they call it.
+
+
+def partition(
+    model: nn.Module, units: object, dealt: Mapping[nn.Module, Stacks] | None = None
+) -> Partition:
+    """Divide `model` by the `units` argument of `shard`.
+
+    Each module in `dealt` becomes a unit of its stacks, and of nothing else.
+    """
+    dealt = dealt or {}
     paths = {module: path for path, module in model.named_modules()}
     if isinstance(units, str) and units == "auto":
         blocks = all_blocks(model)
@@ -56,14 +70,21 @@ def partition(model: nn.Module, units: object) -> Partition:
         blocks = outermost([unit for unit in paths if unit in chosen and unit is not model])
         embedding_and_head = []
 
+    chosen.update(dealt)
     uses = _find_uses(model, chosen)
+    for module, stacks in dealt.items():
+        _keep_only_stacks(module, stacks, uses)
     owned: dict[nn.Module, list[ParamUse]] = {module: [] for module in paths if module in chosen}
     for use in uses.values():
         owned[use.owners[-1]].append(use)
+    needs = _find_needs(model, list(owned), uses)
+    for module, stacks in dealt.items():
+        for reader in stacks.readers:
+            needs[reader] = [*needs[reader], module]
     return Partition(
         paths=paths,
         units={unit: its_uses for unit, its_uses in owned.items() if its_uses},
-        needs=_find_needs(model, list(owned), uses),
+        needs=needs,
         blocks=[block for block in blocks if _has_parameters(block)],
         embedding_and_head=embedding_and_head,
     )
@@ -101,6 +122,20 @@ def _find_uses(model: nn.Module, units: set[nn.Module]) -> dict[int, ParamUse]:
 
     visit(model, "", [])
     return uses
+
+
+def _keep_only_stacks(module: nn.Module, stacks: Stacks, uses: dict[int, ParamUse]) -> None:
+    """Hand the other parameters of a layer of experts to the unit around it."""
+    stacked = set(map(id, stacks.params))
+    for key in map(id, module.parameters()):
+        use = uses[key]
+        if module not in use.owners and key in stacked:
+            raise ValueError(
+                f"expert_parallel cannot deal out '{use.path}', which is tied to a parameter "
+                "outside its layer. Leave the option out."
+            )
+        if module in use.owners:
+            use.owners = use.owners[: use.owners.index(module) + (key in stacked)]
 
 
 def _find_needs(

@@ -74,6 +74,7 @@ def describe(model: nn.Module, partition: Partition, options: Options, fp8: list
         f"offload={options.offload}",
         f"fuse={options.fuse}",
         f"fuse_loss={options.fuse_loss}",
+        f"expert_parallel={options.expert_parallel}",
     ]
     lines += ["weights to load" if options.has_weights else "no weights to load"]
     for unit, uses in partition.units.items():

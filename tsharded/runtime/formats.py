@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from tsharded._compat import _dtensor
 from tsharded.comm.mesh import MeshAxis, ShardMesh, own_rows
 from tsharded.params.param import CASTABLE, ShardedParam
 from tsharded.runtime.layout import place
@@ -214,6 +215,11 @@ class GatherLayout:
             shape, dtype, _ = self.payloads[index]
             if shape:
                 rows = own_rows(shape[0], axis.rank, axis.size)
+                param = self.params[self._owners[index]]
+                if self.mesh.expert is not None and shape[0] == param.shape[0]:
+                    rows = slice(
+                        0, len(_dtensor.shard_in(param.master))
+                    )  # Its stack may be padded.
                 shape = (rows.stop - rows.start, *shape[1:])
             if source.dtype in CASTABLE and dtype in _CAST_TARGETS:
                 fits = source.numel() == math.prod(shape)

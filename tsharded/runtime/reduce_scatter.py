@@ -74,6 +74,7 @@ class ReduceLayout:
 
     def __init__(self, job: GradJob, kernels: KernelSet) -> None:
         ranks = job.mesh.shard.size
+        self.scale = 1 / job.mesh.batches
         # A direct gradient travels in the compute dtype, which would round the sums of `no_sync`.
         self.direct = [param for param in job.params if param.direct and not job.are_fp32_sums]
         self.packed = [param for param in job.params if not param.direct or job.are_fp32_sums]
@@ -95,7 +96,7 @@ class ReduceLayout:
             if not param.shape and ranks > 2
         ]
 
-        self.sum_ranks = partial(kernels[GRAD_SUM], GradSumSpec(ranks, 1 / ranks))
+        self.sum_ranks = partial(kernels[GRAD_SUM], GradSumSpec(ranks, self.scale))
         self.round_to_masters = partial(kernels[GRAD_SUM], GradSumSpec(1, 1))
 
         direct_bytes = sum(prod(p.shape) * p.dtype.itemsize for p in self.direct) // ranks
@@ -131,7 +132,7 @@ class ReduceScatterWork(Work):
             terms = [None if grad is None else dense(grad) for grad in packed]
             terms.append(used_flags(self._used, 1, device))
             # Each term is divided first and then summed, since NCCL's own average is unreliable.
-            self._kernels[GRAD_PACK](terms, layout.spans, 1 / ranks, self._input)
+            self._kernels[GRAD_PACK](terms, layout.spans, layout.scale, self._input)
             if layout.scalars:
                 self._scalars = torch.cat([self._input[0, cells] for cells in layout.scalars])
         else:
@@ -241,7 +242,8 @@ class _SingleRankWork(Work):
         if key not in self._kept:
             if len(self._kept) == _LOCAL_KERNELS:
                 self._kept.clear()
-            self._kept[key] = partial(self._kernels[GRAD_SUM], GradSumSpec(1, 1))
+            spec = GradSumSpec(1, 1 / self._job.mesh.batches)
+            self._kept[key] = partial(self._kernels[GRAD_SUM], spec)
         grads = list(self._grads.values())
         _deliver_sums(self._job, list(self._grads), grads, self._kept[key], unwanted=set())
 

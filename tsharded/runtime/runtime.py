@@ -158,7 +158,7 @@ class Runtime:
             if job.layout is weights.layout:
                 job.weights = weights
             else:  # A prefetch. Its unit will most likely be called as this one is.
-                is_for_compute = job.layout is self.units[job.unit].compute_layout
+                is_for_compute = job.layout is self.units[job.unit].for_calls.compute_layout
                 job.expects_refillable = weights.refillable and is_for_compute
             if op is Op.LAUNCH and not transfer.uses_host_memory:
                 launched.append(job.layout)
@@ -184,7 +184,7 @@ class Runtime:
 
     def _forget_copies(self, unit: Unit) -> None:
         self.cache.forget(unit.index)
-        unit.compute_layout.masters_changed()
+        unit.for_calls.compute_layout.masters_changed()
 
     # Gradients
 
@@ -286,6 +286,20 @@ class Runtime:
                     self._run(self._schedule.gradients_ready(unit, job, link=link))
         self._run(self._schedule.gradients_needed())
 
+    # Collectives of activations, which are no business of the schedule's
+
+    def launch_beside(self, stream: str, work: Work) -> object:
+        """Launch prepared `work`. The caller must keep its buffers until it has called `wait_for`."""
+        with self.tagger.waiting:
+            event = self._start(stream, work)
+        for observer in self.observers:
+            observer.on_launch(work)
+        return event
+
+    def wait_for(self, event: object) -> None:
+        with self.tagger.waiting:
+            self._streams.wait(COMPUTE, event)
+
     # Actions
 
     def _run(self, actions: Sequence[Action], announce: Callable[[], None] | None = None) -> None:
@@ -345,12 +359,15 @@ class Runtime:
                 transfer.drained()
 
     def _launch(self, transfer: Transfer, work: Work) -> None:
-        self._streams.wait(transfer.name, self._streams.mark())
-        self._events[work] = self._streams.launch(transfer.name, work.launch)
+        self._events[work] = self._start(transfer.name, work)
         if transfer.uses_host_memory:
             self._host_events[transfer] = self._events[work]
         for observer in self.observers:
             observer.on_launch(work)
+
+    def _start(self, stream: str, work: Work) -> object:
+        self._streams.wait(stream, self._streams.mark())
+        return self._streams.launch(stream, work.launch)
 
     def _abandon(self) -> None:
         """After an error: let all buffers go once no stream uses them, and start afresh."""
@@ -366,7 +383,7 @@ class Runtime:
         for work in works.values():
             work.release()
         for unit in self.units:
-            transfers: list[Transfer] = [*unit.gather, *unit.reduce]
+            transfers: list[Transfer] = [*unit.gather, *unit.reduce, *unit.for_calls.reduce]
             for transfer in transfers:
                 transfer.drained()
 

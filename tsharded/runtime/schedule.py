@@ -79,6 +79,7 @@ class Schedule:
         self._started: set[Unit] = set()
         self._cursor = 0  # How far this pass has followed the last one of its kind.
         self._has_long_chains = False  # Whether any unit so far has a link before its all-gather.
+        self._has_dealt_units = False  # Whether any unit so far has an all-gather of its own.
         self._gathering: dict[GatherTransfer, tuple[_Visit, GatherJob]] = {}
         self._reducing: dict[GradTransfer, _Reduction] = {}
         # Transfers that may still be reading masters in host memory, with their latest layout.
@@ -104,6 +105,8 @@ class Schedule:
         self._started.add(unit)
         if len(unit.gather) > 1:
             self._has_long_chains = True
+        if unit.mesh.expert is not None:
+            self._has_dealt_units = True
         expected = self._expected_after(visit)
 
         actions = []
@@ -118,6 +121,8 @@ class Schedule:
         if expected and expected[0].layout is not layout and expected[0].unit.gather[-1].overlaps:
             actions += self._gather_up_to(expected[0], len(expected[0].unit.gather) - 1)
         actions += ending
+        if self._has_dealt_units and len(expected) > 1:
+            actions += self._prefetch_second(visit, *expected[:2])
         if self._has_long_chains:
             actions += self._read_ahead(visit, expected)
         return actions
@@ -137,8 +142,8 @@ class Schedule:
 
         Otherwise an optimizer that steps in gradient hooks would have every unit gathered twice.
         """
-        prefetched = (visit.unit for visit, _ in self._gathering.values())
-        return self.drop_prefetches() if self._reading_host or unit in prefetched else []
+        prefetched = (visit.unit.whole for visit, _ in self._gathering.values())
+        return self.drop_prefetches() if self._reading_host or unit.whole in prefetched else []
 
     def _expected_after(self, visit: _Visit) -> list[_Visit]:
         """The next few visits that all-gathered after this point of the last such pass."""
@@ -146,8 +151,21 @@ class Schedule:
         for here in range(self._cursor, len(past)):
             if past[here].layout is visit.layout:
                 self._cursor = here + 1
-                return _next_gathers(past, here + 1, count=len(visit.unit.gather))
+                count = max(len(visit.unit.gather), 1 + self._has_dealt_units)
+                return _next_gathers(past, here + 1, count)
         return []
+
+    def _prefetch_second(self, current: _Visit, first: _Visit, second: _Visit) -> list[Action]:
+        """Prefetch the unit after the next too, if it has another all-gather than the next.
+
+        A block and its dealt experts start their backwards almost at once, so neither one's compute
+        could hide the other's all-gather.
+        """
+        chain = second.unit.gather
+        is_own = chain[-1].overlaps and chain[-1] is not first.unit.gather[-1]
+        if not is_own or second.unit.whole in (current.unit.whole, first.unit.whole):
+            return []
+        return self._gather_up_to(second, len(chain) - 1)
 
     def _read_ahead(self, current: _Visit, expected: list[_Visit]) -> list[Action]:
         """Start the links that come before the all-gather, for the units that are further off.

@@ -54,7 +54,14 @@ class Unit:
         mesh: ShardMesh,
         gather: Sequence[GatherTransfer],
         reduce: Sequence[GradTransfer],
+        whole: "Unit | None" = None,
     ) -> None:
+        """A unit with a `whole` gathers only some of its experts: see params/dealt.py.
+
+        It then serves the calls of their module, and `whole` serves everything else.
+        """
+        self._whole = whole
+        self._dealt: Unit | None = None
         self.index = index
         self.path = path  # Of its module. Empty for the root.
         self.params = tuple(params)
@@ -78,11 +85,29 @@ class Unit:
         self._tp_writes_checked = False
         # A stack, since calls nest: a backward may run inside `gathered`, or inside a forward.
         self._installed = [_Installed(None, self.masters, self.masters)]
+        if whole is not None:
+            whole._dealt = self
+            self._installed = whole._installed  # Both put their tensors into the same modules.
         self._show_innermost()
 
         self._trainable: dict[ShardedParam, torch.Tensor] = {}
         self._checked_flags: list[bool] = []
         self._checked_shards = IdentitySnapshot()
+
+    @property
+    def whole(self) -> "Unit":
+        """The unit that gathers all rows of these masters. Usually it is this one."""
+        return self._whole or self
+
+    @property
+    def for_calls(self) -> "Unit":
+        """The unit that a call of these masters' modules gathers. Usually it is this one."""
+        return self._dealt or self
+
+    @property
+    def shows_whole(self) -> bool:
+        """Whether the modules hold all rows now, as they do inside `tsharded.gathered`."""
+        return self.user is not None and self.user.layout is self.whole.plain_layout
 
     def set_formats(self, formats: Mapping[ShardedParam, ParamFormat]) -> None:
         """Give `formats` to those of its parameters that are listed, for the unit's own calls."""
@@ -134,7 +159,7 @@ class Unit:
         self._show_innermost()
 
     def uninstall(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._installed = [each for each in self._installed if each.tensors is not tensors]
+        self._installed[:] = [each for each in self._installed if each.tensors is not tensors]
         self._show_innermost()
 
     def check_installed(self) -> None:
@@ -157,6 +182,9 @@ class Unit:
     def _show_innermost(self) -> None:
         self.user, _, shown = self._installed[-1]
         self._bindings.put(shown)
+        other = self._whole or self._dealt
+        if other is not None:
+            other.user = self.user
 
     # Writes
 

@@ -75,7 +75,7 @@ class DenseStorage(GatheredStorage):
             tensor = shared.tensors[param]
             self._storage = shared.storage
         super().__init__(param, tensor)
-        self.editable = editable
+        self.editable = editable and param.takes_writes
         self.data = self.tensor.data  # Fill the weight through this, which autograd does not see.
 
     def free(self) -> None:

@@ -312,6 +312,11 @@ def _run_as_usual(operation: Operation) -> Any:
 
 
 def _write(operation: Operation, target: torch.Tensor) -> Any:
+    name = operation.kind.name
+    if name == "set" and len(operation.args) == 2 and operation.args[1] is target:
+        # `weight.set_(weight)` changes nothing. `register_parametrization` does it, and peft calls
+        # that in a forward.
+        return target
     exact = exact_of(target)
     if exact is None:
         return _run_as_usual(operation)
@@ -322,11 +327,6 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
                 "be lost. Write inside the `with tsharded.gathered(module):` block, or read the "
                 "weight from its module again."
             )
-        name = operation.kind.name
-        if name == "set" and len(operation.args) == 2 and operation.args[1] is target:
-            # `weight.set_(weight)` changes nothing. `register_parametrization` does it, and peft
-            # calls that in a forward.
-            return target
         if name in ("set", "resize", "resize_as", "as_strided"):
             raise reshaping_error(exact.param.path)
         if Recomputation.active:

@@ -1,0 +1,129 @@
+"""The `forward` of a layer of experts that is dealt out: tokens go to their experts, and back.
+
+The tokens travel in two halves. While the experts compute with one, the other is on its way:
+
+    tokens stream    out 1   out 2     back 1    back 2
+    compute                  experts 1 experts 2 combine 1  combine 2
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tsharded.comm.mesh import MeshAxis
+from tsharded.expert_parallel.exchange import AllToAll, Exchange, Route
+from tsharded.experts.routing import combine, sort_by_expert, spread
+from tsharded.hooks.module import state_of
+from tsharded.params.dealt import Deal
+from tsharded.runtime.runtime import Runtime
+from tsharded.runtime.unit import Unit
+
+_PARTS = 2
+
+
+class DispatchingForward:
+    """Stands in front of the experts' own `forward`, which then sees only this rank's experts."""
+
+    def __init__(self, module: nn.Module, unit: Unit, deal: Deal, axis: MeshAxis) -> None:
+        self._module = module
+        self._unit = unit
+        self._deal = deal
+        self._axis = axis
+        self.hidden = vars(module).get("forward")  # An earlier replacement of `forward`, if any.
+        # Each expert's place among those of all neighbours, who each have `room` places.
+        places = [0] * deal.experts
+        for neighbour in range(deal.neighbours):
+            for place, expert in enumerate(deal.hand(neighbour), neighbour * deal.room):
+                places[expert] = place
+        with torch.inference_mode(False):
+            self._places = torch.tensor(places, device=axis.device)
+            self._own_experts = torch.arange(deal.room, device=axis.device).repeat(axis.size)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Tensor]:
+        return self.hidden or partial(type(self._module).forward, self._module)
+
+    @torch.compiler.disable(reason="expert parallelism reads how many tokens each rank gets")
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        if self._unit.shows_whole:  # Inside `gathered`, where ranks need not keep in step.
+            return self.__wrapped__(*args, **kwargs)
+        return self._dispatch(*args, *kwargs.values())
+
+    def _dispatch(self, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        state = state_of(self._module)
+        assert state is not None
+        places = self._places[chosen].tensor_split(_PARTS)
+        sortings = [sort_by_expert(part, len(self._own_experts)) for part in places]
+        routes, experts = self._plan(state.runtime, [each.counts for each in sortings], places)
+
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1]).tensor_split(_PARTS)
+        outward = [
+            Exchange(spread(part, sorting), route)
+            for part, sorting, route in zip(tokens, sortings, routes, strict=True)
+        ]
+        homeward = [
+            Exchange(self._compute(exchange.finish(), its_experts), route.back())
+            for exchange, its_experts, route in zip(outward, experts, routes, strict=True)
+        ]
+        parts = zip(homeward, sortings, weights.tensor_split(_PARTS), strict=True)
+        sums = [combine(exchange.finish(), sorting, part) for exchange, sorting, part in parts]
+        return torch.cat(sums).view(hidden_states.shape)
+
+    def _plan(
+        self, runtime: Runtime, counts: list[Tensor], places: tuple[Tensor, ...]
+    ) -> tuple[list[Route], list[Tensor]]:
+        """Return each part's route, and for each row that it brings here, that row's expert."""
+        axis = self._axis
+        if axis.is_trivial:
+            return self._plan_even_load(runtime, [part.numel() for part in places])
+        # Each is indexed by neighbour, part and expert.
+        sent = torch.stack([each.view(axis.size, -1) for each in counts], dim=1)
+        ones = [1] * axis.size
+        exchange = AllToAll(sent.flatten(1), Route(runtime, axis, ones, ones))
+        exchange.finish()
+        received = exchange.received.view_as(sent)
+        with runtime.tagger.waiting:  # This is the layer's one wait for the device.
+            totals = torch.stack([sent, received]).sum(-1).permute(2, 0, 1).tolist()
+        routes = [Route(runtime, axis, *sizes) for sizes in totals]
+        experts = [
+            self._own_experts.repeat_interleave(each.flatten(), output_size=sum(route.received))
+            for each, route in zip(received.unbind(1), routes, strict=True)
+        ]
+        return routes, experts
+
+    def _plan_even_load(
+        self, runtime: Runtime, rows: list[int]
+    ) -> tuple[list[Route], list[Tensor]]:
+        """`_plan` for `plan` and dry runs, whose other ranks send nothing."""
+        size = self._axis.size
+        routes = []
+        experts = []
+        for count in rows:
+            sizes = [(count + neighbour) // size for neighbour in range(size)]
+            routes.append(Route(runtime, self._axis, sizes, sizes))
+            own = len(self._deal.hand(self._axis.rank))
+            experts.append(torch.arange(count, device=self._axis.device) % own)
+        return routes, experts
+
+    def _compute(self, rows: Tensor, experts: Tensor) -> Tensor:
+        """Run each row through its own expert."""
+        if not len(rows):
+            # Backward must still reach this rank's exchanges, and give its experts zero gradients.
+            padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+            return self._compute(padded, experts.new_zeros(1))[:0]
+        with self._with_own_experts():
+            output = self.__wrapped__(rows, experts[:, None], rows.new_ones(len(rows), 1))
+        return output.to(rows.dtype)
+
+    @contextmanager
+    def _with_own_experts(self) -> Iterator[None]:
+        attributes = vars(self._module)
+        attributes["num_experts"] = self._unit.params[0].shape[0]
+        try:
+            yield
+        finally:
+            attributes["num_experts"] = self._deal.experts

@@ -1,0 +1,84 @@
+"""Finds the layers of experts that can be dealt out, and refuses a model that has none."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from tsharded.interop import adapters
+from tsharded.params.dealt import Deal
+from tsharded.params.partition import Stacks
+from tsharded.params.tensor_parallel import TPSpec
+
+# transformers sets these on each module that goes through its registry of expert implementations.
+# Such a module maps (tokens, chosen experts, their weights) to the weighted sum of the outputs.
+_MARKS = ("has_gate", "is_transposed", "is_concatenated", "num_experts")
+
+
+class DealtLayer(NamedTuple):
+    deal: Deal
+    stacks: Stacks
+
+
+def choose(model: nn.Module, neighbours: int, ranks: int) -> dict[nn.Module, DealtLayer]:
+    """Return the modules of experts to deal out. `ranks` is how many shard the model."""
+    if neighbours == 1:
+        return {}
+    layers = {}
+    for path, module in model.named_modules():
+        if path and all(mark in vars(module) for mark in _MARKS):
+            deal = Deal(vars(module)["num_experts"], ranks, neighbours)
+            _check_deal(deal, path)
+            params = _stacks_in(module, deal.experts, path)
+            layers[module] = DealtLayer(deal, Stacks(params, _adapters_around(model, path)))
+    if not layers:
+        raise ValueError(
+            f"expert_parallel={neighbours} found no experts to deal out in this "
+            f"{type(adapters.base_of(model)).__name__}. It needs stacked experts that go through "
+            "transformers' registry of expert implementations, as Mixtral's do. Leave it out."
+        )
+    return layers
+
+
+def largest_size(model: nn.Module, ranks: int) -> int:
+    """The largest `expert_parallel` that `ranks` ranks can give this model."""
+    for size in range(ranks, 1, -1):
+        try:
+            if ranks % size == 0 and choose(model, size, ranks):
+                return size
+        except ValueError:
+            continue
+    return 1
+
+
+def _check_deal(deal: Deal, path: str) -> None:
+    holders = -(-deal.experts // deal.shard_rows)
+    if holders < deal.neighbours:
+        raise ValueError(
+            f"expert_parallel={deal.neighbours} would leave some ranks without an expert: the "
+            f"{deal.experts} in '{path}' are held by {holders} of {deal.ranks} ranks. Choose a "
+            f"divisor of {deal.ranks} that is at most {holders}."
+        )
+
+
+def _stacks_in(module: nn.Module, experts: int, path: str) -> list[nn.Parameter]:
+    """The parameters with a row for each expert. Any other, such as a shared norm's, stays whole."""
+    stacks = []
+    for name, param in module.named_parameters():
+        is_own = "." not in name
+        if param.ndim >= (1 if is_own else 2) and len(param) == experts:
+            if TPSpec.of(param) is not None:
+                raise ValueError(
+                    f"expert_parallel cannot deal out '{path}.{name}', which tensor parallelism "
+                    "has split. Leave the experts out of its plan."
+                )
+            stacks.append(param)
+    return stacks
+
+
+def _adapters_around(model: nn.Module, path: str) -> list[nn.Module]:
+    """PEFT wraps a module once for each stack that it adapts."""
+    wrappers = []
+    while path.endswith(".base_layer"):
+        path = path.removesuffix(".base_layer")
+        wrappers.append(model.get_submodule(path))
+    return wrappers
