@@ -61,7 +61,7 @@ def _check_deal(deal: Deal, path: str) -> None:
 
 
 def _stacks_in(module: nn.Module, experts: int, path: str) -> list[nn.Parameter]:
-    """The parameters with a row for each expert. Any other, such as a shared norm's, stays whole."""
+    """The parameters with a row for each expert. Others, such as a shared norm, stay whole."""
     stacks = []
     for name, param in module.named_parameters():
         is_own = "." not in name

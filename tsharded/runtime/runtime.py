@@ -289,7 +289,7 @@ class Runtime:
     # Collectives of activations, which are no business of the schedule's
 
     def launch_beside(self, stream: str, work: Work) -> object:
-        """Launch prepared `work`. The caller must keep its buffers until it has called `wait_for`."""
+        """Launch prepared `work`. Its buffers must be kept until a call of `wait_for`."""
         with self.tagger.waiting:
             event = self._start(stream, work)
         for observer in self.observers:
