@@ -312,11 +312,6 @@ def _run_as_usual(operation: Operation) -> Any:
 
 
 def _write(operation: Operation, target: torch.Tensor) -> Any:
-    name = operation.kind.name
-    if name == "set" and len(operation.args) == 2 and operation.args[1] is target:
-        # `weight.set_(weight)` changes nothing. `register_parametrization` does it, and peft calls
-        # that in a forward.
-        return target
     exact = exact_of(target)
     if exact is None:
         return _run_as_usual(operation)
@@ -327,7 +322,7 @@ def _write(operation: Operation, target: torch.Tensor) -> Any:
                 "be lost. Write inside the `with tsharded.gathered(module):` block, or read the "
                 "weight from its module again."
             )
-        if name in ("set", "resize", "resize_as", "as_strided"):
+        if operation.kind.name in ("set", "resize", "resize_as", "as_strided"):
             raise reshaping_error(exact.param.path)
         if Recomputation.active:
             return target  # The block's first run has made this write.
@@ -457,3 +452,17 @@ for _name in _CONVERSIONS:
     _intercept(_name, _converts_for_an_edit)
 for _name in _VIEWS:
     _intercept_view(_name)
+
+_set_intercepted = Alias.set_
+
+
+@_dynamo.skip_all
+def _set(self: Alias, *args: Any, **kwargs: Any) -> Any:
+    """`weight.set_(weight)` is no write, even to a weight that takes none.
+
+    `register_parametrization` does it, and peft calls that in a forward.
+    """
+    return self if len(args) == 1 and args[0] is self else _set_intercepted(self, *args, **kwargs)
+
+
+Alias.set_ = _set  # type: ignore[method-assign]
