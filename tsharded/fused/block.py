@@ -15,6 +15,7 @@ from tsharded.comm.mesh import ShardMesh
 from tsharded.config.options import Options
 from tsharded.fused.blueprint import Role, Watch, role_of
 from tsharded.fused.calls import Call, Key, Kind, Rotation
+from tsharded.fused.experts_forward import FusedExperts
 from tsharded.fused.forward import FusedForward, explain
 from tsharded.fused.plans import (
     AttentionPlan,
@@ -29,6 +30,7 @@ from tsharded.fused.plans import (
 from tsharded.fused.projection import stack
 from tsharded.hooks.module import state_of
 from tsharded.hooks.recompute import RecomputedForward
+from tsharded.interop import _experts
 from tsharded.params.auto_units import all_blocks
 from tsharded.params.partition import Partition
 from tsharded.precision.casts import DTYPES, is_torch_layer
@@ -59,6 +61,7 @@ class Fusion:
     # The groups of layers to gather side by side, by the paths of their layers.
     stacks: dict[tuple[str, ...], list[nn.Module]] = field(default_factory=dict)
     reasons: dict[nn.Module, str] = field(default_factory=dict)  # For blocks that are left alone.
+    experts: list[nn.Module] = field(default_factory=list)  # The modules of stacked experts.
 
     def describe(self) -> list[str]:
         """List what ranks must agree on. Hooks and patches may differ: no collective shows them."""
@@ -83,6 +86,8 @@ def choose(model: nn.Module, partition: Partition, options: Options, mesh: Shard
     no_attention = "it has no attention that goes through transformers' AttentionInterface"
     fusion.reasons.update(dict.fromkeys(blocks, no_attention))
     for module in partition.paths:
+        if _experts.is_experts(module):
+            fusion.experts.append(module)
         role = role_of(module)
         # torch's own norms are one kernel already.
         if role not in _PLANS or is_torch_layer(module):
@@ -145,6 +150,9 @@ def apply(fusion: Fusion, units: Sequence[Unit], options: Options, mesh: ShardMe
             vars(module)[_REASON] = _PATCHED  # It shows only if our forward is not in place.
         if "forward" not in vars(module):
             vars(module)["forward"] = FusedForward(module, plan_classes, call, kernels)
+    dtype = DTYPES[options.precision.compute]
+    for module in fusion.experts:
+        _experts.take_over(module, FusedExperts(module, dtype, mesh.device, kernels))
 
 
 def reasons_in(model: nn.Module) -> dict[str, str]:
@@ -159,6 +167,15 @@ def reasons_in(model: nn.Module) -> dict[str, str]:
             reason = vars(module)[_REASON]
             if isinstance(forward, FusedForward):
                 reason = forward.why_not_fused()
-            if reason is not None:
-                reasons[path] = reason
+            found = [each for each in (reason, _why_not_experts(module)) if each is not None]
+            if found:
+                reasons[path] = "; ".join(found)
     return reasons
+
+
+def _why_not_experts(block: nn.Module) -> str | None:
+    for path, module in block.named_modules():
+        implementation = _experts.implementation_of(module)
+        if isinstance(implementation, FusedExperts) and (reason := implementation.why_not_fused()):
+            return f"its {path} {reason}" if path else f"it {reason}"
+    return None

@@ -19,10 +19,11 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from tsharded._compat import _modules
 from tsharded._compat.foreign import foreign_classes
-from tsharded.interop import _hub_kernels
+from tsharded.interop import _experts, _hub_kernels
 
 # The global through which transformers' attention modules find their attention function.
 ATTENTION_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
@@ -48,6 +49,7 @@ class Role(Enum):
     NORM = auto()
     FUNCTION = auto()  # It has no parameters or children: an activation, or a norm without weights.
     MLP = auto()
+    MIXTURE = auto()  # It holds stacked experts, and perhaps a router and shared experts.
     ATTENTION = auto()
     BLOCK = auto()
     OTHER = auto()
@@ -66,6 +68,8 @@ def role_of(module: nn.Module) -> Role:
         return Role.NORM if names in ({"weight"}, {"weight", "bias"}) else Role.OTHER
     if Role.ATTENTION in roles:
         return Role.BLOCK
+    if any(map(_experts.is_experts, module.modules())):
+        return Role.MIXTURE
     if roles.count(Role.LINEAR) < 2:
         return Role.OTHER
     forward = inspect.unwrap(type(module).forward)
@@ -133,6 +137,7 @@ class Hidden(Enum):
 class Child(NamedTuple):
     role: Role
     outputs: int | None = None  # Of a linear layer.
+    returns_pair: bool = False  # Of a mixture: whether its router's scores follow its output.
     blueprint: "Blueprint | None" = None  # Of an MLP's activation, whose own code the probe runs.
 
 
@@ -143,6 +148,7 @@ class Blueprint:
     attributes: tuple[tuple[str, Hashable], ...]
     parameters: tuple[tuple[str, tuple[int, ...] | None], ...]  # Their shapes.
     children: tuple[tuple[str, Child], ...]
+    method: str = "forward"  # The one that a probe runs.
 
     @classmethod
     def of(cls, module: nn.Module, watch: Watch) -> Self:
@@ -152,12 +158,8 @@ class Blueprint:
             watch_module(function, watch)
             if "forward" in vars(function):
                 raise Refusal("has been given a kernel by `kernelize`")
-        code = _Code(type(module), watch)
-        attributes = {
-            name: _freeze(value, watch) if name in code.names else Hidden.VALUE
-            for name, value in _modules.own_attributes(module).items()
-        }
-        attributes |= dict.fromkeys(_modules.own_buffers(module), Hidden.VALUE)
+        code = _Code(type(module), "forward", watch)
+        attributes = _attributes_of(module, code, watch)
         parameters = {
             name: None if param is None else tuple(param.shape)
             for name, param in _modules.own_parameters(module).items()
@@ -183,6 +185,23 @@ class Blueprint:
             tuple(children.items()),
         )
 
+    @classmethod
+    def of_method(cls, module: nn.Module, method: str, watch: Watch) -> Self:
+        """Describe a method that may use the module's attributes and activations, but no weight."""
+        watch_module(module, watch)
+        if method in vars(module):
+            raise Refusal(f"has had its `{method}` replaced")
+        # PEFT parametrizes stacked weights, which gives their module a new class in each forward.
+        own_class = parametrize.type_before_parametrizations(module)
+        code = _Code(own_class, method, watch)
+        children = [
+            (name, Child(Role.FUNCTION, blueprint=cls.of(child, watch)))
+            for name, child in module.named_children()
+            if name in code.names and role_of(child) is Role.FUNCTION
+        ]
+        attributes = tuple(_attributes_of(module, code, watch).items())
+        return cls(own_class, tuple(code.reached), attributes, (), tuple(children), method)
+
     def without_layer_index(self) -> Self:
         """Hide the layer's index, which is all that most layers of a model differ in."""
         attributes = tuple(
@@ -190,6 +209,14 @@ class Blueprint:
             for name, value in self.attributes
         )
         return replace(self, attributes=attributes)
+
+
+def _attributes_of(module: nn.Module, code: "_Code", watch: Watch) -> dict[str, Hashable]:
+    attributes = {
+        name: _freeze(value, watch) if name in code.names else Hidden.VALUE
+        for name, value in _modules.own_attributes(module).items()
+    }
+    return attributes | dict.fromkeys(_modules.own_buffers(module), Hidden.VALUE)
 
 
 def watch_module(module: nn.Module, watch: Watch) -> None:
@@ -249,12 +276,12 @@ class _Code:
     changes later. So apart from libraries, code may refer only to functions and constants.
     """
 
-    def __init__(self, cls: type[nn.Module], watch: Watch) -> None:
+    def __init__(self, cls: type[nn.Module], method: str, watch: Watch) -> None:
         self.names = {"training"}  # Of the attributes that the code may read.
         self.reached: list[Hashable] = []
         self._classes = _own_classes(cls)
         self._watch = watch
-        self._visit("forward", cls.forward)
+        self._visit(method, getattr(cls, method))
 
     def _visit(self, name: str, value: object) -> None:
         if isinstance(value, property):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +18,8 @@ from tsharded.interop._transformers import records_outputs
 from tsharded.precision.function_mode import under_autocast
 from tsharded_kernels.registry import KernelSet
 
+T = TypeVar("T")
+
 _REMEMBERED_CHANGES = 16  # Of the plan, between a checkpointed forward and its recomputation.
 
 
@@ -28,9 +30,28 @@ class _Option(NamedTuple):
     survey: Survey
 
 
-class _Decision(NamedTuple):
-    first_node: int  # The number of the first autograd node that was made under it.
-    plan: Plan | None
+class Decisions(Generic[T]):
+    """How a module has chosen to run in its checkpointed forwards."""
+
+    def __init__(self) -> None:
+        # Each choice follows the number of the first autograd node that was made under it.
+        self._changes: deque[tuple[int, T]] = deque(maxlen=_REMEMBERED_CHANGES)
+
+    def as_in_first_run(self, choice: T) -> T:
+        """Remember `choice` in a checkpointed forward, and return that one in its recomputation.
+
+        Both runs must save the same tensors, even if a hook was removed between them.
+        """
+        changes = self._changes
+        node = _autograd.running_node_number()
+        if node is None:
+            if not changes or changes[-1][1] is not choice:
+                changes.append((_autograd.sequence_number(), choice))
+            return choice
+        earlier = [each for first_node, each in changes if first_node <= node]
+        if earlier:
+            return earlier[-1]
+        return changes[0][1] if changes else choice
 
 
 class FusedForward:
@@ -51,7 +72,7 @@ class FusedForward:
         self._last_call = usual_call
         self._last_obstacle: str | None = None  # What kept the last call from any plan at all.
         self._options: dict[Call, tuple[Watch, list[_Option]]] = {}
-        self._decisions: dict[Call, deque[_Decision]] = {}
+        self._decisions: dict[Call, Decisions[Plan | None]] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the plans, which watch this module and not a copy of it."""
@@ -83,13 +104,13 @@ class FusedForward:
             return None
         key, x = found
         call = self._last_call = describe(given, key)
-        self._last_obstacle = _COMPILED if is_compiled else self._obstacle(x)
+        self._last_obstacle = COMPILED if is_compiled else self._obstacle(x)
         plan = None
         if self._last_obstacle is None:
             plans = (_usable(option) for option in self._current_options(call))
             plan = next((each for each in plans if not isinstance(each, PartRefusal)), None)
         if _autograd.has_saved_tensor_hooks():
-            plan = self._as_in_first_run(call, plan)
+            plan = self._decisions.setdefault(call, Decisions()).as_in_first_run(plan)
         return None if plan is None else (plan, x, given)
 
     def _obstacle(self, x: torch.Tensor) -> str | None:
@@ -99,22 +120,8 @@ class FusedForward:
         if under_autocast(x.device) and torch.get_autocast_dtype(x.device.type) != x.dtype:
             return f"it runs under an autocast to another dtype than {x.dtype}"
         if _autograd.in_forward_mode():
-            return "it runs under forward-mode autograd, for which the kernels have no formulas"
+            return FORWARD_MODE
         return None
-
-    def _as_in_first_run(self, call: Call, plan: Plan | None) -> Plan | None:
-        """Remember `plan` in a checkpointed forward, and return that one in its recomputation.
-
-        Both runs must save the same tensors, even if a hook was removed between them.
-        """
-        decisions = self._decisions.setdefault(call, deque(maxlen=_REMEMBERED_CHANGES))
-        node = _autograd.running_node_number()
-        if node is not None:
-            earlier = [each for each in decisions if each.first_node <= node] or [*decisions][:1]
-            return earlier[-1].plan if earlier else plan
-        if not decisions or decisions[-1].plan is not plan:
-            decisions.append(_Decision(_autograd.sequence_number(), plan))
-        return plan
 
     def _current_options(self, call: Call) -> list[_Option]:
         known = self._options.get(call)
@@ -140,16 +147,17 @@ class FusedForward:
         """Say why a call like the last one would not run the first plan now."""
         state = state_of(self._module)
         if _dynamo.compiled_call(self._module) or (state and state.in_compile_wrapper):
-            return _COMPILED
+            return COMPILED
         if self._last_obstacle is not None:
             return self._last_obstacle
         if state and state.model.compiles.found and not self._options:
-            return _COMPILED  # Dynamo has traced every call so far.
+            return COMPILED  # Dynamo has traced every call so far.
         plan = _usable(self._current_options(self._last_call)[0])
         return explain(plan, self._module) if isinstance(plan, PartRefusal) else None
 
 
-_COMPILED = "it runs under torch.compile, which fuses it in its own way"
+COMPILED = "it runs under torch.compile, which fuses it in its own way"
+FORWARD_MODE = "it runs under forward-mode autograd, for which the kernels have no formulas"
 
 
 def explain(refusal: PartRefusal, module: nn.Module) -> str:

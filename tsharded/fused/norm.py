@@ -32,6 +32,7 @@ __all__ = [
     "NormSpec",
     "NormStats",
     "add",
+    "add_and_norm",
     "norm",
     "norm_backward",
     "norm_forward",
@@ -61,6 +62,20 @@ def add(
     if scale != 1 and x.is_cpu:  # There `alpha` is rounded to 16 bits, which would bias the sum.
         return x + scale * branch
     return torch.add(x, branch, alpha=scale)
+
+
+def add_and_norm(
+    x: Tensor, branch: Tensor | None, scale: float, layer: Norm | None, kernels: KernelSet
+) -> tuple[Tensor, Tensor]:
+    """Return h = x + scale * branch, and the norm of h. Without a `layer`, both are h."""
+    if (
+        layer is not None
+        and branch is not None
+        and (branch.shape, branch.dtype) == (x.shape, x.dtype)
+    ):
+        return _AddAndNorm.apply(x, branch, layer.weight, layer.bias, layer.spec, scale, kernels)
+    summed = x if branch is None else add(x, branch, scale, kernels)
+    return summed, summed if layer is None else norm(summed, layer, kernels)
 
 
 def plain_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -191,3 +206,64 @@ class _Norm(torch.autograd.Function):
             grad_x = grad_matrix.view(x.shape) if needs_x else None
         grad_residual = grad if needs_residual else None
         return grad_x, grad_residual, grad_weight, grad_bias, None, None, None
+
+
+class _AddAndNorm(torch.autograd.Function):
+    """h = x + scale * branch, and norm(h). The gradients of both meet in the norm's backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        branch: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        spec: NormSpec,
+        scale: float,
+        kernels: KernelSet,
+    ) -> tuple[Tensor, Tensor]:
+        norm = Norm(spec, weight, bias)
+        matrices = _as_matrix(x), _as_matrix(branch)
+        summed, output, stats = norm_forward(*matrices, scale, norm, None, kernels)
+        assert isinstance(output, Tensor)
+        # It is saved as an output, so that a second-order gradient can get back to `x` and `branch`.
+        summed = _unviewed(summed, x.shape)
+        ctx.save_for_backward(summed, weight, bias, *stats)
+        ctx.spec = spec
+        ctx.scale = scale
+        ctx.kernels = kernels
+        return summed, _unviewed(output, x.shape)
+
+    @staticmethod
+    @_dynamo.skip_all
+    @plain_if_batched
+    def backward(ctx: Any, residual_grad: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        summed, weight, bias, *stats = saved_inputs(ctx)
+        needs_x, needs_branch, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+        if torch.is_grad_enabled():
+
+            def plain(h: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
+                return [h, plain_norm(h, Norm(ctx.spec, weight, bias))]
+
+            needed = (True, needs_weight, needs_bias)
+            grad_summed, grad_weight, grad_bias = plain_gradients(
+                plain, (summed, weight, bias), needed, [residual_grad, grad]
+            )
+        else:
+            grad_summed, grad_weight, grad_bias, _ = norm_backward(
+                _as_matrix(grad),
+                _as_matrix(summed),
+                NormStats(*stats),
+                Norm(ctx.spec, weight, bias),
+                _as_matrix(residual_grad),
+                needs=(needs_weight, needs_bias),
+                rebuild=False,
+                kernels=ctx.kernels,
+            )
+        assert grad_summed is not None
+        grad_summed = grad_summed.reshape(summed.shape)
+        grad_branch = None
+        if needs_branch:
+            grad_branch = grad_summed if ctx.scale == 1 else ctx.scale * grad_summed
+        grad_x = grad_summed if needs_x else None
+        return grad_x, grad_branch, grad_weight, grad_bias, None, None, None

@@ -27,7 +27,7 @@ from tsharded.fused.blueprint import (
 )
 from tsharded.fused.calls import Call, Value, Values, fill
 from tsharded.fused.mlp import gated, mlp
-from tsharded.fused.norm import Norm, add, norm
+from tsharded.fused.norm import Norm, add, add_and_norm, norm
 from tsharded.fused.projection import Projection, project
 from tsharded.fused.recognise import Branch, HeadNorm
 from tsharded.hooks.module import state_of
@@ -102,7 +102,7 @@ class NormPlan:
         return Norm(self._spec, self._parameters.get("weight"), self._parameters.get("bias"))
 
     def run(self, x: Tensor, given: Values, kernels: KernelSet) -> Tensor:
-        with _unconverted():  # The module's state hooks the output, as the module holds weights.
+        with unconverted():  # The module's state hooks the output, as the module holds weights.
             return norm(x, self.read(), kernels)
 
 
@@ -127,7 +127,7 @@ class MlpPlan:
     ) -> tuple[Tensor, Tensor]:
         """Return h = x + scale * branch, and the MLP of the norm of h."""
         form = self.form
-        with _unconverted():
+        with unconverted():
             first = Projection.of(self._first, kernels)
             second = Projection.of(self._second, kernels)
             results = mlp(x, branch, scale, norm, first, form.activation, form.is_gated, second)
@@ -151,11 +151,29 @@ class GatePlan:
         first = [outputs[name] for name in form.first]
         gate, up = first if len(first) == 2 else first[0].chunk(2, dim=-1)
         if type(gate) is type(up) is Tensor:
-            with _unconverted():
+            with unconverted():
                 hidden = gated(gate, up, form.activation, kernels)
         else:  # A hook has replaced a layer's output, by a DTensor for example.
             hidden = form.activation(gate) * up
         return self._layers[form.second](hidden)
+
+
+class _MixturePlan:
+    """Calls a block's mixture of experts as a module, so that its routing stays the model's own."""
+
+    def __init__(self, block: nn.Module, module: nn.Module) -> None:
+        self._block = block
+        self._module = module
+
+    def run_after_norm(
+        self, x: Tensor, branch: Tensor | None, scale: float, norm: Norm | None, kernels: KernelSet
+    ) -> tuple[Tensor, Tensor]:
+        """Return h = x + scale * branch, and the mixture's output for the norm of h."""
+        with unconverted():
+            summed, normed = add_and_norm(x, branch, scale, norm, kernels)
+            _register_pre_backward(self._block, [summed, normed])
+        output = self._module(normed)
+        return summed, output[0] if isinstance(output, tuple) else output
 
 
 def _bypass_activations(module: nn.Module, survey: Survey) -> None:
@@ -195,7 +213,7 @@ class AttentionPlan:
         templates = form.templates
         cos, sin = (None, None) if form.angles is None else given[form.angles]
         angles = (cos, sin) if form.rotates else (None, None)
-        with _unconverted():
+        with unconverted():
             qkv = Projection.of(self._inputs, kernels)
             q_norm = _read(self._q_norm)
             k_norm = _read(self._k_norm)
@@ -214,7 +232,7 @@ class AttentionPlan:
         kwargs = fill(templates.kwargs, values)
         attended, values[Value.WEIGHTS] = attend(self.module, q, k, v, *args, **kwargs)
 
-        with _unconverted():
+        with unconverted():
             attended = attended.reshape(*x.shape[:-1], form.heads.queries * form.heads.size)
             output = project(attended, Projection.of(self._output, kernels))
             _register_pre_backward(self.module, [output])
@@ -224,12 +242,14 @@ class AttentionPlan:
 class _BranchPlan:
     """The norms and the dropout around a block's attention or MLP."""
 
-    def __init__(self, block: nn.Module, branch: Branch, call: Call, survey: Survey) -> None:
+    def __init__(
+        self, block: nn.Module, branch: Branch, call: Call, survey: Survey, feeds_matmul: bool
+    ) -> None:
         self.scale = branch.scale
         self.pre_norm = self.post_norm = None
         if branch.pre_norm is not None:
             child = survey.bypass(block, branch.pre_norm)
-            self.pre_norm = NormPlan(child, call, survey, feeds_matmul=True)
+            self.pre_norm = NormPlan(child, call, survey, feeds_matmul)
         if branch.post_norm is not None:
             self.post_norm = NormPlan(survey.bypass(block, branch.post_norm), call, survey)
         self._dropout = None if branch.dropout is None else survey.bypass(block, branch.dropout)
@@ -238,7 +258,7 @@ class _BranchPlan:
         return output if self._dropout is None else self._dropout.forward(output)
 
     def add_to(self, x: Tensor, output: Tensor, kernels: KernelSet) -> Tensor:
-        with _unconverted():
+        with unconverted():
             return add(x, output, self.scale, kernels, _read(self.post_norm))
 
 
@@ -249,9 +269,15 @@ class BlockPlan:
         plain_call = Call.with_only_input(call.ndim, call.width, call.dtype)
         survey.recorded = survey.bypass(module, form.attention.part)
         self._attention = AttentionPlan(survey.recorded, form.attention_call(call), survey, module)
-        self._mlp = MlpPlan(survey.bypass(module, form.mlp.part), plain_call, survey)
-        self._first = _BranchPlan(module, form.attention, plain_call, survey)
-        self._second = _BranchPlan(module, form.mlp, plain_call, survey)
+        part = module.get_submodule(form.mlp.part)
+        is_dense = role_of(part) is not Role.MIXTURE
+        self._mlp: MlpPlan | _MixturePlan
+        if is_dense:
+            self._mlp = MlpPlan(survey.bypass(module, form.mlp.part), plain_call, survey)
+        else:
+            self._mlp = _MixturePlan(module, part)
+        self._first = _BranchPlan(module, form.attention, plain_call, survey, feeds_matmul=True)
+        self._second = _BranchPlan(module, form.mlp, plain_call, survey, feeds_matmul=is_dense)
 
     def run(self, x: Tensor, given: Values, kernels: KernelSet) -> Any:
         form = self._form
@@ -268,7 +294,9 @@ class BlockPlan:
                 hook(attention.module, (), (attended, weights))
         attended = first.drop(attended)
 
-        run_mlp = _gathering(self._mlp.module, self._mlp.run_after_norm)
+        run_mlp = self._mlp.run_after_norm
+        if isinstance(self._mlp, MlpPlan):
+            run_mlp = _gathering(self._mlp.module, run_mlp)
         if form.is_parallel:
             # Each branch takes the norm for itself, which moves fewer bytes than sharing it would:
             # neither saves it, and their gradients meet inside the norm's backward.
@@ -285,7 +313,7 @@ class BlockPlan:
 
 
 @contextmanager
-def _unconverted() -> Iterator[None]:
+def unconverted() -> Iterator[None]:
     """Leave `MixedDtypeMode`. It would slow the fused functions, which take each dtype as it is."""
     if not is_on():
         yield

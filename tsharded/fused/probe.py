@@ -185,7 +185,7 @@ class Run:
         given = {key: self._argument(key, kind) for key, kind in call.arguments}
         args = [value for key, value in given.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
-        forward = self._with_attention_stand_in(blueprint.cls.forward)
+        forward = self._with_attention_stand_in(getattr(blueprint.cls, blueprint.method))
 
         self._state.start()
         with _Recorder(allowed, tokens) as recorder:
@@ -304,7 +304,9 @@ class Run:
 
     def _call_child(self, name: str, child: Child, /, *args: Any, **kwargs: Any) -> object:
         if child.role is Role.OTHER:
-            raise Refusal(f"has a part, `{name}`, that is no attention, dense MLP or norm")
+            raise Refusal(
+                f"has a part, `{name}`, that is no attention, MLP, stacked experts or norm"
+            )
         x = args[0] if args else kwargs["hidden_states"]
         with _autograd.no_function_modes():
             output = self._noise((*x.shape[:-1], child.outputs or x.shape[-1]))
@@ -312,7 +314,7 @@ class Run:
         self.events.append(Event(name, args, kwargs, output))
         if child.role is Role.ATTENTION:
             return returned, self.name(Value.WEIGHTS, _Opaque("the attention weights"))
-        return returned
+        return (returned, _Opaque("the router's scores")) if child.returns_pair else returned
 
     def _update_cache(self, key: Key, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> object:
         with _autograd.no_function_modes():

@@ -34,10 +34,10 @@ from tsharded_kernels.fused.heads import Heads
 Form = TypeVar("Form")
 
 _IN_NORMS = ARITHMETIC | {"pow", "square", "mean", "var", "sqrt", "rsqrt", "layer_norm", "rms_norm"}
-_IN_MLPS = ARITHMETIC | {"pow", "square", "silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
-_CLAMPS = {"clamp", "clamp_", "clip", "clip_"}
-_IN_ATTENTION = ARITHMETIC | _CLAMPS
-_LARGEST_CLIP = 1e3  # Well within a probe's noise, which so shows where the clamp is applied.
+IN_MLPS = ARITHMETIC | {"pow", "square", "silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
+CLAMPS = {"clamp", "clamp_", "clip", "clip_"}
+_IN_ATTENTION = ARITHMETIC | CLAMPS
+LARGEST_CLIP = 1e3  # Well within a probe's noise, which so shows where the clamp is applied.
 _NORM_ROLES = (Role.NORM, Role.FUNCTION)
 
 
@@ -104,7 +104,7 @@ class MlpForm:
 
 
 def as_mlp(blueprint: Blueprint, call: Call) -> MlpForm:
-    run = Run(blueprint, call, _IN_MLPS)
+    run = Run(blueprint, call, IN_MLPS)
     refusal = Refusal("is not an MLP with an activation that tsharded has a kernel for")
     if len(run.events) not in (2, 3) or len(call.arguments) > 1 or not _calls_each_once(run):
         raise refusal
@@ -124,7 +124,7 @@ def as_mlp(blueprint: Blueprint, call: Call) -> MlpForm:
         else:
             expected = activation(hidden)
         if agree(second.only_input, expected):
-            check_other_lengths(run, blueprint, call, _IN_MLPS)
+            check_other_lengths(run, blueprint, call, IN_MLPS)
             names = tuple(event.name for event in events)
             return MlpForm(names, call_order, activation, is_gated, second.name)
     raise refusal
@@ -221,11 +221,11 @@ def _check_is_sequences(call: Call) -> None:
 
 
 def _clip_in(run: Run) -> float | None:
-    bounds = {operator.numbers for operator in run.operators if operator.name in _CLAMPS}
+    bounds = {operator.numbers for operator in run.operators if operator.name in CLAMPS}
     if not bounds:
         return None
     clip = max(next(iter(bounds)), default=0)
-    if bounds != {(-clip, clip)} or not 0 < clip <= _LARGEST_CLIP:
+    if bounds != {(-clip, clip)} or not 0 < clip <= LARGEST_CLIP:
         raise Refusal("has a clamp that the fused kernels do not")
     return clip
 
@@ -336,16 +336,29 @@ class BlockForm:
 
 def as_block(blueprint: Blueprint, call: Call) -> BlockForm:
     _check_is_sequences(call)
+    # A mixture of experts is not probed, so only the block's forward shows what it returns.
+    children = tuple(
+        (name, child._replace(returns_pair=child.role is Role.MIXTURE))
+        for name, child in blueprint.children
+    )
+    try:
+        return _as_block(replace(blueprint, children=children), call)
+    except (TypeError, AttributeError):  # It has taken the pair for a tensor.
+        return _as_block(blueprint, call)
+
+
+def _as_block(blueprint: Blueprint, call: Call) -> BlockForm:
     run = Run(blueprint, call, ARITHMETIC)
-    refusal = Refusal("is not attention and a dense MLP, each with norms and a residual sum")
+    refusal = Refusal("is not attention and an MLP or experts, each with norms and a residual sum")
     scales = dict.fromkeys([1.0, *run.numbers, *(1 / number for number in run.numbers if number)])
     for is_parallel, first_scale, second_scale in product((False, True), scales, scales):
         pending = list(run.events)
-        first = _take_branch(run, pending, Role.ATTENTION, run.x)
+        first = _take_branch(run, pending, [Role.ATTENTION], run.x)
         if first is None:
             break
         summed = run.x + first_scale * first.output
-        second = _take_branch(run, pending, Role.MLP, first.input if is_parallel else summed)
+        x = first.input if is_parallel else summed
+        second = _take_branch(run, pending, [Role.MLP, Role.MIXTURE], x)
         if second is None or pending or (is_parallel and second.branch.pre_norm):
             continue
         if agree(_main_output(run), summed + second_scale * second.output):
@@ -364,7 +377,7 @@ class _Taken(NamedTuple):
     output: Tensor
 
 
-def _take_branch(run: Run, pending: list[Event], role: Role, x: Tensor) -> _Taken | None:
+def _take_branch(run: Run, pending: list[Event], parts: list[Role], x: Tensor) -> _Taken | None:
     """Remove the calls of one branch on `x` from the front of `pending`, if they are there."""
 
     def take(*roles: Role) -> str | None:
@@ -380,7 +393,7 @@ def _take_branch(run: Run, pending: list[Event], role: Role, x: Tensor) -> _Take
 
     pre_norm = take(*_NORM_ROLES)
     part_input = x
-    part = take(role)
+    part = take(*parts)
     if part is None:
         return None
     post_norm = take(*_NORM_ROLES)

@@ -1,0 +1,1 @@
+"""The kernels around the grouped matmuls of a mixture of experts."""

@@ -1,0 +1,53 @@
+"""What the experts' kernels share: tiles of dense matrices in bf16, fp16 or fp32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tsharded_kernels.access import BF16, bf16_bits, widen
+from tsharded_kernels.fp8.emit import as_bits
+from tsharded_kernels.launch import Kernel, check_dense
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_WIDEST_TILE = 256  # Wider ones would be half empty at the widths that experts have, such as 768.
+
+
+@triton.jit
+def load_floats(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Elements of a tensor from `floats`, as fp32. Those that are not live are zero."""
+    values = tl.load(pointers, live, 0)
+    if values.dtype == tl.uint16:
+        values = widen(values, BF16)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def store_floats(pointers: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
+    """Round fp32 values into a tensor from `floats`."""
+    if pointers.dtype.element_ty == tl.uint16:
+        tl.store(pointers, bf16_bits(values), live)
+    else:
+        tl.store(pointers, values.to(pointers.dtype.element_ty), live)
+
+
+def floats(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    """Check a tensor, and return it as a kernel's argument."""
+    if tensor is None:
+        return None
+    if tensor.dtype not in DTYPES:
+        raise ValueError(f"this kernel takes bf16, fp16 or fp32, not {tensor.dtype}")
+    check_dense(tensor, device)
+    return as_bits(tensor)
+
+
+def check_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def tile_of(kernel: Kernel) -> tuple[int, int]:
+    """The rows and columns of a program's tile."""
+    columns = min(_WIDEST_TILE, kernel.tiling.block)
+    return kernel.tiling.block // columns, columns
