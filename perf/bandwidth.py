@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from perf.expert_jobs import EXPERT_JOBS
 from perf.fp8_jobs import FP8_JOBS
 from perf.fused_jobs import FUSED_JOBS
 from perf.jobs import JOBS, Benchmark, Call, Job
@@ -17,7 +18,7 @@ from tsharded_kernels.registry import KERNEL_SETS
 def jobs() -> dict[str, Benchmark]:
     """The benchmarks that this device can run. One that needs fp8 has "fp8" in its name."""
     has_fp8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
-    every = JOBS | FP8_JOBS | FUSED_JOBS | NF4_JOBS
+    every = JOBS | FP8_JOBS | FUSED_JOBS | EXPERT_JOBS | NF4_JOBS
     return {name: benchmark for name, benchmark in every.items() if has_fp8 or "fp8" not in name}
 
 

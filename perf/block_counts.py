@@ -1,4 +1,4 @@
-"""Counts what a Llama block moves, launches and saves outside its matmuls and attention.
+"""Counts what a block moves, launches and saves outside its matmuls and attention.
 
 Traffic and saved memory are in bytes for each token, over the model's width: one pass over a bf16
 activation of that width is 2. Each figure is a difference between models of one and two blocks,
@@ -43,6 +43,7 @@ _FREE = (
     "record_",
     "promote_types",
 )
+_SORTS = ("_count_pairs", "_place_pairs")  # Other kernels' addresses depend on their results.
 
 
 @dataclass
@@ -76,7 +77,7 @@ def figures(count: Callable[[int], Counts], width: int, lengths: tuple[int, int]
 
 
 def count_eager(build: Callable[[int], nn.Module], width: int) -> dict[str, Any]:
-    """The figures of a block of `build(layers)`, which is a `LlamaModel` ready to be trained."""
+    """The figures of a block of `build(layers)`, which is a base model ready to be trained."""
     one, two = build(1), build(2)
     seen: dict[Hashable, int] = {}
     # A first step learns the order of units and the layouts to gather. These two also interpret
@@ -110,7 +111,7 @@ class _Meter(Watcher):
     """Counts each operator's inputs and outputs once, and each access of an interpreted kernel.
 
     Caches are ignored, so a kernel that loads a norm's weight again for each tile pays each time.
-    No address depends on a value, so values are computed only where that is the simplest.
+    Values are computed only where an address depends on them, or where that is the simplest.
     """
 
     def __init__(self, seen: dict[Hashable, int]) -> None:
@@ -166,7 +167,7 @@ class _Meter(Watcher):
         def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
             name = executor.fn.__name__
             key = (name, executor.grid, repr(signature([*args, *kwargs.items()], [])))
-            if key not in self._seen:
+            if key not in self._seen or name in _SORTS:
                 self._accessed = 0
                 with _disable_current_modes():
                     original(executor, *args, **kwargs)

@@ -1,6 +1,7 @@
-"""Stage 4 of `make gpu`: a Llama block's forward and backward, beside its rivals'.
+"""Stage 4 of `make gpu`: a Llama block and a block of experts, beside their rivals.
 
-On a GPU it times them. Without one it counts their traffic, launches and saved bytes.
+On a GPU it times their forward and backward.
+Without one it counts their traffic, launches and saved bytes.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from perf.fake_ranks import fake_group
 from perf.journal import Journal, serve
 from perf.report import print_table
 from perf.runner import ROOT, Batch
-from perf.shapes import BLOCKS
+from perf.shapes import BLOCKS, MIXTURES
 from perf.stage import Stage, conclude, parser_for, patience
 from perf.timing import DEVICE, ON_GPU, SIMULATED, measure
 from tsharded.cli.train.no_padding import NoPadding
@@ -40,9 +41,10 @@ _SHOWN = ("job", "traffic", "launches", "saved", "method", "ms", "host ms", "wai
 
 
 class Entry(NamedTuple):
-    prepare: Callable[[Any], object]  # Changes a `LlamaModel` in place.
+    prepare: Callable[[Any], object]  # Changes a `LlamaModel` or a `Qwen3MoeModel` in place.
     package: str | None = None  # What it needs besides torch and transformers.
     compiled: bool = False
+    has_experts: bool = False
 
 
 def _ours(model: Any, **options: Any) -> None:
@@ -88,6 +90,9 @@ ENTRIES = {
     "PyTorch bf16": Entry(_plain),
     "torchao fp8, compiled": Entry(_torchao, "torchao", compiled=True),
     "PyTorch bf16, compiled": Entry(_plain, compiled=True),
+    "experts: tsharded bf16": Entry(_ours, has_experts=True),
+    "experts: transformers grouped_mm": Entry(_plain, has_experts=True),
+    "experts: transformers grouped_mm, compiled": Entry(_plain, compiled=True, has_experts=True),
     **{
         f"tsharded {name}, unfused": Entry(partial(_ours, precision=name, fuse=False))
         for name in _RECIPES
@@ -100,13 +105,18 @@ ENTRIES = {
 
 
 def do(name: str, block: str, count: bool) -> dict[str, Any]:
+    import transformers
+
     entry = ENTRIES[name]
-    width = BLOCKS[block].width
+    width = (MIXTURES if entry.has_experts else BLOCKS)[block].width
 
     def build(layers: int) -> Any:
         torch.manual_seed(0)
         with DEVICE:
-            model = BLOCKS[block].llama(layers).model
+            if entry.has_experts:
+                model = transformers.Qwen3MoeModel(MIXTURES[block].config(layers))
+            else:
+                model = BLOCKS[block].llama(layers).model
         entry.prepare(model)
         return model
 

@@ -1,4 +1,4 @@
-"""Inductor's own estimate of what a compiled Llama block moves, launches and saves.
+"""Inductor's own estimate of what a compiled block moves, launches and saves.
 
 What Inductor fuses depends on the device and on the sizes. So this runs at full size, in a dry run
 of the simulator, and stops each compilation before it writes code.
@@ -28,7 +28,7 @@ class _Stop(BaseException):
 
 
 def count_compiled(model: Any, width: int) -> dict[str, Any]:
-    """The figures of the first block of a `LlamaModel` in bf16."""
+    """The figures of the first block of a base model of transformers, in bf16."""
     return figures(partial(_count, model, width), width, _LENGTHS)
 
 

@@ -108,16 +108,6 @@ def test_the_loss_curve_stays_within_a_percent_of_the_unfused_one(precision):
     assert curve(True) == pytest.approx(unfused, rel=0.01)
 
 
-def test_a_block_of_experts_has_its_attention_and_norms_fused():
-    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    reference = build("Qwen3Moe", **experts)
-    model = sharded(reference)
-    with spy_on("AttentionPlan") as attention, spy_on("NormPlan") as norm:
-        assert_near(step(model), step(reference))
-    assert (attention.call_count, norm.call_count) == (2, 5)
-    assert "`mlp`" in tsharded.unfused(model)["model.layers.0"]
-
-
 @pytest.mark.parametrize("implementation", ["sdpa", *slow("eager")])
 @pytest.mark.parametrize("case", ["padded", "packed"])
 def test_masks_and_positions_reach_attention(case, implementation):

@@ -12,6 +12,8 @@ import torch
 import tsharded_kernels
 from perf.jobs import SETTINGS, fresh_operands
 from tsharded.runtime.layout import pack
+from tsharded_kernels.experts.gate import Gate
+from tsharded_kernels.experts.sort import SORT_PAIRS
 from tsharded_kernels.fp8.emit import Fp8Request
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
@@ -31,7 +33,7 @@ from tsharded_kernels.registry import OPERATIONS
 
 CPU = torch.device("cpu")
 WORLD = 8
-NOT_STREAMING = {"_count_step", "_norm_param_grads", "_scales"}
+NOT_STREAMING = {"_count_step", "_norm_param_grads", "_scales", "_count_pairs", "_place_pairs"}
 SHAPES = [(128, 128), (64, 128)]
 
 
@@ -230,3 +232,47 @@ def rotary_backward():
 def rotary_backward_fp8():
     request = Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)
     yield _head_gradients(), _HEADS, _angles(), request, True
+
+
+def _routed(width):
+    """A sorting of 16 tokens with 8 experts each, its routing weights, its tokens and its rows."""
+    sorting = SORT_PAIRS.twin(torch.arange(128).view(16, 8) % 16, 16)
+    tokens, rows = (torch.ones(count, width, dtype=torch.bfloat16) for count in (16, 128))
+    return sorting, torch.ones(16, 8), tokens, rows
+
+
+def sort_pairs():
+    yield torch.arange(1024).view(128, 8) % 128, 128
+
+
+def spread_tokens():
+    sorting, weights, tokens, _ = _routed(512)
+    yield tokens, sorting, None
+    yield tokens, sorting, weights
+
+
+def combine_rows():
+    sorting, weights, _, rows = _routed(512)
+    yield rows, sorting, None
+    yield rows, sorting, weights
+
+
+def pair_dots():
+    sorting, _, tokens, rows = _routed(512)
+    yield tokens, rows, sorting
+
+
+def clear_unused():
+    yield torch.ones(16, 128, 128, dtype=torch.bfloat16), _routed(16)[0]
+
+
+def gate_rows():
+    sorting, weights, _, hidden = _routed(1024)
+    yield hidden, None, sorting, weights, Gate(Activation.SILU)
+    clamped = Gate(Activation.SILU, interleaved=True, limit=7.0, sharpness=1.702, offset=1.0)
+    yield hidden, hidden[:16], sorting, weights, clamped
+
+
+def gate_rows_backward():
+    for hidden, *others in gate_rows():
+        yield hidden[:, :512].contiguous(), hidden, *others, True

@@ -10,7 +10,8 @@ from tsharded_kernels.multi_tensor import MODEL_ROWS
 
 pytestmark = pytest.mark.cpu
 
-REDUCTIONS = {"_norm_split_sums", "_sum_squares", "_shard_amax"}
+REDUCTIONS = {"_norm_split_sums", "_sum_squares", "_shard_amax", "_pair_dots"}
+FILLS = {"_clear_unused"}
 FP8_CASTS = {"_quantize", "_quantize_pack"}
 
 
@@ -30,7 +31,8 @@ def assert_compile_well(names, architecture, *flags):
         if variant["name"] not in NOT_STREAMING:
             wide = {access[:3] for access in variant["accesses"] if ".128" in access}
             reduces = variant["name"] in REDUCTIONS or variant["takes_amax"]
-            assert wide >= ({"LDG"} if reduces else {"LDG", "STG"}), variant
+            assert "LDG" in wide or variant["name"] in FILLS, variant
+            assert "STG" in wide or reduces, variant
         if variant["name"] == "_sum_squares":
             # Without its branches, `pick` costs each program a read of every address.
             assert variant["branches"] >= MODEL_ROWS // 2, variant

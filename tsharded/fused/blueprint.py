@@ -194,13 +194,16 @@ class Blueprint:
         # PEFT parametrizes stacked weights, which gives their module a new class in each forward.
         own_class = parametrize.type_before_parametrizations(module)
         code = _Code(own_class, method, watch)
-        children = [
-            (name, Child(Role.FUNCTION, blueprint=cls.of(child, watch)))
-            for name, child in module.named_children()
-            if name in code.names and role_of(child) is Role.FUNCTION
-        ]
-        attributes = tuple(_attributes_of(module, code, watch).items())
-        return cls(own_class, tuple(code.reached), attributes, (), tuple(children), method)
+        attributes = _attributes_of(module, code, watch)
+        attributes |= dict.fromkeys(_modules.own_parameters(module), Hidden.VALUE)
+        children = []
+        for name, child in module.named_children():
+            if name in code.names and role_of(child) is Role.FUNCTION:
+                children.append((name, Child(Role.FUNCTION, blueprint=cls.of(child, watch))))
+            else:
+                attributes[name] = Hidden.VALUE
+        reached = tuple(code.reached)
+        return cls(own_class, reached, tuple(attributes.items()), (), tuple(children), method)
 
     def without_layer_index(self) -> Self:
         """Hide the layer's index, which is all that most layers of a model differ in."""

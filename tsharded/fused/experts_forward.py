@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tsharded._compat import _autograd, _dynamo, _modules
 from tsharded.experts.matmuls import matmuls_for, why_not_grouped

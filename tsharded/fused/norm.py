@@ -226,7 +226,7 @@ class _AddAndNorm(torch.autograd.Function):
         matrices = _as_matrix(x), _as_matrix(branch)
         summed, output, stats = norm_forward(*matrices, scale, norm, None, kernels)
         assert isinstance(output, Tensor)
-        # It is saved as an output, so that a second-order gradient can get back to `x` and `branch`.
+        # Saved as an output, it lets a second-order gradient get back to `x` and `branch`.
         summed = _unviewed(summed, x.shape)
         ctx.save_for_backward(summed, weight, bias, *stats)
         ctx.spec = spec

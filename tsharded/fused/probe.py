@@ -97,6 +97,17 @@ class _Opaque:
     __class__ = property(_refuse)  # type: ignore[assignment]  # `isinstance` reads it.
 
 
+class _CallableOpaque(_Opaque):
+    """Stands for a module that the forward may call, but not ask for its class or attributes."""
+
+    def __init__(self, name: object, call: Callable[..., object]) -> None:
+        super().__init__(name)
+        self._call = call
+
+    def __call__(self, *args: object, **kwargs: object) -> object:  # type: ignore[override]
+        return self._call(*args, **kwargs)
+
+
 class Event(NamedTuple):
     """A call of a stand-in. The forward gets a copy of `output`, which it may clamp in place."""
 
@@ -272,7 +283,9 @@ class Run:
             else:
                 own[name] = self._normal(shape, self._weight_dtype).requires_grad_()
         for name, child in blueprint.children:
-            if child.blueprint is None:
+            if child.role is Role.MIXTURE:  # Blocks tell it from a dense MLP by `isinstance`.
+                own[name] = _CallableOpaque(name, partial(self._call_child, name, child))
+            elif child.blueprint is None:
                 own[name] = partial(self._call_child, name, child)
             else:
                 own[name] = partial(child.blueprint.cls.forward, self._copy(child.blueprint))

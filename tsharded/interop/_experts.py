@@ -13,7 +13,7 @@ GATE_METHOD = "_apply_gate"
 _OUR_NAMES = {"auto": "tsharded", "grouped_mm": "tsharded_grouped_mm"}
 _OURS = "_tsharded_experts"  # The attribute in which a module that we run keeps its implementation.
 
-# It takes the arguments of the module's forward, and returns None to leave the call to transformers.
+# It takes the module's arguments, and returns None to leave the call to transformers.
 Implementation = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 

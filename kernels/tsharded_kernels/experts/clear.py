@@ -46,7 +46,8 @@ def clear_unused_twin(grad: Tensor, sorting: Sorting) -> None:
 
 
 def clear_unused_cost(meter: Meter, grad: Tensor, sorting: Sorting) -> None:
-    meter.move(sorting.ends.nbytes)  # Under an even load, no expert is unused.
+    """Under an even load no expert is unused, so each program only reads its bounds."""
+    meter.move(_PROGRAMS * (2 * sorting.ends.nbytes - sorting.ends.itemsize))
 
 
 CLEAR_UNUSED = register(clear_unused, clear_unused_twin, clear_unused_cost)

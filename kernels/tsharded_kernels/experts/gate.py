@@ -40,15 +40,18 @@ class Gate(NamedTuple):
             gate, up = hidden[..., ::2], hidden[..., 1::2]
         else:
             gate, up = hidden.chunk(2, dim=-1)
-        if self.limit is not None:
-            up = up.clamp(-self.limit, self.limit)
+        up = -self._capped(-self._capped(up))
         return self._activate(gate) * (up + self.offset)
 
     def _activate(self, gate: Tensor) -> Tensor:
-        if self.limit is not None and not self.limits_value:
-            gate = gate.clamp(max=self.limit)
+        if not self.limits_value:
+            gate = self._capped(gate)
         value = self.activation(self.sharpness * gate) / self.sharpness
-        return value.clamp(max=self.limit) if self.limits_value else value
+        return self._capped(value) if self.limits_value else value
+
+    def _capped(self, x: Tensor) -> Tensor:
+        """The gradient passes at the limit itself. With `clamp`, that depends on the version."""
+        return x if self.limit is None else torch.where(x > self.limit, self.limit, x)
 
     def width_after(self, hidden: Tensor) -> int:
         return hidden.shape[1] // 2 if self.has_up else hidden.shape[1]
@@ -255,6 +258,12 @@ def _inputs(
     return floats(hidden, device), floats(bias, device), *indices, floats(weights, device)
 
 
+def _input_bytes(hidden: Tensor, bias: Tensor | None, sorting: Sorting, weights: Tensor) -> int:
+    """Each row reads its expert's bias. Most of that will come from the cache."""
+    bias_bytes = 0 if bias is None else hidden.numel() * bias.itemsize
+    return bias_bytes + total_bytes([hidden, sorting.pairs, weights])
+
+
 def _new_product(hidden: Tensor, gate: Gate) -> Tensor:
     return hidden.new_empty(len(hidden), gate.width_after(hidden))
 
@@ -293,7 +302,7 @@ def gate_rows_cost(
     meter: Meter, hidden: Tensor, bias: Tensor | None, sorting: Sorting, weights: Tensor, gate: Gate
 ) -> Tensor:
     product = _new_product(hidden, gate)
-    meter.move(total_bytes([hidden, bias, sorting.pairs, weights, product]))
+    meter.move(_input_bytes(hidden, bias, sorting, weights) + product.nbytes)
     return product
 
 
@@ -358,7 +367,7 @@ def gate_rows_backward_cost(
     rebuild: bool,
 ) -> GateGradients:
     found = _new_gradients(hidden, weights, gate, rebuild)
-    meter.move(total_bytes([grad, hidden, bias, sorting.pairs, weights, *found]))
+    meter.move(_input_bytes(hidden, bias, sorting, weights) + total_bytes([grad, *found]))
     return found
 
 

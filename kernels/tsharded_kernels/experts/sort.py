@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tsharded_kernels._triton import ADD
-from tsharded_kernels.cost import Meter, total_bytes
+from tsharded_kernels.cost import Meter
 from tsharded_kernels.launch import Kernel
 from tsharded_kernels.registry import register
 
@@ -135,8 +135,11 @@ def sort_pairs_twin(index: Tensor, experts: int) -> Sorting:
 def sort_pairs_cost(meter: Meter, index: Tensor, experts: int) -> Sorting:
     sorting = _allocate(index, index.new_empty(experts, dtype=torch.int32))
     if index.numel():
-        meter.move(index.nbytes + 4 * experts * _blocks(index))
-        meter.move(index.nbytes + total_bytes(sorting[:3]))
+        counts_bytes = sorting.ends.nbytes * _blocks(index)
+        meter.move(index.nbytes + counts_bytes)
+        meter.move(2 * counts_bytes)  # Their running sum.
+        meter.move(2 * sorting.ends.nbytes)
+        meter.move(index.nbytes + 4 * sorting.pairs.nbytes)
     return sorting
 
 

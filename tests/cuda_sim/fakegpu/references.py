@@ -5,6 +5,7 @@ the CUDA host code has made. None leaves an output as that code made it.
 """
 
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -72,6 +73,35 @@ def _scaled_mm_v2(a, b, scales_a, recipes_a, _, scales_b, recipes_b, __, bias=No
     return _scaled_mm(a, b, scale_a, scale_b, bias)
 
 
+def _grouped_mm(a, b, offs=None, *_):
+    """CUDA's host code has checked the layouts. This adds what its kernel asserts of the groups.
+
+    Rows that are in no group are left as NaNs, as the kernel does not write them.
+    """
+    if offs is None:
+        return a.float() @ b.float()
+    bounds = [0, *offs.tolist()]
+    groups = [slice(start, end) for start, end in pairwise(bounds)]
+    # Each matrix that the groups divide, with the dimension that they divide.
+    divided = {(2, 2): [(a, 1), (b, 0)], (2, 3): [(a, 0)], (3, 2): [(b, 1)]}[a.ndim, b.ndim]
+    for matrix, dim in divided:
+        if bounds != sorted(bounds) or bounds[-1] > matrix.shape[dim]:
+            raise RuntimeError(f"the offsets {bounds[1:]} do not divide {matrix.shape[dim]} rows")
+        # If groups divide the output's columns, those must be aligned too, and they are dense.
+        step = matrix.itemsize * (1 if a.ndim == 3 else matrix.stride(dim))
+        if any(start * step % 16 for start in bounds[:-1]):
+            raise RuntimeError(f"with the offsets {bounds[1:]}, a group is not aligned to 16 bytes")
+    if a.ndim == b.ndim:
+        return torch.stack([a[:, group].float() @ b[group].float() for group in groups])
+    product = torch.full((a.shape[-2], b.shape[-1]), torch.nan, device=a.device)
+    for index, group in enumerate(groups):
+        if a.ndim == 2:
+            product[group] = a[group].float() @ b[index].float()
+        else:
+            product[:, group] = a[index].float() @ b[:, group].float()
+    return product
+
+
 def _addmm_in_fp32(total, a, b, out_dtype, **factors):
     return torch.addmm(total.float(), a.float(), b.float(), **factors)
 
@@ -130,6 +160,7 @@ REFERENCES = {
     "_scaled_mm.out": partial(_into_out, _scaled_mm),
     "_scaled_mm_v2": _scaled_mm_v2,
     "_scaled_mm_v2.out": partial(_into_out, _scaled_mm_v2),
+    "_grouped_mm": _grouped_mm,
     "mm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
     "addmm.dtype_out": partial(_into_out, _addmm_in_fp32),
     "bmm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
