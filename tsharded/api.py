@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded._compat import _dtensor
 from tsharded.checkpoint.assign import allow_assign
-from tsharded.comm import allocator
+from tsharded.comm import allocator, subgroups
 from tsharded.comm.mesh import ShardMesh
-from tsharded.config.compatibility import check_group_size, check_offload
+from tsharded.config.compatibility import check_context_parallel, check_group_size, check_offload
 from tsharded.config.options import (
     Kernels,
     Options,
@@ -24,6 +24,9 @@ from tsharded.config.options import (
     as_seconds,
 )
 from tsharded.config.recipes import TeRecipe
+from tsharded.context_parallel import blocks as splitting
+from tsharded.context_parallel import select as split_blocks
+from tsharded.context_parallel.neighbours import Neighbours
 from tsharded.expert_parallel import select as dealt_experts
 from tsharded.expert_parallel import units as dealing
 from tsharded.expert_parallel.select import DealtLayer
@@ -151,6 +154,8 @@ def shard(
     check_offload(offload, tensor_parallel=shard_mesh.tensor is not None)
     check_group_size("expert_parallel", expert_parallel, shard_mesh.shard.size)
     check_group_size("context_parallel", context_parallel, shard_mesh.shard.size)
+    if shard_mesh.tensor is not None:
+        check_context_parallel(context_parallel, "tensor parallelism")
     choices = _choose_together(model, units, options, shard_mesh)
     master_mesh = on_host(shard_mesh) if offload else shard_mesh
     pretrained = None if weights is None else Pretrained(model, weights, shard_mesh)
@@ -179,6 +184,9 @@ def shard(
     _hook_modules(model, choices.partition, built, runtime)
     if fuse_loss:
         fused_losses.apply(model)
+    if choices.split:
+        axis = subgroups.neighbours(shard_mesh.shard, context_parallel)
+        splitting.apply(model, choices.split, Neighbours(axis, runtime.tagger))
 
     validate.guard_conversions(model)
     allow_assign(model)
@@ -201,6 +209,7 @@ class _Choices(NamedTuple):
     fp8: Fp8Selection
     fusion: fusing.Fusion
     dealt: dict[nn.Module, DealtLayer]
+    split: split_blocks.Backbones
 
 
 def _choose_together(
@@ -229,13 +238,14 @@ def _choose_together(
         nf4 = nf4_select.choose(parts, options.precision, fp32)
         fp8 = choose(model, parts, options.precision, fp32, nf4, mesh.device)
         fusion = fusing.choose(model, parts, options, mesh)
+        split = split_blocks.choose(model, options.context_parallel)
     except (TypeError, ValueError) as error:
         validate.check_agreement(mesh, [], error)  # The other ranks must not be left waiting.
         raise
     formats = [*fp8.describe(), *fp32.describe(), *(f"'{path}' in nf4" for path in nf4)]
     description = [*validate.describe(model, parts, options, formats), *fusion.describe()]
     validate.check_agreement(mesh, description, None)
-    return _Choices(parts, fp32, nf4, fp8, fusion, dealt)
+    return _Choices(parts, fp32, nf4, fp8, fusion, dealt, split)
 
 
 def _transfers(

@@ -44,6 +44,12 @@ def check_group_size(option: str, size: int, shard_size: int) -> None:
         )
 
 
+def check_context_parallel(size: int, other: str) -> None:
+    """Refuse context parallelism beside `other`, such as "tensor parallelism"."""
+    if size > 1:
+        raise ValueError(f"context_parallel={size} does not go with {other}. Use one or the other.")
+
+
 def allows_quantized_base(*, tensor_parallel: bool) -> bool:
     return not tensor_parallel
 

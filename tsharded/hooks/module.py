@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _autograd, _dynamo, _modules
+from tsharded.config.compatibility import check_context_parallel
 from tsharded.hooks import compile
 from tsharded.hooks.autograd import UnitCall, end_failed_backward
 from tsharded.hooks.frames import in_own_frame, past_decorators
@@ -36,6 +37,7 @@ from tsharded.runtime.unit import Unit, UnitUser
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Interceptor = Callable[..., Any]  # It is given a method, and then the arguments to call that with.
+Surrounding = Callable[..., Any]  # As an `Interceptor`, but it is first given the method's name.
 
 _STATE = "_tsharded_state"
 
@@ -69,6 +71,7 @@ class ModuleState:
         self.running: str | None = None  # The name of the method that is running.
         self.in_compile_wrapper = False
         self.interceptor: Interceptor | None = None
+        self._surrounding: Surrounding | None = None
         self._policy = ModulePolicy.of(
             module, path, needs, runtime.options.precision, runtime.mesh.device, model.mixed_dtypes
         )
@@ -97,6 +100,11 @@ class ModuleState:
         self.interceptor = interceptor
         self._has_short_cut = False
 
+    def surround(self, surrounding: Surrounding) -> None:
+        """Have each call go through `surrounding`, outside its hooks and its all-gathers."""
+        self._surrounding = surrounding
+        self._has_short_cut = False
+
     @property
     def hidden_forward(self) -> Method | None:
         """The `forward` that the instance had before this state's, such as fp8's."""
@@ -112,14 +120,31 @@ class ModuleState:
     ) -> Any:
         """Call `method` with its weights gathered. `watcher` is Dynamo's, if that was compiling."""
         if not is_on():
-            return self._run(name, method, args, kwargs, watcher, converting=False)
+            return self._enter(name, method, args, kwargs, watcher, converting=False)
         # The runtime's own operators need no converting, and the mode would slow each of them.
         mode = _autograd.pop_function_mode()
         try:
             converting = mode is self.model.mixed_dtypes
-            return self._run(name, method, args, kwargs, watcher, converting)
+            return self._enter(name, method, args, kwargs, watcher, converting)
         finally:
             _autograd.push_function_mode(mode)
+
+    def _enter(
+        self,
+        name: str,
+        method: Method,
+        args: Args,
+        kwargs: Kwargs,
+        watcher: object,
+        converting: bool,
+    ) -> Any:
+        if self._surrounding is None:
+            return self._run(name, method, args, kwargs, watcher, converting)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return self._run(name, method, args, kwargs, watcher, converting)
+
+        return self._surrounding(name, run, *args, **kwargs)
 
     def _run(
         self,
@@ -253,6 +278,8 @@ class ModuleState:
         modules_changed = self.model.structure.check()
         for wrapper in self.model.compiles.look(modules_changed):
             _wrap_compile_wrapper(wrapper)
+        if self.model.compiles.found:
+            check_context_parallel(self.runtime.options.context_parallel, "torch.compile")
         for listener in self.runtime.before_forward:
             listener(self.path)
 

@@ -1,9 +1,11 @@
 """Every use of transformers' private API. transformers is imported only for its own models."""
 
 import copy
+import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,51 @@ def from_config(model_class: Any, config: Any, **options: Any) -> Any:
 def attention_of(model: Any) -> str:
     """Return the model's `attn_implementation`."""
     return model.config._attn_implementation
+
+
+def has_attention_setting(module: nn.Module) -> bool:
+    return hasattr(vars(module).get("config"), "_attn_implementation_internal")
+
+
+def looks_up_attention(module: nn.Module) -> bool:
+    """Whether the module's own `forward` goes to the registry of attention functions."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+@contextmanager
+def using_attention(module: Any, name: str | None) -> Iterator[None]:
+    """Within the block, give the module's config this `attn_implementation`, but not its parts'."""
+    settings = vars(module.config)
+    before = settings["_attn_implementation_internal"]
+    settings["_attn_implementation_internal"] = name
+    try:
+        yield
+    finally:
+        settings["_attn_implementation_internal"] = before
+
+
+def recordable(model: Any) -> list[str]:
+    """Name the outputs that the model can collect from its parts, such as "router_logits"."""
+    return list(model._can_record_outputs or ())
+
+
+def recorded_outputs() -> dict[str, list[Any]]:
+    """Return the live lists into which the running model collects those outputs."""
+    from transformers.utils.output_capturing import _active_collector
+
+    collected = _active_collector.get() or {}
+    return {key: values for key, values in collected.items() if isinstance(values, list)}
+
+
+def forget_output_hooks(module: nn.Module) -> None:
+    """Have a copy of a model that lacks its hooks install them again."""
+    vars(module).pop("_output_capturing_hooks_installed", None)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether `module` goes through the registry of expert implementations."""
+    return {"has_gate", "is_transposed", "is_concatenated"} <= vars(module).keys()
 
 
 def declared_ties(model: Any) -> dict[str, str]:

@@ -75,6 +75,7 @@ def describe(model: nn.Module, partition: Partition, options: Options, fp8: list
         f"fuse={options.fuse}",
         f"fuse_loss={options.fuse_loss}",
         f"expert_parallel={options.expert_parallel}",
+        f"context_parallel={options.context_parallel}",
     ]
     lines += ["weights to load" if options.has_weights else "no weights to load"]
     for unit, uses in partition.units.items():

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded.comm.mesh import MeshAxis
 from tsharded.hooks.contexts import no_sync
+from tsharded.config.compatibility import check_context_parallel
 from tsharded.hooks.module import runtimes_in
 from tsharded.params.pipeline_stage import Stage
 from tsharded.pipelining.ties import Ties, as_name_groups
@@ -69,6 +70,8 @@ class PipelineStage(pipelining.PipelineStage):
     ) -> None:
         name_groups = as_name_groups(tied)
         self._runtimes = runtimes_in(submodule, "pipelining.PipelineStage")
+        for runtime in self._runtimes:
+            check_context_parallel(runtime.options.context_parallel, "pipeline parallelism")
         super().__init__(submodule, *args, **kwargs)
         group = self.group or dist.group.WORLD
         assert group is not None

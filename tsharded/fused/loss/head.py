@@ -1,6 +1,7 @@
 """`linear_cross_entropy`: which heads can go without logits, and how their weights are gathered."""
 
 import math
+from functools import partial
 from numbers import Real
 from typing import Literal, get_args
 
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tsharded._compat import _autograd, _modules, _tensors
 from tsharded.config.options import check_choice
+from tsharded.context_parallel.loss import over_all_tokens
 from tsharded.fp8.linear import Fp8Forward
 from tsharded.fp8.weight import Fp8Weight
 from tsharded.fused.loss.chunks import HeadCall, LossSpec, chunked_loss
@@ -140,6 +142,13 @@ def fused_loss(
     flat_labels = _checked_labels(labels, head.out_features, ignore_index, device)
     flat_hidden = hidden.reshape(-1, head.in_features).to(device).contiguous()
     spec = LossSpec(transform, ignore_index, per_token=reduction == "none")
+    loss = over_all_tokens(head, partial(_call_for_loss, head, spec), flat_hidden, flat_labels)
+    return _reduced(loss, labels, ignore_index, reduction)
+
+
+def _call_for_loss(head: nn.Linear, spec: LossSpec, hidden: Tensor, labels: Tensor) -> Tensor:
+    """Take the loss of [tokens, width] `hidden` as a call of `head`, which gathers its weights."""
+    state = state_of(head)
     results = []
 
     def compute() -> Tensor | None:
@@ -147,16 +156,15 @@ def fused_loss(
         # Only autocast makes the dtypes differ. An fp8 layer computes in bf16 under it too.
         dtype = weight.dtype if isinstance(weight, Fp8Weight) else hidden.dtype
         bias = None if head.bias is None else head.bias.to(dtype)
-        call = _head_call(state, device)
-        loss = chunked_loss(flat_hidden.to(dtype), weight.to(dtype), bias, flat_labels, spec, call)
+        call = _head_call(state, hidden.device)
+        loss = chunked_loss(hidden.to(dtype), weight.to(dtype), bias, labels, spec, call)
         results.append(loss)
         # A result that is returned gets the hook that all-gathers the head again in backward, which
         # a summed loss does without. See Note [Gradients in forward].
         return loss if spec.per_token else None
 
     returned = compute() if state is None else state.run("linear_cross_entropy", compute, (), {})
-    loss = results.pop() if returned is None else returned
-    return _reduced(loss, labels, ignore_index, reduction)
+    return results.pop() if returned is None else returned
 
 
 def _head_call(state: ModuleState | None, device: torch.device) -> HeadCall:

@@ -1,0 +1,52 @@
+"""Names the tensors in a block's arguments and results, so that a probe can say where tokens are."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from tsharded.pytree import copy_with, items_of
+
+Path = tuple[Hashable, ...]  # An argument's name, and then keys into its tuples, lists and dicts.
+
+RESULT = "<result>"  # These two start the paths of what a block returns, and of what transformers'
+RECORDED = "<recorded>"  # hooks collect meanwhile, as for `output_router_logits`.
+CACHES = ("cache", "past_key_values", "layer_past")
+
+
+@cache
+def parameters_of(cls: type[nn.Module]) -> list[str]:
+    """Name the parameters of a module's `forward`, in their order."""
+    return list(inspect.signature(cls.forward).parameters)[1:]
+
+
+def by_name(module: nn.Module, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(parameters_of(type(module)), args, strict=False)) | kwargs
+
+
+def as_call(module: nn.Module, named: dict[str, Any], positional: int) -> tuple[Any, Any]:
+    """Undo `by_name`. Hooks and reentrant checkpointing need the same arguments to be positional."""
+    kwargs = dict(named)
+    args = tuple(kwargs.pop(name) for name in parameters_of(type(module))[:positional])
+    return args, kwargs
+
+
+def map_with_paths(function: Callable[[Path, Tensor], Tensor], value: Any, path: Path = ()) -> Any:
+    """As `map_tensors`. A container in which nothing changes is returned itself."""
+    if isinstance(value, Tensor):
+        return function(path, value)
+    items, put = items_of(value)
+    changes = []
+    for key, old in items:
+        new = map_with_paths(function, old, (*path, key))
+        if new is not old:
+            changes.append((key, new))
+    return copy_with(value, changes, put) if changes else value
+
+
+def tensors_by_path(value: Any, path: Path = ()) -> dict[Path, Tensor]:
+    found: dict[Path, Tensor] = {}
+    map_with_paths(found.setdefault, value, path)
+    return found

@@ -1,0 +1,57 @@
+"""Chooses the blocks that run on a share of the tokens, and refuses a model that has none."""
+
+from torch import nn
+
+from tsharded.context_parallel.arguments import parameters_of
+from tsharded.context_parallel.probe import BlockForm, Refusal, probe
+from tsharded.interop import _transformers, adapters
+from tsharded.params.auto_units import all_blocks
+
+# By the path of each backbone, the paths of its blocks. A backbone is a model of transformers that
+# takes token ids and calls blocks itself. Other towers, such as a vision encoder, run whole.
+Backbones = dict[str, dict[str, BlockForm]]
+
+
+def choose(model: nn.Module, neighbours: int) -> Backbones:
+    """Probe the model. It changes nothing in it."""
+    if neighbours == 1:
+        return {}
+    name = type(adapters.base_of(model)).__name__
+    backbones = {}
+    try:
+        for path in _backbone_paths(model):
+            backbones[path] = probe(model.get_submodule(path), path)
+        if not any(form.attentions for blocks in backbones.values() for form in blocks.values()):
+            raise Refusal(
+                "it has no blocks for text whose attention goes through transformers' "
+                "AttentionInterface"
+            )
+    except Refusal as refusal:
+        raise ValueError(
+            f"context_parallel={neighbours} cannot split the sequences of this {name}: {refusal}. "
+            "Leave the option out. recompute=True and fuse_loss=True also make room for long ones."
+        ) from refusal.__cause__
+    return backbones
+
+
+def _backbone_paths(model: nn.Module) -> list[str]:
+    blocks = set(all_blocks(model))
+    paths = []
+    for path, module in model.named_modules():
+        takes_text = _transformers.is_model(module) and "input_ids" in parameters_of(type(module))
+        if takes_text and _holds_blocks_itself(module, blocks):
+            paths.append(path)
+    # A stack that is a model too is part of the backbone around it.
+    return [
+        path
+        for path in paths
+        if not any(path != outer and path.startswith(f"{outer}.".lstrip(".")) for outer in paths)
+    ]
+
+
+def _holds_blocks_itself(module: nn.Module, blocks: set[nn.Module]) -> bool:
+    return any(
+        child in blocks or _holds_blocks_itself(child, blocks)
+        for child in module.children()
+        if not (_transformers.is_model(child) and "input_ids" in parameters_of(type(child)))
+    )
