@@ -8,7 +8,7 @@ import torch.distributed as dist
 import transformers
 
 import tsharded
-from tests.expert_parallel.support import learn, mixture, pair_of, train_with_clipping
+from tests.expert_parallel.support import experts_in, learn, mixture, pair_of, train_with_clipping
 from tests.models import build
 from tests.parity import Batch, assert_close
 from tests.ranks import on_first
@@ -82,3 +82,21 @@ def test_what_cannot_be_dealt_is_refused_and_leaves_the_model_whole(experts, siz
 def test_ranks_must_agree_on_the_size():
     with pytest.raises(ValueError, match="rank 0 has expert_parallel=1, rank 1 has expert_par"):
         tsharded.shard(mixture("mixtral"), expert_parallel=1 + dist.get_rank())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("size", [1, 2])
+def test_stats_counts_each_experts_tokens_on_all_ranks_once(size):
+    pair = pair_of(mixture("mixtral"), expert_parallel=size, recompute=True)
+    expected = torch.zeros(8, dtype=torch.int64)
+
+    def count(_, arguments):
+        expected.add_(arguments[1].flatten().bincount(minlength=8).cpu())
+
+    experts_in(pair.reference)[1].register_forward_pre_hook(count)
+    for _ in range(2):
+        load = tsharded.stats(pair.model)["expert_load"]
+        assert load["model.layers.1.mlp.experts"] == expected.tolist()
+        expected.zero_()
+        pair.backward(learn)
+    assert sum(load["model.layers.0.mlp.experts"]) == 2 * (2 * 7 + 2 * 8)

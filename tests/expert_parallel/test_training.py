@@ -58,6 +58,7 @@ def test_the_ranks_need_not_divide_the_experts(experts, size):
     train_with_clipping(pair_of(mixture("gpt_oss", experts), expert_parallel=size))
 
 
+@pytest.mark.cuda
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     "options",
@@ -148,8 +149,9 @@ def test_generation_and_a_copy_of_the_model_match_unsharded():
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fused_experts_match_plain_sharding_to_rounding(family, precision, options):
+    """With one layer. In a second, rounding would send some token to another expert."""
     models = [
-        tsharded.shard(mixture(family, width=64), precision=precision, **each)
+        tsharded.shard(mixture(family, width=64, num_hidden_layers=1), precision=precision, **each)
         for each in (options, {})
     ]
     for step in range(2):  # The second one prefetches.

@@ -21,6 +21,7 @@ from tsharded.hooks.module import state_of
 from tsharded.params.dealt import Deal
 from tsharded.runtime.runtime import Runtime
 from tsharded.runtime.unit import Unit
+from tsharded_kernels.registry import select_kernels
 
 _PARTS = 2
 
@@ -51,26 +52,29 @@ class DispatchingForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         if self._unit.shows_whole:  # Inside `gathered`, where ranks need not keep in step.
             return self.__wrapped__(*args, **kwargs)
-        return self._dispatch(*args, *kwargs.values())
+        return self._dispatch(*args, **kwargs)
 
-    def _dispatch(self, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def _dispatch(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
         state = state_of(self._module)
         assert state is not None
-        places = self._places[chosen].tensor_split(_PARTS)
-        sortings = [sort_by_expert(part, len(self._own_experts)) for part in places]
+        kernels = select_kernels(state.runtime.options.kernels, self._axis.device)
+        places = self._places[top_k_index].tensor_split(_PARTS)
+        sortings = [sort_by_expert(part, len(self._own_experts), kernels) for part in places]
         routes, experts = self._plan(state.runtime, [each.counts for each in sortings], places)
 
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1]).tensor_split(_PARTS)
         outward = [
-            Exchange(spread(part, sorting), route)
+            Exchange(spread(part, sorting, kernels), route)
             for part, sorting, route in zip(tokens, sortings, routes, strict=True)
         ]
         homeward = [
             Exchange(self._compute(exchange.finish(), its_experts), route.back())
             for exchange, its_experts, route in zip(outward, experts, routes, strict=True)
         ]
-        parts = zip(homeward, sortings, weights.tensor_split(_PARTS), strict=True)
-        sums = [combine(exchange.finish(), sorting, part) for exchange, sorting, part in parts]
+        parts = zip(homeward, sortings, top_k_weights.tensor_split(_PARTS), strict=True)
+        sums = [combine(each.finish(), sorting, part, kernels) for each, sorting, part in parts]
         return torch.cat(sums).view(hidden_states.shape)
 
     def _plan(

@@ -5,13 +5,10 @@ from typing import NamedTuple
 from torch import nn
 
 from tsharded.interop import adapters
+from tsharded.interop._experts import is_experts
 from tsharded.params.dealt import Deal
 from tsharded.params.partition import Stacks
 from tsharded.params.tensor_parallel import TPSpec
-
-# transformers sets these on each module that goes through its registry of expert implementations.
-# Such a module maps (tokens, chosen experts, their weights) to the weighted sum of the outputs.
-_MARKS = ("has_gate", "is_transposed", "is_concatenated", "num_experts")
 
 
 class DealtLayer(NamedTuple):
@@ -25,8 +22,8 @@ def choose(model: nn.Module, neighbours: int, ranks: int) -> dict[nn.Module, Dea
         return {}
     layers = {}
     for path, module in model.named_modules():
-        if path and all(mark in vars(module) for mark in _MARKS):
-            deal = Deal(vars(module)["num_experts"], ranks, neighbours)
+        if path and is_experts(module):
+            deal = Deal(len(module.get_parameter("down_proj")), ranks, neighbours)
             _check_deal(deal, path)
             params = _stacks_in(module, deal.experts, path)
             layers[module] = DealtLayer(deal, Stacks(params, _adapters_around(model, path)))

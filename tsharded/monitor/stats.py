@@ -11,6 +11,7 @@ from tsharded._compat import _autograd
 from tsharded.hooks.module import runtimes_in
 from tsharded.monitor.counters import Counters
 from tsharded.monitor.drift import drifted
+from tsharded.monitor.expert_load import expert_load
 from tsharded.monitor.fp8 import fp8_layers
 from tsharded.monitor.memory import held_by
 from tsharded.optim.adamw import read_skipped_steps
@@ -27,7 +28,7 @@ def stats(model: nn.Module) -> dict[str, Any]:
         memory_bytes: What this rank holds: "shards", "gradients", "optimizer", "gathered" and
             "buffers".
         seconds: The time since the last call, or since `shard`. The next four cover that span.
-        bytes_sent: By this rank, for weights and gradients.
+        bytes_sent: By this rank, for weights and gradients, and for the tokens that it exchanges.
         gather_wait_seconds, reduce_wait_seconds: How long this rank's compute stood still for
             them. On a GPU the first call starts the clock, and has None.
         slowest_rank: The global rank that waited least, or None if none waited.
@@ -36,6 +37,8 @@ def stats(model: nn.Module) -> dict[str, Any]:
         drifted: The parameters whose copies on several ranks are no longer the same.
         fp8: By layer, figures for its "weight", and for its "input" and "gradient" in the first
             forward and backward after the last call.
+        expert_load: By layer of experts, how many tokens each expert has had on all ranks since
+            the last call. The first call starts the count, and has zeros.
     """
     runtime, *others = runtimes_in(model, "stats")
     if others:
@@ -58,6 +61,7 @@ def _collect(runtime: Runtime, model: nn.Module) -> dict[str, Any]:
         skips = [read_skipped_steps(optimizer) for optimizer in optimizers_of(runtime)]
         apart = drifted(runtime)
         layers = fp8_layers(runtime)
+        load = expert_load(model, runtime.mesh)
     waited = (own["gather_wait_seconds"] or 0) + (own["reduce_wait_seconds"] or 0)
     culprits = [path for _, paths in skips for path in paths]
     reports = runtime.mesh.all_gather_object((waited, dist.get_rank(), culprits, apart))
@@ -67,4 +71,5 @@ def _collect(runtime: Runtime, model: nn.Module) -> dict[str, Any]:
         "non_finite": list(dict.fromkeys(path for report in reports for path in report[2])),
         "drifted": list(dict.fromkeys(path for report in reports for path in report[3])),
         "fp8": layers,
+        "expert_load": load,
     }
