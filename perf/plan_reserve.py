@@ -30,6 +30,7 @@ GIB = 1 << 30
 
 SMALL: dict[str, Any] = {"precision": Precision(master="bf16"), "state": "8bit", "recompute": True}
 LONG: dict[str, Any] = {"precision": "fp8", "seq_len": 8192}
+SHARED: dict[str, Any] = {"seq_len": 131_072, "context_parallel": WORLD}
 QLORA: dict[str, Any] = {"precision": Precision(frozen="nf4"), "lora": 16, "recompute": True}
 # The keywords of `plan`, the sequences in a microbatch and LoRA's rank, by the run's name. That
 # starts with the model's size. The loss is fused, as in `tsharded train`.
@@ -49,6 +50,8 @@ RUNS: dict[str, dict[str, Any]] = {
     "8B, recompute, small optimizer": SMALL,
     "8B, fp8, 2 x 8,192 tokens": LONG | {"sequences": 2},
     "8B, fp8, recompute, 4 x 8,192 tokens": LONG | {"sequences": 4, "recompute": True},
+    "8B, 131,072 shared tokens": SHARED | {"recompute": True},
+    "8B, fp8, 131,072 shared tokens": SHARED | {"precision": "fp8"},
 }
 
 
@@ -100,7 +103,7 @@ def compare(name: str, steps: int) -> Row:
     model = with_lora(config, options.pop("lora")) if "lora" in options else build_model(config)
     with first_of(ranks):
         allocated, reserved = simulated(model, steps, sequences, **options)
-    rows = ranks * sequences * options.get("accumulate", 1)
+    rows = ranks * sequences * options.get("accumulate", 1) // options.get("context_parallel", 1)
     plan = tsharded.plan(model, world_size=ranks, gpu=gpu, batch_size=rows, **options)
     planned = plan.peak_bytes + plan.reserve["allocator"]
     outside = plan.reserve_bytes - plan.reserve["allocator"]

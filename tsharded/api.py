@@ -186,7 +186,7 @@ def shard(
         fused_losses.apply(model)
     if choices.split:
         axis = subgroups.neighbours(shard_mesh.shard, context_parallel)
-        splitting.apply(model, choices.split, Neighbours(axis, runtime.tagger))
+        splitting.apply(model, choices.split, Neighbours(axis, runtime))
 
     validate.guard_conversions(model)
     allow_assign(model)

@@ -60,6 +60,17 @@ class MeshAxis:
     def new_streams(self) -> Streams:
         return streams_for(self.device)
 
+    def new_subgroup(self, places: range) -> "MeshAxis":
+        """Make an axis of the ranks at `places`. All of them, and no others, must call."""
+        ranks = dist.get_process_group_ranks(self.group)
+        # Only its members take part, since this axis need not have all ranks of the job.
+        group = dist.new_group(
+            [ranks[place] for place in places],
+            backend=dist.get_backend(self.group),
+            use_local_synchronization=True,
+        )
+        return MeshAxis.of(DeviceMesh.from_group(group, self.device.type), self.device)
+
     def on_one_node(self) -> bool:
         """Whether all these ranks are on one machine. Every rank must call this."""
         if self.is_trivial:

@@ -6,7 +6,6 @@ With 8 ranks and a size of 4, rank 5 has the neighbours 4, 5, 6 and 7, and the c
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded.comm.mesh import MeshAxis
 
@@ -31,12 +30,5 @@ def counterparts(axis: MeshAxis, size: int) -> MeshAxis:
 def _subgroup(axis: MeshAxis, places: range) -> MeshAxis:
     made = _made.setdefault(axis.group, {})
     if places not in made:
-        ranks = dist.get_process_group_ranks(axis.group)
-        # Only its members take part, since `axis` need not have all ranks of the job.
-        group = dist.new_group(
-            [ranks[place] for place in places],
-            backend=dist.get_backend(axis.group),
-            use_local_synchronization=True,
-        )
-        made[places] = MeshAxis.of(DeviceMesh.from_group(group, axis.device.type), axis.device)
+        made[places] = axis.new_subgroup(places)
     return made[places]

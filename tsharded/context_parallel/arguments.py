@@ -1,4 +1,4 @@
-"""Names the tensors in a block's arguments and results, so that a probe can say where tokens are."""
+"""Names the tensors in a block's arguments and results, to say which of them have tokens."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -27,7 +27,7 @@ def by_name(module: nn.Module, args: Iterable[Any], kwargs: dict[str, Any]) -> d
 
 
 def as_call(module: nn.Module, named: dict[str, Any], positional: int) -> tuple[Any, Any]:
-    """Undo `by_name`. Hooks and reentrant checkpointing need the same arguments to be positional."""
+    """Undo `by_name`. Hooks and reentrant checkpointing care which arguments are positional."""
     kwargs = dict(named)
     args = tuple(kwargs.pop(name) for name in parameters_of(type(module))[:positional])
     return args, kwargs

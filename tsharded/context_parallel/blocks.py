@@ -6,7 +6,7 @@ logits and takes auxiliary losses, exactly as it does unsharded. From one block 
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -36,12 +36,13 @@ from tsharded.interop import _transformers
 from tsharded.interop.kv_cache import is_cache
 from tsharded.pytree import items_of
 
+_CALL = "_tsharded_context_parallel"
 _UNFILLED = "_tsharded_unfilled"  # Marks a key-value cache that a split forward has left empty.
 
 
 def apply(model: nn.Module, backbones: Backbones, neighbours: Neighbours) -> None:
     """Split the blocks of `backbones`. The modules must have their states."""
-    call = _ModelCall(neighbours)
+    call = vars(model)[_CALL] = _ModelCall(neighbours)
     for path, module in model.named_modules():
         is_above = any(f"{each}.".startswith(f"{path}.".lstrip(".")) for each in backbones)
         if is_above and _transformers.is_model(module):
@@ -61,6 +62,14 @@ def apply(model: nn.Module, backbones: Backbones, neighbours: Neighbours) -> Non
         for module in model.get_submodule(backbone).modules():
             if module not in inside and not _modules.own_children(module):
                 _surround(module, _with_whole_inputs)
+
+
+@contextmanager
+def unsplit(model: nn.Module) -> Iterator[None]:
+    """Within the block, have each rank compute all tokens of its own batch."""
+    call: _ModelCall | None = vars(model).get(_CALL)
+    with nullcontext() if call is None else call.running(may_split=False):
+        yield
 
 
 def _surround(module: nn.Module, outer: Any) -> None:
@@ -84,6 +93,16 @@ class _ModelCall:
     unchecked: dict[str, Tensor] = field(default_factory=dict)  # The batch, until it is compared.
     share: Share | None = None  # While a backbone's blocks are being split.
 
+    @contextmanager
+    def running(self, may_split: bool) -> Iterator[None]:
+        self.is_running = True
+        self.may_split = may_split
+        try:
+            yield
+        finally:
+            self.is_running = False
+            self.unchecked = {}
+
 
 class _Model:
     """Surrounds a backbone, and each model of transformers around it."""
@@ -98,19 +117,15 @@ class _Model:
         if call.is_running:
             return self._run(name, method, args, kwargs)
         named = by_name(self._module, args, kwargs)
-        call.may_split = name != "generate" and not _needs_cache(named)
-        if call.may_split:
+        may_split = name != "generate" and not _needs_cache(named)
+        if may_split:
             tensors = tensors_by_path(named).items()
             call.unchecked = {repr(path): tensor for path, tensor in tensors if tensor.ndim}
             if torch.is_grad_enabled():
                 named = map_with_paths(self._with_whole_gradient, named)
                 args, kwargs = as_call(self._module, named, len(args))
-        call.is_running = True
-        try:
+        with call.running(may_split):
             return self._run(name, method, args, kwargs)
-        finally:
-            call.is_running = False
-            call.unchecked = {}
 
     def _with_whole_gradient(self, _: Path, tensor: Tensor) -> Tensor:
         return self._call.neighbours.with_whole_gradient(tensor)

@@ -7,6 +7,7 @@ to N times that of their batch, and the runtime's mean over all ranks is the mea
 That holds for any loss that a script computes from whole outputs.
 """
 
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsharded._compat import _autograd, _collectives, _dynamo, _tensors
+from tsharded._compat import _dynamo, _tensors
 from tsharded.comm.mesh import MeshAxis
-from tsharded.runtime.tags import CollectiveTagger
+from tsharded.runtime.exchange import Exchange, Route
+from tsharded.runtime.runtime import Runtime
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 _PRIME = 2_147_483_647
@@ -59,14 +61,16 @@ class Neighbours:
     """All of them must call each method, in the same order. None waits for the device."""
 
     axis: MeshAxis
-    tagger: CollectiveTagger
+    runtime: Runtime
 
     def share(self, tokens: int) -> Share:
         return Share(tokens, self.axis.rank, self.axis.size)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send so many rows to each neighbour in turn, and return those that they send."""
-        return _AllToAll.apply(rows, self, sent, received)
+        matrix = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+        arrived = Exchange(matrix, Route(self.runtime, self.axis, sent, received)).finish()
+        return arrived.view(len(arrived), *rows.shape[1:])
 
     def gather(self, part: Tensor, dim: int, share: Share) -> Tensor:
         """Undo `share.of`."""
@@ -120,24 +124,6 @@ def _checksum(tensor: Tensor) -> Tensor:
     places = torch.arange(1, bits.numel() + 1, device=bits.device)
     weights = places * places % _PRIME * places % _PRIME
     return (bits.flatten().long() % _PRIME * weights % _PRIME).sum()
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, neighbours: Neighbours, sent: list[int], received: list[int]
-    ) -> Tensor:
-        ctx.way_back = neighbours, received, sent
-        with _autograd.no_function_modes(), neighbours.tagger.waiting:
-            output = rows.new_empty((sum(received), *rows.shape[1:]))
-            group = neighbours.axis.group
-            _collectives.all_to_all_rows(output, rows.contiguous(), received, sent, group, False)
-        return output
-
-    @staticmethod
-    @_dynamo.skip_all
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
 
 
 class _MeanGradient(torch.autograd.Function):

@@ -31,7 +31,14 @@ from tsharded.context_parallel.arguments import (
     parameters_of,
     tensors_by_path,
 )
-from tsharded.context_parallel.attention import (KEYWORD, SINKS, HeadDeal, KeywordLost, TokensBefore, redirected)
+from tsharded.context_parallel.attention import (
+    KEYWORD,
+    SINKS,
+    HeadDeal,
+    KeywordLost,
+    TokensBefore,
+    redirected,
+)
 from tsharded.context_parallel.neighbours import Share
 from tsharded.context_parallel.stand_in import StandIn
 from tsharded.interop import _transformers
@@ -164,7 +171,9 @@ class _Probe(StandIn):
             self._calls.append(map_with_paths(lambda _, each: each.clone(), (output, results)))
         else:
             output, wholes = self._calls.pop(0)
-            if not all(_agree(results[path], _share_of(form, path, wholes[path])) for path in wholes):
+            if not all(
+                _agree(results[path], _share_of(form, path, wholes[path])) for path in wholes
+            ):
                 raise self._refusal(
                     "mixes tokens outside attention, or counts their positions itself. Its parts "
                     f"are {_part_names(block)}"

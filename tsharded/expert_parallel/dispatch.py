@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from tsharded.comm.mesh import MeshAxis
-from tsharded.expert_parallel.exchange import AllToAll, Exchange, Route
 from tsharded.experts.routing import combine, sort_by_expert, spread
 from tsharded.hooks.module import state_of
 from tsharded.params.dealt import Deal
+from tsharded.runtime.exchange import AllToAll, Exchange, Route
 from tsharded.runtime.runtime import Runtime
 from tsharded.runtime.unit import Unit
 

@@ -15,6 +15,7 @@ from tsharded.checkpoint.load import load
 from tsharded.checkpoint.save import save
 from tsharded.comm.mesh import ShardMesh
 from tsharded.hf.checkpoints import SHARDED, STATE, sharded_part
+from tsharded.hf.shared_batches import SharedBatches
 from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in
 from tsharded.hosts.group import HostGroup
@@ -42,6 +43,29 @@ class Overrides(transformers.Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The shards stay where `shard` put them."""
+
+    # Context parallelism
+
+    @property
+    def _neighbours(self) -> int:
+        """How many ranks share each batch."""
+        return runtimes_in(self.model, "hf.Trainer")[0].options.context_parallel
+
+    def _share_batches(self, neighbours: int) -> None:
+        SharedBatches(self.accelerator, neighbours).install()
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) // self._neighbours
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        count = super()._get_num_items_in_batch(*args, **kwargs)
+        if count is None or not self.args.average_tokens_across_devices:
+            return count
+        # The loss will be multiplied by the number of ranks, as if each had a batch of its own.
+        return count * self._neighbours
 
     # Gradients
 

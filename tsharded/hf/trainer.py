@@ -114,6 +114,8 @@ class Trainer(Overrides):
                 f"Trainer got '{state.path}', a part of a sharded model. Pass the whole model."
             )
         unsupported.check_model(state.runtime, self.args, mixed)
+        if state.runtime.options.context_parallel > 1:
+            self._share_batches(state.runtime.options.context_parallel)
         set_autocast(model, self.args.device, mixed)
         return model
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainingArguments
 
+from tsharded.config.compatibility import check_context_parallel
 from tsharded.runtime.runtime import Runtime
 
 _SHARDS_ITSELF = "tsharded does the sharding. Remove it"
@@ -64,6 +65,10 @@ def check_model(runtime: Runtime, args: TrainingArguments, mixed_precision: str)
         raise ValueError(
             "the model is split for tensor parallelism, whose ranks need one batch, but Trainer "
             "gives each its own. Train it in a loop of your own."
+        )
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        check_context_parallel(
+            runtime.options.context_parallel, "train_sampling_strategy='batch_rebalance'"
         )
     ranks = mesh.device_mesh.size()
     if ranks != args.world_size or mesh.device.type != args.device.type:

@@ -11,8 +11,8 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
 from tsharded.comm.mesh import MeshAxis
-from tsharded.hooks.contexts import no_sync
 from tsharded.config.compatibility import check_context_parallel
+from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in
 from tsharded.params.pipeline_stage import Stage
 from tsharded.pipelining.ties import Ties, as_name_groups

@@ -5,7 +5,12 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tsharded.config.compatibility import check_frozen, check_offload
+from tsharded.config.compatibility import (
+    check_context_parallel,
+    check_frozen,
+    check_group_size,
+    check_offload,
+)
 from tsharded.config.options import Precision, PrecisionName, Transport, as_precision, check_choice
 from tsharded.config.recipes import TeRecipe
 from tsharded.interop.adapters import base_of
@@ -44,6 +49,7 @@ def plan(
     offload: bool = False,
     fuse: bool = True,
     fuse_loss: bool = False,
+    context_parallel: int = 1,
 ) -> Plan:
     """Predict the memory, traffic and time of a training step, with no weights and no GPU.
 
@@ -66,6 +72,7 @@ def plan(
         state: The format of the optimizer's state, as for `AdamW`.
         precision: By default "bf16", or "fp16" on a GPU that has no bf16.
         fuse_loss: It changes nothing for a model that has no language head.
+        context_parallel: Neighbours that share a sequence count as one GPU in `batch_size`.
     """
     spec = find_gpu(gpu)
     precision = as_precision(spec.precision if precision is None else precision)
@@ -76,6 +83,7 @@ def plan(
     _check_count("replicas", replicas)
     _check_count("tensor", tensor)
     _check_count("stages", stages)
+    _check_count("context_parallel", context_parallel)
     if seq_len is not None:
         _check_count("seq_len", seq_len)
     if batch_size is not None:
@@ -85,6 +93,11 @@ def plan(
             f"{replicas} replicas x {tensor} tensor-parallel ranks x {stages} stages does not "
             f"divide {world_size} GPUs."
         )
+    check_group_size(
+        "context_parallel", context_parallel, world_size // (replicas * tensor * stages)
+    )
+    if tensor * stages > 1:
+        check_context_parallel(context_parallel, "tensor or pipeline parallelism")
     check_offload(offload, tensor_parallel=tensor > 1)
     check_frozen(precision.frozen, tensor_parallel=tensor > 1)
     if tensor * stages > 1 and (inputs is not None or not isinstance(units, str)):
@@ -93,10 +106,10 @@ def plan(
         if (seq_len, batch_size) != (None, None):
             raise ValueError("`inputs` has its own sizes, so leave out seq_len and batch_size.")
         sequences = next((len(each) for each in find_tensors(inputs) if each.ndim), 1)
-        batch_size = max(1, sequences) * accumulate * world_size
+        batch_size = max(1, sequences) * accumulate * world_size // context_parallel
     config = RunConfig(
         world_size=world_size,
-        batch_size=batch_size or world_size // (tensor * stages),
+        batch_size=batch_size or world_size // (tensor * stages * context_parallel),
         accumulate=accumulate,
         precision=precision,
         state=state,
@@ -107,6 +120,7 @@ def plan(
             "offload": offload,
             "fuse": fuse,
             "fuse_loss": fuse_loss,
+            "context_parallel": context_parallel,
         },
         replicas=replicas,
         tensor=tensor,

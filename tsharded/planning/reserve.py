@@ -28,13 +28,16 @@ def workspace_bytes(gpu: GpuSpec) -> int:
     return 32 * MIB if gpu.capability >= 9 else 8 * MIB
 
 
-def nccl_bytes(gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool) -> int:
+def nccl_bytes(
+    gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool, neighbours: int = 1
+) -> int:
     """NCCL's buffers if it connects every channel that it may, as it does by default.
 
     Args:
         shards: The number of ranks that a weight is sharded over.
         others: The sizes of the mesh's other dimensions.
         all_to_all: Whether any gradient goes direct.
+        neighbours: The ranks that exchange tokens, on a communicator that does nothing else.
     """
     has_nvlink = gpu.link > FASTEST_PCIE
     channels = OVER_NVLINK if has_nvlink else OVER_PCIE
@@ -48,4 +51,5 @@ def nccl_bytes(gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: b
     if has_nvlink and gpu.capability >= 9:
         per_communicator += SWITCH_BYTES
     peers = min(shards, GPUS_PER_NODE) - 1 if all_to_all else 0
+    peers += min(neighbours, GPUS_PER_NODE) - 1
     return communicators * per_communicator + peers * channels.to_each_peer * CONNECTION_BYTES

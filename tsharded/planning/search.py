@@ -136,6 +136,7 @@ class Search:
         config = self._config
         other_axes = config.replicas * config.tensor * config.stages
         shard_size = 1 << config.shard_size.bit_length()  # The next power of two.
+        shard_size = math.lcm(shard_size, config.context_parallel)
         latest = changes  # The last that was simulated.
         while other_axes * shard_size <= _MAX_GPUS:
             world_size = other_axes * shard_size
@@ -194,7 +195,7 @@ class Search:
         options = {name: fields.pop(name, value) for name, value in config.options.items()}
         if not self._can_resize_batch:  # Each GPU keeps the inputs that were given.
             world_size = fields.get("world_size", config.world_size)
-            fields["batch_size"] = config.local_batch_size * world_size
+            fields["batch_size"] = config.local_batch_size * world_size // config.context_parallel
         return replace(config, precision=precision, options=options, **fields)
 
 

@@ -36,6 +36,7 @@ class GRPOTrainer(trl.GRPOTrainer, WithReference):
         self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         given = by_name(trl.GRPOTrainer, args, kwargs)
+        unsupported.check_own_batches(given["model"], shard_options)
         self._open_policy(given, shard_options)
         self._open_reward_models(given)
         self._is_in_tool_loop = False

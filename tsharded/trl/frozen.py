@@ -74,7 +74,7 @@ def shard_reward_model(reward: Opened, policy: nn.Module) -> None:
 
 def _options_of(policy: nn.Module) -> dict[str, Any]:
     runtime = runtimes_in(policy, "trl")[0]
-    shared = ("precision", "reshard", "transport", "kernels", "offload", "fuse")
+    shared = ("precision", "reshard", "transport", "kernels", "offload", "fuse", "context_parallel")
     options: Mapping[str, Any] = vars(runtime.options)
     return {"mesh": runtime.mesh} | {name: options[name] for name in shared}
 

@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from tsharded._compat import _modules
+from tsharded._compat._dynamo import inside_wrapper
 from tsharded.config.recipes import as_recipe
 from tsharded.fp8.linear import Fp8Forward
+from tsharded.hf.trainer import check_shard_options
 from tsharded.hooks.lazy_gather import LazyParameters
 from tsharded.hooks.module import runtimes_in, state_of
 from tsharded.interop import adapters
@@ -41,6 +43,17 @@ def check_arguments(args: Any, given: Mapping[str, Any]) -> None:
         raise ValueError(
             "vllm_enable_sleep_mode does not go with tools or environment_factory: a rank would "
             "gather the weights for each of its own turns, without the others. Turn it off."
+        )
+
+
+def check_own_batches(model: object, shard_options: Mapping[str, Any] | None) -> None:
+    """Refuse context parallelism for GRPO, before anything is loaded."""
+    state = state_of(inside_wrapper(model)) if isinstance(model, nn.Module) else None
+    options = check_shard_options(shard_options) if state is None else vars(state.runtime.options)
+    if options.get("context_parallel", 1) != 1:
+        raise ValueError(
+            "context_parallel does not work in GRPOTrainer, where each rank samples completions of "
+            "its own. Leave it out."
         )
 
 

@@ -138,6 +138,11 @@ def _check_groups(options: TrainOptions, ranks: int) -> None:
         raise UserError(
             f"{ranks} ranks do not make groups of --shard-size {size}. Choose a divisor of {ranks}."
         )
+    if size % options.context_parallel:
+        raise UserError(
+            f"--context-parallel {options.context_parallel} does not divide the {size} ranks that "
+            f"shard the model. Choose a divisor of {size}."
+        )
 
 
 def _launcher() -> str | None:

@@ -44,6 +44,10 @@ class MicrobatchLoader:
         self._run = run
         self._ranks = ranks
         self._can_pack = can_pack
+        # The neighbours of context parallelism are one reader: they take the same sequences.
+        self._neighbours = run.options.context_parallel
+        self._reader = ranks.rank // self._neighbours
+        self._readers = ranks.size // self._neighbours
         can_read = all(token_file.is_here() for token_file in run.token_files)
         self._all_can_read = ranks.sum(can_read, "the ranks that see the tokens") == ranks.size
 
@@ -81,7 +85,7 @@ class MicrobatchLoader:
         counts = [len(own) * (rank == ranks.rank) for rank in range(ranks.size)]
         sums = [sum(rows.tokens for rows in counted), sum(rows.trained_tokens for rows in counted)]
         tokens, trained_tokens, *counts = map(int, ranks.sum_each([*sums, *counts], "the tokens"))
-        return tokens, trained_tokens, max(counts)
+        return tokens // self._neighbours, trained_tokens // self._neighbours, max(counts)
 
     def _from_rank_0(self, read: Reader, size: int) -> torch.Tensor:
         """Broadcast the whole batch, for nodes that do not see the token file that rank 0 wrote."""
@@ -98,9 +102,8 @@ class MicrobatchLoader:
         A rank with no sequence left must still join the collectives. It takes the batch's first,
         whose loss then does not count.
         """
-        ranks = self._ranks
-        count = min(self._run.options.accumulate, math.ceil(size / ranks.size))
-        own = read(slice(ranks.rank, None, ranks.size))
+        count = min(self._run.options.accumulate, math.ceil(size / self._readers))
+        own = read(slice(self._reader, None, self._readers))
         parts = []
         for sequences in own.tensor_split(count):
             rows = Rows.of(sequences) if len(sequences) else Rows.of(read(slice(1))).untrained()

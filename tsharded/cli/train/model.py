@@ -64,6 +64,7 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
             recompute=options.recompute,
             offload=options.offload,
             fuse=options.fuse,
+            context_parallel=options.context_parallel,
             timeout=options.timeout,
         )
     except (OSError, ValueError) as error:  # Such as a damaged file, or fp8 on a GPU that has none.

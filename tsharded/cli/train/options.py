@@ -50,6 +50,7 @@ class TrainOptions:
     offload: bool
     fuse: bool
     fuse_loss: bool
+    context_parallel: int
     seed: int
     eval_data: list[Path] | None
     eval_share: float | None

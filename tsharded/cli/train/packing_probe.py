@@ -13,6 +13,7 @@ from tsharded.cli.train.packed_attention import (
     register,
 )
 from tsharded.cli.train.ranks import Ranks
+from tsharded.context_parallel.blocks import unsplit
 from tsharded.monitor.out_of_memory import is_out_of_memory
 
 _LENGTH = 16  # Tokens in the probe's example.
@@ -30,7 +31,8 @@ def enable_packing(model: Any, seq_len: int, ranks: Ranks) -> bool:
     config._attn_implementation = register(own)
     model.eval()
     try:
-        with torch.no_grad():
+        # Split between ranks, the two examples would get different scales in fp8.
+        with torch.no_grad(), unsplit(model):
             passed = _keeps_examples_apart(model, config.vocab_size, seq_len, ranks.device)
     except Exception as error:  # A model that computes with its mask may raise anything.
         if isinstance(error, RuntimeError) and is_out_of_memory(error):

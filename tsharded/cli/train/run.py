@@ -162,6 +162,9 @@ class _Training:
         size = self._ranks.size
         noun = "ranks" if size > 1 else "rank"
         title = f"{options.model} in {self._runner.precision} on {size} {self._ranks.device.type}"
+        title += f" {noun}"
         if options.shard_size is not None and options.shard_size < size:
-            return f"{title} {noun} in groups of {options.shard_size}"
-        return f"{title} {noun}"
+            title += f" in groups of {options.shard_size}"
+        if options.context_parallel > 1:
+            title += f", {options.context_parallel} to a row"
+        return title

@@ -170,7 +170,7 @@ class StepRunner:
         seconds = max(queued.scalars.arrival.seconds_since(queued.start), _CLOCK_RESOLUTION)
         result = StepResult(
             step=queued.step,
-            loss=self._ranks.sum(own_loss, "the loss") / queued.trained_tokens,
+            loss=self._sum_losses(own_loss, "the loss") / queued.trained_tokens,
             grad_norm=grad_norm,
             lr=queued.lr,
             tokens_per_second=queued.tokens / seconds,
@@ -231,7 +231,7 @@ class StepRunner:
                 tokens += batch.trained_tokens
                 for microbatch in batch.microbatches:
                     total += self._summed_loss(microbatch).double() / batch.trained_tokens
-        loss = self._ranks.sum(total.item(), "the replayed loss") / len(best)
+        loss = self._sum_losses(total.item(), "the replayed loss") / len(best)
         self._replayed = Replay(before=mean_loss(best), now=loss, tokens=tokens)
         self.health.add_replay(self._replayed)
         return self._replayed
@@ -266,14 +266,18 @@ class StepRunner:
                 tokens += batch.trained_tokens
                 for microbatch in batch.microbatches:
                     total += self._summed_loss(microbatch)
-        return {"eval_loss": self._ranks.sum(total.item(), "the held-out loss") / tokens}
+        return {"eval_loss": self._sum_losses(total.item(), "the held-out loss") / tokens}
+
+    def _sum_losses(self, own: float, name: str) -> float:
+        """Add up the ranks' losses. The neighbours of context parallelism have the same one."""
+        return self._ranks.sum(own, name) / self._options.context_parallel
 
     def _forward_and_backward(self, batch: Batch) -> torch.Tensor:
         """Accumulate the microbatches' gradients, and return the summed loss of their tokens."""
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         # The runtime averages the ranks' gradients. With this weight on each token's loss, that
         # gives the mean over all trained tokens, however unevenly they fall among the ranks.
-        weight = self._ranks.size / batch.trained_tokens
+        weight = self._ranks.size / self._options.context_parallel / batch.trained_tokens
         for microbatch in batch.microbatches:
             loss = self._summed_loss(microbatch)
             is_last = microbatch is batch.microbatches[-1]

@@ -1,7 +1,7 @@
 """The other ranks, the streams and the network, as the runtime sees them in a simulation."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -86,9 +86,12 @@ class FakeProcessGroup:
         self._device.label([shard, full], Kind.BUFFERS)
         self._send(full.nbytes)
 
-    def all_to_all_single(self, received: torch.Tensor, sent: torch.Tensor, *_: Any) -> None:
-        self._device.label([received], Kind.BUFFERS)
-        self._device.label([sent], Kind.GRADIENTS)
+    def all_to_all_single(
+        self, received: torch.Tensor, sent: torch.Tensor, splits: list[int], *_: Any
+    ) -> None:
+        if not splits:  # Gradients go in even parts. Tokens go by `splits`, and are activations.
+            self._device.label([received], Kind.BUFFERS)
+            self._device.label([sent], Kind.GRADIENTS)
         self._send(sent.nbytes, in_ring=False)
 
     def allreduce(self, tensors: list[torch.Tensor], *_: Any) -> None:
@@ -118,6 +121,11 @@ class FakeMeshAxis(MeshAxis):
 
     def new_streams(self) -> FakeStreams:
         return self.streams
+
+    def new_subgroup(self, places: range) -> "FakeMeshAxis":
+        stride = cast(FakeProcessGroup, self.group).stride * places.step
+        mesh = _dispatch.LoneMesh(FakeProcessGroup(len(places), stride))
+        return replace(self, device_mesh=mesh, size=len(places))
 
 
 def fake_mesh(

@@ -20,12 +20,13 @@ from torch import nn
 
 from tsharded._compat._autograd import running_backward
 from tsharded._compat._modules import own_buffers, own_parameters
+from tsharded.context_parallel.split_tensor import SplitTensor
 from tsharded.fp8.select import Fp8Selection
 from tsharded.params.keep_fp32 import Fp32Params
 from tsharded.params.partition import Partition
 from tsharded.planning.sim.constants import tensors_in
 from tsharded.planning.sim.timeline import Communication, MemoryChange, Record, Timeline, Work
-from tsharded.pytree import find_tensors
+from tsharded.pytree import find_tensors, map_tensors
 
 LONGEST_PERIOD = 12
 
@@ -145,23 +146,29 @@ class SkippedBlock(nn.Module):
         """`last_output` has at most one item, which `BlockBoundaries` puts there."""
         super().__init__()
         # Plain assignment would make `block` a child, whose parameters would then be sharded.
-        vars(self).update(_block=block, _last_output=last_output, _is_last=is_last)
+        vars(self).update(stands_for=block, _last_output=last_output, _is_last=is_last)
 
     def __getattr__(self, name: str) -> Any:
         """Give the block's plain settings. Its parent may ask for the kind of attention."""
         if name.startswith("_"):
             raise AttributeError(name)
-        value = getattr(vars(self)["_block"], name)
+        value = getattr(vars(self)["stands_for"], name)
         if isinstance(value, nn.Module) or callable(value) or find_tensors(value):
             raise AttributeError(name)
         return value
 
-    def forward(self, *_: Any, **__: Any) -> Any:
+    def forward(self, hidden: Any = None, *_: Any, **__: Any) -> Any:
         if not self._last_output:
             raise Irregular
-        if self._is_last:
-            return self._last_output.pop()  # If it stayed in the list, it would never be freed.
-        return self._last_output[0]
+        # If the last one left it in the list, it would never be freed.
+        output = self._last_output.pop() if self._is_last else self._last_output[0]
+        if (
+            type(hidden) is SplitTensor
+        ):  # The hook that took `output` saw only a share of the tokens.
+            return map_tensors(
+                lambda part: hidden if part.shape == hidden.part.shape else part, output
+            )
+        return output
 
 
 @dataclass

@@ -65,12 +65,16 @@ class RunConfig:
     @property
     def data_parallel_size(self) -> int:
         """The number of ranks that get different sequences."""
-        return self.world_size // (self.tensor * self.stages)
+        return self.world_size // (self.tensor * self.stages * self.context_parallel)
+
+    @property
+    def context_parallel(self) -> int:
+        return self.options["context_parallel"]
 
     @property
     def shard_size(self) -> int:
         """The number of ranks that a weight is sharded over."""
-        return self.data_parallel_size // self.replicas
+        return self.world_size // (self.tensor * self.stages * self.replicas)
 
     @property
     def local_batch_size(self) -> int:
@@ -209,6 +213,7 @@ class Simulator:
                 shards=config.shard_size,
                 others=(config.replicas, config.tensor, config.stages),
                 all_to_all=any(each.transport != "packed" for each in units),
+                neighbours=config.context_parallel,
             ),
             "CUDA context": CONTEXT_BYTES,
         }
