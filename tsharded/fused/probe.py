@@ -97,6 +97,17 @@ class _Opaque:
     __class__ = property(_refuse)  # type: ignore[assignment]  # `isinstance` reads it.
 
 
+class _CallableOpaque(_Opaque):
+    """Stands for a module that the forward may call, but not ask for its class or attributes."""
+
+    def __init__(self, name: object, call: Callable[..., object]) -> None:
+        super().__init__(name)
+        self._call = call
+
+    def __call__(self, *args: object, **kwargs: object) -> object:  # type: ignore[override]
+        return self._call(*args, **kwargs)
+
+
 class Event(NamedTuple):
     """A call of a stand-in. The forward gets a copy of `output`, which it may clamp in place."""
 
@@ -185,7 +196,7 @@ class Run:
         given = {key: self._argument(key, kind) for key, kind in call.arguments}
         args = [value for key, value in given.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
-        forward = self._with_attention_stand_in(blueprint.cls.forward)
+        forward = self._with_attention_stand_in(getattr(blueprint.cls, blueprint.method))
 
         self._state.start()
         with _Recorder(allowed, tokens) as recorder:
@@ -272,7 +283,9 @@ class Run:
             else:
                 own[name] = self._normal(shape, self._weight_dtype).requires_grad_()
         for name, child in blueprint.children:
-            if child.blueprint is None:
+            if child.role is Role.MIXTURE:  # Blocks tell it from a dense MLP by `isinstance`.
+                own[name] = _CallableOpaque(name, partial(self._call_child, name, child))
+            elif child.blueprint is None:
                 own[name] = partial(self._call_child, name, child)
             else:
                 own[name] = partial(child.blueprint.cls.forward, self._copy(child.blueprint))
@@ -304,7 +317,9 @@ class Run:
 
     def _call_child(self, name: str, child: Child, /, *args: Any, **kwargs: Any) -> object:
         if child.role is Role.OTHER:
-            raise Refusal(f"has a part, `{name}`, that is no attention, dense MLP or norm")
+            raise Refusal(
+                f"has a part, `{name}`, that is no attention, MLP, stacked experts or norm"
+            )
         x = args[0] if args else kwargs["hidden_states"]
         with _autograd.no_function_modes():
             output = self._noise((*x.shape[:-1], child.outputs or x.shape[-1]))
@@ -312,7 +327,7 @@ class Run:
         self.events.append(Event(name, args, kwargs, output))
         if child.role is Role.ATTENTION:
             return returned, self.name(Value.WEIGHTS, _Opaque("the attention weights"))
-        return returned
+        return (returned, _Opaque("the router's scores")) if child.returns_pair else returned
 
     def _update_cache(self, key: Key, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> object:
         with _autograd.no_function_modes():
