@@ -42,6 +42,7 @@ def add_memory_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-fuse", action="store_false", dest="fuse", help="run the model's own code for blocks")
     add("--no-fuse-loss", action="store_false", dest="fuse_loss", help="hold all logits at once")
     add("--frozen", choices=("nf4",), help="hold frozen weights in 4 bits, with --lora")
+    add_count(parser, "--expert-parallel", 1, "neighbouring GPUs that share out the experts")
     add_count(
         parser, "--context-parallel", 1, "neighbouring GPUs that share the tokens of each row"
     )

@@ -36,15 +36,16 @@ def choose(model: nn.Module, neighbours: int, ranks: int) -> dict[nn.Module, Dea
     return layers
 
 
-def largest_size(model: nn.Module, ranks: int) -> int:
-    """The largest `expert_parallel` that `ranks` ranks can give this model."""
-    for size in range(ranks, 1, -1):
-        try:
-            if ranks % size == 0 and choose(model, size, ranks):
-                return size
-        except ValueError:
-            continue
-    return 1
+def can_deal(model: nn.Module, neighbours: int, ranks: int) -> bool:
+    try:
+        return ranks % neighbours == 0 and bool(choose(model, neighbours, ranks))
+    except ValueError:
+        return False
+
+
+def largest_size(model: nn.Module, ranks: int, most: int) -> int:
+    """The largest `expert_parallel` up to `most` that `ranks` ranks can give this model."""
+    return next((size for size in range(most, 1, -1) if can_deal(model, size, ranks)), 1)
 
 
 def _check_deal(deal: Deal, path: str) -> None:

@@ -49,6 +49,7 @@ def plan(
     offload: bool = False,
     fuse: bool = True,
     fuse_loss: bool = False,
+    expert_parallel: int = 1,
     context_parallel: int = 1,
 ) -> Plan:
     """Predict the memory, traffic and time of a training step, with no weights and no GPU.
@@ -72,6 +73,7 @@ def plan(
         state: The format of the optimizer's state, as for `AdamW`.
         precision: By default "bf16", or "fp16" on a GPU that has no bf16.
         fuse_loss: It changes nothing for a model that has no language head.
+        expert_parallel: Every expert is taken to get as many tokens as any other.
         context_parallel: Neighbours that share a sequence count as one GPU in `batch_size`.
     """
     spec = find_gpu(gpu)
@@ -83,6 +85,7 @@ def plan(
     _check_count("replicas", replicas)
     _check_count("tensor", tensor)
     _check_count("stages", stages)
+    _check_count("expert_parallel", expert_parallel)
     _check_count("context_parallel", context_parallel)
     if seq_len is not None:
         _check_count("seq_len", seq_len)
@@ -93,9 +96,13 @@ def plan(
             f"{replicas} replicas x {tensor} tensor-parallel ranks x {stages} stages does not "
             f"divide {world_size} GPUs."
         )
-    check_group_size(
-        "context_parallel", context_parallel, world_size // (replicas * tensor * stages)
-    )
+    shard_size = world_size // (replicas * tensor * stages)
+    check_group_size("expert_parallel", expert_parallel, shard_size)
+    check_group_size("context_parallel", context_parallel, shard_size)
+    if tensor > 1 and expert_parallel > 1:
+        raise ValueError(
+            "`tensor` splits the experts too, so it does not go with expert_parallel. Choose one."
+        )
     if tensor * stages > 1:
         check_context_parallel(context_parallel, "tensor or pipeline parallelism")
     check_offload(offload, tensor_parallel=tensor > 1)
@@ -120,6 +127,7 @@ def plan(
             "offload": offload,
             "fuse": fuse,
             "fuse_loss": fuse_loss,
+            "expert_parallel": expert_parallel,
             "context_parallel": context_parallel,
         },
         replicas=replicas,

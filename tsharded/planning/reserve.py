@@ -1,5 +1,6 @@
 """What a GPU spends beside its tensors. docs/plan.md gives the sources."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tsharded.planning.cost_model import GPUS_PER_NODE
@@ -29,7 +30,11 @@ def workspace_bytes(gpu: GpuSpec) -> int:
 
 
 def nccl_bytes(
-    gpu: GpuSpec, shards: int, others: tuple[int, ...], all_to_all: bool, neighbours: int = 1
+    gpu: GpuSpec,
+    shards: int,
+    others: tuple[int, ...],
+    all_to_all: bool,
+    neighbours: Iterable[int] = (),
 ) -> int:
     """NCCL's buffers if it connects every channel that it may, as it does by default.
 
@@ -37,7 +42,7 @@ def nccl_bytes(
         shards: The number of ranks that a weight is sharded over.
         others: The sizes of the mesh's other dimensions.
         all_to_all: Whether any gradient goes direct.
-        neighbours: The ranks that exchange tokens, on a communicator that does nothing else.
+        neighbours: The sizes of the groups that exchange tokens, and do nothing else.
     """
     has_nvlink = gpu.link > FASTEST_PCIE
     channels = OVER_NVLINK if has_nvlink else OVER_PCIE
@@ -51,5 +56,5 @@ def nccl_bytes(
     if has_nvlink and gpu.capability >= 9:
         per_communicator += SWITCH_BYTES
     peers = min(shards, GPUS_PER_NODE) - 1 if all_to_all else 0
-    peers += min(neighbours, GPUS_PER_NODE) - 1
+    peers += sum(min(size, GPUS_PER_NODE) - 1 for size in neighbours)
     return communicators * per_communicator + peers * channels.to_each_peer * CONNECTION_BYTES

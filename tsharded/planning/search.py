@@ -15,6 +15,7 @@ from tsharded.planning.sim.timeline import Kind
 
 _MAX_GPUS = 1 << 14
 _MAX_ON_SAME_GPUS = 4  # Alternatives shown.
+_ROUNDING = ("frozen", "master", "state")  # Savers that change what is computed.
 
 Changes = dict[str, Any]  # As in `Alternative.changes`.
 
@@ -43,6 +44,7 @@ class Search:
 
         starting_points: list[Changes] = [{}]
         if all("offload" in changes for changes in found):
+            found += self._with_shared_sequences(savers)
             # With offload alone to choose from, it is worth knowing how few GPUs would do without.
             without_offload = _merged(saver for saver in savers if "offload" not in saver)
             starting_points.append(without_offload | self._smallest_microbatches())
@@ -77,6 +79,12 @@ class Search:
             and allows_quantized_base(tensor_parallel=config.tensor > 1)
         ):
             savers.append({"frozen": "nf4"})
+        if config.expert_parallel == 1 and self._is_only_sharded:
+            assert isinstance(self._simulator, Simulator)
+            # Tokens are best exchanged within a node.
+            size = self._simulator.largest_expert_parallel(config.shard_size, GPUS_PER_NODE)
+            if size > 1:
+                savers.append({"expert_parallel": size})
         low_bit: Changes = {}
         if config.state != "8bit":
             low_bit["state"] = "8bit"
@@ -85,6 +93,36 @@ class Search:
         if low_bit:
             savers.append(low_bit)
         return savers
+
+    @property
+    def _is_only_sharded(self) -> bool:
+        return self._config.tensor * self._config.stages == 1
+
+    def _with_shared_sequences(self, savers: list[Changes]) -> list[Changes]:
+        """The least context parallelism that fits without offload, if there is any."""
+        config = self._config
+        if not (self._can_resize_batch and self._is_only_sharded):
+            return []
+        ranks = config.shard_size
+        sizes = [
+            size for size in range(config.context_parallel + 1, ranks + 1) if ranks % size == 0
+        ]
+
+        def sharing(size: int, changes: Changes) -> Changes:
+            """`changes` with that many neighbours, who take one sequence at a time."""
+            changes = changes | {"context_parallel": size}
+            sequences = self._changed(changes).local_batch_size
+            return changes | ({"accumulate": sequences} if sequences > config.accumulate else {})
+
+        on_gpus = [saver for saver in savers if "offload" not in saver]
+        exact = [saver for saver in on_gpus if saver.keys().isdisjoint(_ROUNDING)]
+        try:
+            for changes in (_merged(exact), _merged(on_gpus)):
+                if sizes and self._fits(sharing(sizes[-1], changes)):
+                    return [next(filter(self._fits, (sharing(size, changes) for size in sizes)))]
+        except ValueError:  # This model's sequences cannot be split.
+            pass
+        return []
 
     def _smallest_microbatches(self) -> Changes:
         """The change to microbatches of one sequence. It is empty if they cannot get smaller."""
@@ -136,7 +174,9 @@ class Search:
         config = self._config
         other_axes = config.replicas * config.tensor * config.stages
         shard_size = 1 << config.shard_size.bit_length()  # The next power of two.
-        shard_size = math.lcm(shard_size, config.context_parallel)
+        shard_size = math.lcm(
+            shard_size, config.context_parallel, self._changed(changes).expert_parallel
+        )
         latest = changes  # The last that was simulated.
         while other_axes * shard_size <= _MAX_GPUS:
             world_size = other_axes * shard_size

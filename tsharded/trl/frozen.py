@@ -14,6 +14,7 @@ from torch import nn
 
 from tsharded.config.options import Precision
 from tsharded.config.selection import modules_named
+from tsharded.expert_parallel.select import can_deal
 from tsharded.hooks.module import runtimes_in
 from tsharded.interop import adapters
 from tsharded.trl.loading import Opened
@@ -69,12 +70,15 @@ def shard_reward_model(reward: Opened, policy: nn.Module) -> None:
         fp8=precision.fp8,
         fp8_exclude=matching("fp8_exclude"),
     )
+    if not can_deal(model, options["expert_parallel"], options["mesh"].shard.size):
+        options["expert_parallel"] = 1
     reward.shard(model, options).requires_grad_(False)
 
 
 def _options_of(policy: nn.Module) -> dict[str, Any]:
     runtime = runtimes_in(policy, "trl")[0]
-    shared = ("precision", "reshard", "transport", "kernels", "offload", "fuse", "context_parallel")
+    shared = ["precision", "reshard", "transport", "kernels", "offload", "fuse"]
+    shared += ["expert_parallel", "context_parallel"]
     options: Mapping[str, Any] = vars(runtime.options)
     return {"mesh": runtime.mesh} | {name: options[name] for name in shared}
 

@@ -138,11 +138,13 @@ def _check_groups(options: TrainOptions, ranks: int) -> None:
         raise UserError(
             f"{ranks} ranks do not make groups of --shard-size {size}. Choose a divisor of {ranks}."
         )
-    if size % options.context_parallel:
-        raise UserError(
-            f"--context-parallel {options.context_parallel} does not divide the {size} ranks that "
-            f"shard the model. Choose a divisor of {size}."
-        )
+    groups = {"expert": options.expert_parallel, "context": options.context_parallel}
+    for kind, neighbours in groups.items():
+        if size % neighbours:
+            raise UserError(
+                f"--{kind}-parallel {neighbours} does not divide the {size} ranks that shard the "
+                f"model. Choose a divisor of {size}."
+            )
 
 
 def _launcher() -> str | None:

@@ -64,6 +64,7 @@ def build(options: TrainOptions, precision: str, ranks: Ranks) -> tuple[Any, tsh
             recompute=options.recompute,
             offload=options.offload,
             fuse=options.fuse,
+            expert_parallel=options.expert_parallel,
             context_parallel=options.context_parallel,
             timeout=options.timeout,
         )

@@ -50,6 +50,7 @@ class TrainOptions:
     offload: bool
     fuse: bool
     fuse_loss: bool
+    expert_parallel: int
     context_parallel: int
     seed: int
     eval_data: list[Path] | None

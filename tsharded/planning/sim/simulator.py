@@ -22,6 +22,7 @@ from tsharded._compat._tensors import no_torch_function
 from tsharded._compat.foreign import te_class_names
 from tsharded.api import shard
 from tsharded.config.options import Precision
+from tsharded.expert_parallel.select import largest_size
 from tsharded.fp8.select import choose
 from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in, state_of
@@ -66,6 +67,10 @@ class RunConfig:
     def data_parallel_size(self) -> int:
         """The number of ranks that get different sequences."""
         return self.world_size // (self.tensor * self.stages * self.context_parallel)
+
+    @property
+    def expert_parallel(self) -> int:
+        return self.options["expert_parallel"]
 
     @property
     def context_parallel(self) -> int:
@@ -150,9 +155,13 @@ class Simulator:
         if inputs is None:
             batch_for(model, 1, seq_len)  # Raises now if no batch can be made for this model.
 
+    def largest_expert_parallel(self, ranks: int, most: int) -> int:
+        return largest_size(self._model, ranks, most)
+
     def simulate(self, config: RunConfig, in_flight: int = 1) -> Estimate:
         """Simulate a step in which `in_flight` microbatches go forward before any goes backward."""
-        prefetch = 2 if config.options["offload"] else 1  # Uploads run ahead of the all-gathers.
+        # Uploads run ahead of the all-gathers, and so do those of dealt experts.
+        prefetch = 2 if config.options["offload"] or config.expert_parallel > 1 else 1
         if prefetch not in self._stacks:
             self._stacks[prefetch] = list(
                 find_repeated_blocks(self._model, self._partition, self._fp32, self._fp8, prefetch)
@@ -205,16 +214,10 @@ class Simulator:
         totals = _step_totals(timeline, forward_ends, step_end, config.microbatches - simulated)
         (runtime,) = runtimes_in(model, "plan")
         copies = {path: meta.copies.get(module, 1) for path, module in model.named_modules()}
-        units = list_units(runtime.units, copies)
+        units = list_units([unit.for_calls for unit in runtime.units], copies)
         reserve = {
             "allocator": max(0, reserved_bytes(timeline) - sum(memory.values())),
-            "NCCL": nccl_bytes(
-                self.gpu,
-                shards=config.shard_size,
-                others=(config.replicas, config.tensor, config.stages),
-                all_to_all=any(each.transport != "packed" for each in units),
-                neighbours=config.context_parallel,
-            ),
+            "NCCL": _nccl_bytes(self.gpu, config, any(u.transport != "packed" for u in units)),
             "CUDA context": CONTEXT_BYTES,
         }
         return Estimate(memory, reserve, host_bytes, totals, units, _notes(device, model, uncalled))
@@ -236,6 +239,16 @@ class Simulator:
             with device:
                 return batch_for(self._model, config.microbatch_size, self._seq_len)
         return map_tensors(lambda t: device.upload(t).requires_grad_(t.requires_grad), self._inputs)
+
+
+def _nccl_bytes(gpu: GpuSpec, config: RunConfig, all_to_all: bool) -> int:
+    others = (config.replicas, config.tensor, config.stages)
+    # Both kinds of neighbours share a communicator if they are the same ranks.
+    neighbours = {config.expert_parallel, config.context_parallel}
+    total = nccl_bytes(gpu, config.shard_size, others, all_to_all, neighbours)
+    if config.expert_parallel > 1:  # The ranks that gather the same experts have one too.
+        total += nccl_bytes(gpu, config.shard_size // config.expert_parallel, (), all_to_all)
+    return total
 
 
 def _run_microbatches(
