@@ -9,6 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import tsharded
+from tests.architectures.mixtures import check_fusion
 from tests.architectures.shrinking import WIDTH
 from tests.architectures.subjects import backward
 from tests.pool import DEVICE
@@ -91,6 +92,8 @@ def run_sharded(subject, folder, batch, is_language_model):
         _save(shards, folder / f"sharded-{name}-{dist.get_rank()}")
         if name == "default":
             _check_weights_in_fp32(model, set(json.loads((folder / "wide-in-bf16").read_text())))
+            if is_language_model:
+                check_fusion(subject.class_name, model)
 
 
 def _check_weights_in_fp32(model, expected):

@@ -24,6 +24,7 @@ from perf import (
     steps,
     sweep,
 )
+from perf.expert_jobs import EXPERT_JOBS
 from perf.fake_ranks import filled_reductions
 from perf.fused_jobs import FUSED_JOBS
 from perf.report import RESULTS, SIMULATOR
@@ -89,7 +90,8 @@ def test_every_kernel_is_timed_and_every_streaming_one_is_swept():
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_kernel_is_right_at_its_default_tiling_and_at_another(fused):
     trials = sweep.trials().items()
-    names = [name for name, (subject, _) in trials if (subject.jobs[0] in FUSED_JOBS) == fused]
+    fused_jobs = FUSED_JOBS | EXPERT_JOBS
+    names = [name for name, (subject, _) in trials if (subject.jobs[0] in fused_jobs) == fused]
     rows = list(map(sweep.do, names))
     assert [row["default"] for row in rows] == [True, False] * len({row["kernel"] for row in rows})
     assert rows
@@ -179,6 +181,17 @@ def test_a_fused_block_stays_within_its_budget(recipe, traffic, launches):
     assert 0.85 * traffic < figures["traffic"] <= traffic
     assert figures["launches"] <= launches
     assert 22 < figures["saved"] <= 24
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the counts are taken on a CPU")
+@pytest.mark.slow
+def test_a_block_of_experts_stays_within_its_budget():
+    figures = blocks.do("experts: tsharded bf16", "narrow", count=True)
+    # Each of 8 rows and the token itself are moved three times one way, and twice the other.
+    by_kernel = figures["traffic by kernel"]
+    assert (by_kernel["_spread"], by_kernel["_combine"]) == pytest.approx((54, 36), rel=0.01)
+    assert figures["traffic"] <= 230
+    assert 31 < figures["saved"] <= 33
 
 
 class Clock:

@@ -227,6 +227,20 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
   return CUresult(sim_run_kernel(handle, params, sizes, stream));
 }
 
+// CUTLASS describes its matrices to TMA before it launches a grouped matmul. That kernel never runs,
+// so the description stays empty. A Triton kernel would use it.
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType, cuuint32_t, void *,
+                                const cuuint64_t *, const cuuint64_t *, const cuuint32_t *,
+                                const cuuint32_t *, CUtensorMapInterleave, CUtensorMapSwizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  if (!in_operator && !dry_run()) {
+    fault("the simulator does not know TMA, outside torch's own operators");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  *map = {};
+  return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **params,
                           void **extra) {
   if (c->numAttrs) {

@@ -164,6 +164,7 @@ REFERENCES = {
     "mm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
     "addmm.dtype_out": partial(_into_out, _addmm_in_fp32),
     "bmm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
+    "histc": lambda tensor, *bins: torch.histc(tensor.double(), *bins),
     "_conv_depthwise2d": _depthwise_convolution,
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
