@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 
 from perf.jobs import Benchmark, Call, Job, Shapes
 from tsharded_kernels.cost import Role, total_bytes
+from tsharded_kernels.fp8 import quantize_groups
 from tsharded_kernels.fp8.emit import Fp8Operand, Fp8Request, emit_twin
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
@@ -289,6 +290,24 @@ for _suffix, _granularity in {
         if _granularity is ScaleGranularity.BLOCK_1x128
         else Benchmark(_job, [gated_backward.KERNEL], tilings=_GATED_TILINGS)
     )
+
+
+def quantize_groups_job(shapes: Shapes, world: int) -> Job:
+    """A gradient's two layouts, for experts of at most 1,024 rows, which share tiles."""
+    tokens, width, _, _ = sizes(shapes)
+    groups = math.ceil(tokens / 1024) + 1
+    ends = (torch.arange(1, groups + 1) * tokens // groups).int()
+    grouped = quantize_groups.GroupedRows(activation(tokens, width), ends)
+    args = (grouped, True, True, torch.rand(groups, width))
+    operation = quantize_groups.QUANTIZE_GROUPS
+    return job_of(operation, args, partial(operation.twin, *args))
+
+
+FUSED_JOBS["experts' rows into fp8"] = Benchmark(
+    quantize_groups_job,
+    [quantize_groups.AMAX_KERNEL, quantize_groups.KERNEL],
+    tilings=[Tiling(block, warps=8) for block in (4096, 8192, 16384)],
+)
 
 
 def _rotary_sizes(shapes: Shapes) -> tuple[int, Heads, Angles]:

@@ -13,6 +13,7 @@ import tsharded_kernels
 from perf.jobs import SETTINGS, fresh_operands
 from tsharded.runtime.layout import pack
 from tsharded_kernels.fp8.emit import Fp8Request
+from tsharded_kernels.fp8.quantize_groups import GroupedRows
 from tsharded_kernels.fp8.rounding import Scaling
 from tsharded_kernels.fp8.scaled_tensor import ScaleGranularity
 from tsharded_kernels.fp8.weight_shard import WeightShard
@@ -146,6 +147,13 @@ def quantize():
     yield matrix, Fp8Request(ScaleGranularity.TENSOR, _scaling(torch.float8_e5m2), True, False)
     yield matrix, Fp8Request(ScaleGranularity.ROW, _scaling(power_of_two=True), True, True)
     yield matrix, Fp8Request(ScaleGranularity.BLOCK_1x128, _scaling(power_of_two=True), True, True)
+
+
+def quantize_groups():
+    matrix = torch.ones(512, 256, dtype=torch.bfloat16)
+    ends = torch.tensor([250, 512], dtype=torch.int32)
+    yield GroupedRows(matrix, ends, torch.arange(512, dtype=torch.int32)), True, True, None
+    yield GroupedRows(matrix, ends), True, True, torch.ones(2, 256)
 
 
 def _gate_and_up():

@@ -41,6 +41,24 @@ def values(rng, shape, dtype):
     return mixed.to(DEVICE, dtype)[skip:].view(shape)
 
 
+def matrix(rng, shape, kind, dtype=torch.bfloat16):
+    if kind == "anything":
+        return values(rng, shape, dtype).clone()
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    result = torch.randn(shape, generator=generator).clamp(-3.3, 3.3)
+    result *= {"zero": 0, "tiny": 1e-20, "subnormal": 1e-39, "huge": 1e38}.get(kind, 1)
+    if kind == "outliers":  # Spans the subnormals of both formats.
+        result *= 2.0 ** torch.randint(-40, 1, shape, generator=generator)
+    if kind in ("infinite", "nan") and result.numel():
+        result[-1, -1] = -math.inf if kind == "infinite" else -math.nan
+    return result.to(DEVICE, dtype)
+
+
+def assert_same_fp8(actual, expected):
+    assert actual.dtype == expected.dtype
+    assert_same_bits(actual.float(), expected.float())
+
+
 def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if actual.is_floating_point():

@@ -10,8 +10,8 @@ from tsharded_kernels.multi_tensor import MODEL_ROWS
 
 pytestmark = pytest.mark.cpu
 
-REDUCTIONS = {"_norm_split_sums", "_sum_squares", "_shard_amax"}
-FP8_CASTS = {"_quantize", "_quantize_pack"}
+REDUCTIONS = {"_group_amax", "_norm_split_sums", "_sum_squares", "_shard_amax"}
+FP8_CASTS = {"_quantize", "_quantize_groups", "_quantize_pack"}
 
 
 def fp8_kernels():

@@ -8,7 +8,7 @@ import torch
 
 from tests.fp8.references import torchao_quantized
 from tests.fp8.support import needs_fp8
-from tests.kernels.samples import assert_same_bits, device, values
+from tests.kernels.samples import assert_same_bits, assert_same_fp8, device, matrix
 from tests.pool import DEVICE
 from tsharded.runtime.layout import pack
 from tsharded_kernels.fp8.emit import Fp8Request, share_zero_fill
@@ -29,27 +29,9 @@ GRANULARITIES = [ScaleGranularity.TENSOR, ScaleGranularity.ROW, ScaleGranularity
 KINDS = ["usual", "zero", "tiny", "subnormal", "huge", "outliers", "infinite", "nan", "anything"]
 
 
-def matrix(rng, shape, kind, dtype=torch.bfloat16):
-    if kind == "anything":
-        return values(rng, shape, dtype).clone()
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    result = torch.randn(shape, generator=generator).clamp(-3.3, 3.3)
-    result *= {"zero": 0, "tiny": 1e-20, "subnormal": 1e-39, "huge": 1e38}.get(kind, 1)
-    if kind == "outliers":  # Spans the subnormals of both formats.
-        result *= 2.0 ** torch.randint(-40, 1, shape, generator=generator)
-    if kind in ("infinite", "nan") and result.numel():
-        result[-1, -1] = -math.inf if kind == "infinite" else -math.nan
-    return result.to(DEVICE, dtype)
-
-
 def quantized(x, *request, kernels="triton"):
     operand = KERNEL_SETS[kernels][QUANTIZE](x, Fp8Request(*request))
     return operand.plain, operand.transposed
-
-
-def assert_same_fp8(actual, expected):
-    assert actual.dtype == expected.dtype
-    assert_same_bits(actual.float(), expected.float())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -207,3 +189,16 @@ def test_unflatten_transposed(kernels, world):
     assert all(torch.equal(t, source.t()) for t, source in zip(targets, matrices, strict=True))
     assert not wider[:, :32].any()
     assert not wider[:, -16:].any()
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+def test_unflatten_transposed_turns_each_matrix_of_a_batch(kernels, world):
+    batch = torch.randint(256, (3, 144, 160), dtype=torch.uint8, device=DEVICE)
+    layout = pack(((batch.shape, 1),), world)
+    buffer = batch.new_zeros(world, layout.size)
+    for slot, matrices in zip(buffer, batch.chunk(world), strict=False):
+        slot[: matrices.numel()] = matrices.flatten()
+    target = batch.new_zeros(3, 160, 144)
+    KERNEL_SETS[kernels][UNFLATTEN_TRANSPOSED]([buffer], layout.spans, [target])
+    assert torch.equal(target, batch.mT)

@@ -145,3 +145,17 @@ def scaled_mm(
     return torch._scaled_mm(
         a, b, scale_a, scale_b, bias=bias, out_dtype=torch.bfloat16, use_fast_accum=fast
     )
+
+
+def scaled_grouped_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    ends: torch.Tensor,
+    *,
+    fast: bool,
+) -> torch.Tensor:
+    return torch._scaled_grouped_mm(
+        a, b, scale_a, scale_b, ends, out_dtype=torch.bfloat16, use_fast_accum=fast
+    )

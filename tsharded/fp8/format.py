@@ -153,7 +153,8 @@ def _allocate_alone(
     weight.scales = torch.empty(weight.spec.scales_shape, dtype=torch.float32, device=device)
     for transposed in weight.spec.layouts_to_gather(in_backward):
         if transposed:
-            weight.layouts[True] = torch.empty(shape[::-1], dtype=_E4M3, device=device)
+            flipped = (*shape[:-2], shape[-1], shape[-2])
+            weight.layouts[True] = torch.empty(flipped, dtype=_E4M3, device=device)
         elif slot.payload.direct:  # Its own buffer has all rows in order, so keep that.
             weight.layouts[False] = slot.buffer.flat.view(_E4M3).view(shape)
         else:

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,8 @@ from tsharded._compat import _tensors
 from tsharded_kernels.fp8.scaled_tensor import MULTIPLE, SIDE, Quantized, ScaleGranularity
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+MAX_GROUPS = 1023  # CUDA prepares a grouped matmul in one block, with a thread for each group.
 
 
 def scaled_mm(
@@ -64,6 +67,66 @@ def block_scaled_mm(
         right = Quantized(b.t(), scale_b[:k_blocks].t(), ScaleGranularity.BLOCK)
     left = Quantized(a, scale_a, ScaleGranularity.BLOCK_1x128)
     return _product(left.dequantize(), right.dequantize().t(), bias)
+
+
+def scaled_grouped_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    ends: torch.Tensor,
+    *,
+    fast: bool,
+) -> torch.Tensor:
+    """`torch._scaled_grouped_mm`, which has no CPU version.
+
+    With B as [groups, K, N], the groups are of A's rows. With B as [K, N], they are of the
+    contraction, and each has a product and scales of its own.
+    """
+    spans = list(pairwise([0, *ends.tolist()]))
+    _check_groups(a, b, scale_a, scale_b, ends, spans)
+    m, n = len(a), b.shape[-1]
+    if b.ndim == 3:
+        # CUDA does not write the rows after the last group, so they may hold anything.
+        result = a.new_full((m, n), math.nan, dtype=torch.bfloat16)
+        for group, (begin, end) in enumerate(spans):
+            left = a[begin:end].float() * scale_a[begin:end, None]
+            result[begin:end] = _product(left, b[group].float() * scale_b[group], None)
+        return result
+    products = []
+    for group, (begin, end) in enumerate(spans):
+        left = a[:, begin:end].float() * scale_a.view(-1, m, 1)[group]
+        products.append(_product(left, b[begin:end].float() * scale_b.view(-1, n)[group], None))
+    return torch.stack(products)
+
+
+def _check_groups(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    ends: torch.Tensor,
+    spans: list[tuple[int, int]],
+) -> None:
+    """Check what CUDA asks of a scaled grouped matmul. There, a wrong offset is an assertion."""
+    groups = len(spans)
+    _require(0 < groups <= MAX_GROUPS, f"from 1 to {MAX_GROUPS} groups")
+    _require(ends.dtype == torch.int32 and ends.is_contiguous(), "contiguous int32 offsets")
+    _require(a.dtype == b.dtype == torch.float8_e4m3fn, "e4m3 operands in a grouped matmul")
+    _check_operands(a, b[0] if b.ndim == 3 else b, None, scale_a, scale_b)
+    m, k = a.shape
+    n = b.shape[-1]
+    sizes = [end - begin for begin, end in spans]
+    if b.ndim == 3:
+        _require(len(b) == groups, "one matrix of B for each group")
+        _require(min(sizes) >= 0 and sum(sizes) <= m, "rising offsets within A's rows")
+        shapes: tuple[object, ...] = ((m,), (groups, n))
+    else:
+        aligned = all(size > 0 and size % MULTIPLE == 0 for size in sizes)
+        _require(aligned and sum(sizes) <= k, "groups of K that are positive multiples of 16")
+        shapes = ((groups * m,), (groups * n,))
+    _require((scale_a.shape, scale_b.shape) == shapes, f"grouped scales of shapes {shapes}")
+    _require(scale_a.is_contiguous() and scale_b.is_contiguous(), "contiguous rowwise scales")
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -27,7 +27,8 @@ class Fp8WeightData:
     weight in opposite layouts. An all-gather fills the one that is needed next, and the other is
     made from it on demand.
 
-    A weight may be part of a `stack`: see Note [Stacked fp8 weights] in format.py.
+    A weight may be part of a `stack`: see Note [Stacked fp8 weights] in format.py. That of experts
+    has a first dimension more, and each expert's matrix is transposed on its own.
     """
 
     def __init__(self, spec: WeightScaleSpec, stack: "Fp8Stack | None" = None) -> None:
@@ -61,12 +62,12 @@ class Fp8WeightData:
         """Return the weight in bf16, in the master's orientation."""
         transposed = self._present_layout()
         values = self._quantized(transposed).dequantize().bfloat16()
-        return values.t().contiguous() if transposed else values
+        return values.mT.contiguous() if transposed else values
 
     def _in_layout(self, transposed: bool, kernels: KernelSet) -> Quantized:
         if transposed not in self.layouts:
             source = self.layouts[self._present_layout()].contiguous()
-            target = source.new_empty(source.shape[::-1])
+            target = source.new_empty(source.mT.shape)
             # To the kernel, the other layout is the all-gather buffer of a single rank.
             size = source.numel()
             buffer = source.view(torch.uint8).view(1, size)
@@ -84,7 +85,7 @@ class Fp8WeightData:
 
     def _quantized(self, transposed: bool) -> Quantized:
         if transposed:
-            return Quantized(self.layouts[True], self.scales.t(), self.spec.transposed_granularity)
+            return Quantized(self.layouts[True], self.scales.mT, self.spec.transposed_granularity)
         return Quantized(self.layouts[False], self.scales, self.spec.granularity)
 
 

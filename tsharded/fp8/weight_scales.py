@@ -42,7 +42,7 @@ class WeightScaleSpec:
         inputs_first: bool,
         mesh: ShardMesh,
     ) -> None:
-        rows, columns = param.shape
+        rows, columns = math.prod(param.shape[:-1]), param.shape[-1]
         recipe = quantizer.recipe
         self.param = param
         self.quantizer = quantizer  # That of its layer.
@@ -55,7 +55,8 @@ class WeightScaleSpec:
         by_inputs = ScaleGranularity(recipe.weight_granularity[::-1])
         self.granularity = by_inputs if inputs_first else by_outputs
         self.transposed_granularity = by_outputs if inputs_first else by_inputs
-        self.scales_shape = self.granularity.grid(rows, columns)  # Of the whole weight.
+        # Of the whole weight.
+        self.scales_shape: tuple[int, ...] = self.granularity.grid(rows, columns)
         self.recomputed = False  # Whether activation checkpointing has run its layer in backward.
         self.used_in_stack = False  # Whether its last forward multiplied by its whole stack.
         self.samples = Samples()
@@ -109,6 +110,35 @@ class WeightScaleSpec:
             self.recomputed = False
             return [False, True]
         return [not self.inputs_first]
+
+
+class ExpertScaleSpec(WeightScaleSpec):
+    """The weights of experts, as [experts, rows, columns], with a scale for each row.
+
+    A shard is whole experts, so no scale spans two. Where the rows are the inputs, as in GPT-OSS,
+    the scales lie along forward's contraction and not backward's, and are folded in there.
+    """
+
+    def __init__(
+        self,
+        param: ShardedParam,
+        quantizer: ActivationQuantizer,
+        inputs_first: bool,
+        mesh: ShardMesh,
+    ) -> None:
+        super().__init__(param, quantizer, inputs_first, mesh)
+        experts, rows, columns = param.shape
+        own = own_rows(experts, mesh.shard.rank, mesh.shard.size)
+        self.out_features = columns if inputs_first else rows
+        self.granularity = ScaleGranularity.ROW
+        self.transposed_granularity = ScaleGranularity.COLUMN
+        self.spans_shards = False
+        self.scales_shape = self.sent_shape = (experts, rows, 1)
+        self.computed_shape = ((own.stop - own.start) * rows, 1)
+        self._sent = slice(None)
+
+    def weight_shard(self, shard: torch.Tensor, scales: torch.Tensor) -> WeightShard:
+        return super().weight_shard(shard.flatten(0, 1), scales)
 
 
 class _ScaleBuffer:

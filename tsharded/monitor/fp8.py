@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.sampling import tally
+from tsharded.fp8.weight_scales import ExpertScaleSpec
 from tsharded.runtime.runtime import Runtime
 from tsharded_kernels.fp8.rounding import encode_twin
 from tsharded_kernels.fp8.weight_shard import WeightShard
@@ -39,7 +40,9 @@ def fp8_layers(runtime: Runtime) -> dict[str, dict[str, Any]]:
             params, device, select_kernels(runtime.options.kernels, device)
         )
         for weight, scaled in shards.items():
-            paths.append(weight.param.path.rpartition(".")[0])
+            path = weight.param.path
+            # A module of experts has two weights, so they go by their own names.
+            paths.append(path if isinstance(weight, ExpertScaleSpec) else path.rpartition(".")[0])
             tallies.append(_of_weight(scaled) if len(scaled.shard) else nothing)
             tallies += [weight.samples.taken.pop(kind, nothing) for kind in _SAMPLED]
             weight.samples.wanted.update(_SAMPLED)

@@ -35,7 +35,7 @@ HOST_SMALL_ADAMW = 4e-9  # Seconds an element, for the twin of the 8-bit optimiz
 
 # For each matmul, the index of its left matrix among the arguments. The right one follows.
 MATMULS = dict.fromkeys(("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), 0)
-MATMULS |= {"addmm": 1, "baddbmm": 1}
+MATMULS |= {"_scaled_grouped_mm": 0, "addmm": 1, "baddbmm": 1}
 # These read no more than they write.
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_backward"}
 # These read little or nothing of their first argument.

@@ -42,9 +42,9 @@ class ScaleGranularity(Enum):
 
 
 class Quantized(NamedTuple):
-    data: torch.Tensor  # Row-major.
+    data: torch.Tensor  # Row-major. With rowwise scales, it may be a batch of matrices.
     scales: torch.Tensor  # The fp32 multipliers that dequantize, in the shape that `grid` gives.
     granularity: ScaleGranularity
 
     def dequantize(self) -> torch.Tensor:
-        return self.data.float() * self.granularity.spread(self.scales, *self.data.shape)
+        return self.data.float() * self.granularity.spread(self.scales, *self.data.shape[-2:])

@@ -1,5 +1,6 @@
 """Unflatten, transposed: the rank-major gather buffer becomes the transposes of byte matrices."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,7 @@ from tsharded_kernels.registry import register
 # The table's columns.
 _SLOT_SIZE = tl.constexpr(0)  # In bytes.
 _CHUNK = tl.constexpr(1)  # The most rows of the matrix that one slot holds.
-_HEIGHT = tl.constexpr(2)  # Of the matrix before it is transposed.
+_HEIGHT = tl.constexpr(2)  # Of one matrix of the batch, before it is transposed.
 _WIDTH = tl.constexpr(3)
 _STRIDE = tl.constexpr(4)  # From one row of the transpose to the next.
 _COLUMNS = tl.constexpr(5)
@@ -42,12 +43,17 @@ def _unflatten_transposed(
     width = tl.multiple_of(tl.load(row + _WIDTH), 16)
     stride = tl.multiple_of(tl.load(row + _STRIDE), 16)
     across = (width + EDGE - 1) // EDGE
-    rows = (tile // across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
+    down = ((height + EDGE - 1) // EDGE).to(tl.int32)
+    strip = (tile // across).to(tl.int32)
+    matrix = strip // down
+    rows = strip % down * EDGE + tl.arange(0, EDGE)
     columns = (tile % across).to(tl.int32) * EDGE + tl.arange(0, EDGE)
-    starts = rows // chunk * slot_size + rows % chunk * width
+    batch_rows = matrix * height.to(tl.int32) + rows
+    starts = batch_rows // chunk * slot_size + batch_rows % chunk * width
     live = (rows < height)[:, None] & (columns < width)[None, :]
     values = tl.load(source + starts[:, None] + columns[None, :], live, 0)
     live = (columns < width)[:, None] & (rows < height)[None, :]
+    target += matrix * width * stride
     tl.store(target + columns[:, None] * stride + rows[None, :], tl.trans(values), live)
 
 
@@ -59,7 +65,7 @@ def unflatten_transposed(
 ) -> None:
     """Fill `tensors` with the transposes of the matrices that `spans` find in `buffers`.
 
-    Each of `tensors` may be some of the columns of a wider matrix.
+    Each of `tensors` may be some of the columns of a wider matrix, or a batch of whole matrices.
     """
     if not buffers:
         return
@@ -69,16 +75,17 @@ def unflatten_transposed(
     targets = []
     for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
         source = address(buffer, device) + span.offset
-        target = address(tensor[0], device)
-        stride = tensor.stride(0)
+        target = address(tensor[0] if tensor.ndim == 2 else tensor, device)
+        stride = tensor.stride(-2)
         size = buffer.shape[1]
-        width, height = tensor.shape
+        *batch, width, height = tensor.shape
         if tensor.nbytes != span.total or span.offset + span.chunk > size:
             raise ValueError(f"{span} does not describe a tensor of {tensor.nbytes} bytes")
         if (width | height | stride | source | target | size) % MULTIPLE:
             raise ValueError(f"the rows of a {height} x {width} matrix at {span} are not aligned")
         down, across = ScaleGranularity.BLOCK.grid(height, width)
-        rows.append((down * across, (size, span.chunk // width, height, width, stride)))
+        tiles = math.prod(batch) * down * across
+        rows.append((tiles, (size, span.chunk // width, height, width, stride)))
         sources.append(source)
         targets.append(target)
     Table(KERNEL, device, rows).launch([sources, targets])
@@ -89,7 +96,7 @@ def unflatten_transposed_twin(
 ) -> None:
     for buffer, span, tensor in zip(buffers, spans, tensors, strict=True):
         whole = buffer[:, span.offset : span.offset + span.chunk].flatten()[: span.total]
-        tensor.view(torch.uint8).copy_(whole.view(-1, len(tensor)).t())
+        tensor.view(torch.uint8).copy_(whole.view(tensor.mT.shape).mT)
 
 
 UNFLATTEN_TRANSPOSED = register(unflatten_transposed, unflatten_transposed_twin, unflatten_cost)

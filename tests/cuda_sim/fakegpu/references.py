@@ -72,6 +72,23 @@ def _scaled_mm_v2(a, b, scales_a, recipes_a, _, scales_b, recipes_b, __, bias=No
     return _scaled_mm(a, b, scale_a, scale_b, bias)
 
 
+def _scaled_grouped_mm(a, b, scale_a, scale_b, ends, *_):
+    """For a 2-D `a`. The kernel that prepares the groups asserts what is checked here."""
+    sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    used = sum(sizes)
+    if b.ndim == 3:
+        groups = zip(
+            a[:used].split(sizes), b, scale_a[:used, None].split(sizes), scale_b, strict=True
+        )
+        unwritten = torch.full((len(a) - used, b.shape[-1]), torch.nan)
+        return torch.cat([*(_scaled_mm(*group) for group in groups), unwritten])
+    if any(size <= 0 or size % 16 for size in sizes):
+        raise RuntimeError(f"groups of the contraction must be positive multiples of 16: {sizes}")
+    scales = scale_a.view(len(sizes), -1, 1), scale_b.view(len(sizes), -1)
+    groups = zip(a[:, :used].split(sizes, 1), b[:used].split(sizes), *scales, strict=True)
+    return torch.stack([_scaled_mm(*group) for group in groups])
+
+
 def _addmm_in_fp32(total, a, b, out_dtype, **factors):
     return torch.addmm(total.float(), a.float(), b.float(), **factors)
 
@@ -130,6 +147,7 @@ REFERENCES = {
     "_scaled_mm.out": partial(_into_out, _scaled_mm),
     "_scaled_mm_v2": _scaled_mm_v2,
     "_scaled_mm_v2.out": partial(_into_out, _scaled_mm_v2),
+    "_scaled_grouped_mm": _scaled_grouped_mm,
     "mm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),
     "addmm.dtype_out": partial(_into_out, _addmm_in_fp32),
     "bmm.dtype": lambda a, b, out_dtype: a.float() @ b.float(),

@@ -1,0 +1,88 @@
+"""Grouped rows are quantized as the twin and torchao do it, and padded as CUDA needs."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.fp8.references import torchao_quantized
+from tests.fp8.support import needs_fp8, needs_torchao
+from tests.kernels.samples import assert_same_bits, assert_same_fp8, matrix
+from tests.pool import DEVICE
+from tsharded_kernels.fp8.quantize_groups import QUANTIZE_GROUPS, GroupedRows
+
+pytestmark = [needs_fp8, pytest.mark.cuda]
+
+# Groups that are empty, end on a tile's edge, share a tile, and span several tiles.
+SIZES = [[0], [1], [0, 0, 0], [128, 0, 128], [0, 3, 13, 0, 17, 300, 0], [127, 1, 1, 15, 16]]
+
+
+def ends_of(sizes):
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=DEVICE)
+
+
+def written(layout, dim):
+    """The part of a layout's bytes that lies in its groups."""
+    return layout.data.narrow(dim, 0, int(layout.ends[-1]))
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("kind", ["usual", "zero", "outliers", "nan", "anything"])
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_the_kernel_equals_its_twin(sizes, kind):
+    rng = random.Random(f"{sizes}{kind}")
+    used = sum(sizes)
+    rows = used + rng.choice([0, 5])  # Some rows may belong to no group.
+    width = rng.choice([16, 144])
+    if rng.random() < 0.5:
+        grouped = GroupedRows(matrix(rng, (rows, width), kind), ends_of(sizes))
+    else:
+        sources = torch.tensor(rng.choices(range(9), k=rows), dtype=torch.int32, device=DEVICE)
+        grouped = GroupedRows(matrix(rng, (9, width), kind), ends_of(sizes), sources)
+    plain, transposed = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    fold = None
+    if plain and rng.random() < 0.5:
+        fold = matrix(rng, (len(sizes), width), "outliers", torch.float32).abs() / 4
+
+    ours = QUANTIZE_GROUPS.launcher(grouped, plain, transposed, fold)
+    twins = QUANTIZE_GROUPS.twin(grouped, plain, transposed, fold)
+    for dim, wanted in enumerate((plain, transposed)):
+        assert (ours[dim] is not None) == (twins[dim] is not None) == wanted
+        if wanted:
+            assert torch.equal(ours[dim].ends, twins[dim].ends)
+            scales = slice(used if dim == 0 else None)
+            assert_same_bits(ours[dim].scales[scales], twins[dim].scales[scales])
+            assert_same_fp8(written(ours[dim], dim), written(twins[dim], dim))
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_groups_are_padded_with_zeros_to_positive_multiples_of_16(sizes):
+    values = torch.randint(1, 9, (sum(sizes), 16), device=DEVICE).bfloat16()  # Exact in e4m3.
+    _, layout = QUANTIZE_GROUPS.launcher(GroupedRows(values, ends_of(sizes)), False, True, None)
+    padded = layout.ends.diff(prepend=layout.ends.new_zeros(1)).tolist()
+    assert all(size > 0 and size % 16 == 0 for size in padded)
+    groups = written(layout, 1).split(padded, dim=1)
+    for codes, scales, rows in zip(
+        groups, layout.scales.split(16), values.split(sizes), strict=True
+    ):
+        found = codes.float().t() * scales
+        assert torch.equal(found[found.any(dim=1)], rows.float())
+
+
+@needs_torchao
+def test_bytes_and_scales_equal_torchaos():
+    theirs = pytest.importorskip("torchao.prototype.moe_training.utils")
+    values = matrix(random.Random(0), (208, 144), "outliers")
+    ends = ends_of([16, 160, 32])
+    plain, transposed = QUANTIZE_GROUPS.launcher(GroupedRows(values, ends), True, True, None)
+
+    codes, inverses = torchao_quantized(values, torch.float8_e4m3fn, rowwise=True)
+    assert_same_fp8(plain.data, codes)
+    assert_same_bits(plain.scales, inverses.flatten())
+    codes, scales = theirs.torch_to_float8_per_group_colwise(
+        values.cpu(), ends.cpu(), round_scales_to_power_of_2=True
+    )
+    columns = [*range(16), *range(32, 192), *range(208, 240)]
+    assert_same_fp8(transposed.data.cpu()[:, columns], codes.t())
+    assert_same_bits(transposed.scales.cpu(), scales.reciprocal())
