@@ -152,8 +152,12 @@ def quantize():
 def quantize_groups():
     matrix = torch.ones(512, 256, dtype=torch.bfloat16)
     ends = torch.tensor([250, 512], dtype=torch.int32)
-    yield GroupedRows(matrix, ends, torch.arange(512, dtype=torch.int32)), True, True, None
-    yield GroupedRows(matrix, ends), True, True, torch.ones(2, 256)
+    pairs = torch.arange(512, dtype=torch.int32).view(-1, 2).t().flatten()
+    tokens = GroupedRows(matrix[:256], ends, pairs)
+    yield tokens, True, True, torch.ones(2, 256)
+    yield tokens, True, False, None
+    yield tokens, False, True, None
+    yield GroupedRows(matrix, ends), True, True, None
 
 
 def _gate_and_up():

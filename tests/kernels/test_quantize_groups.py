@@ -22,25 +22,21 @@ def ends_of(sizes):
     return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=DEVICE)
 
 
-def written(layout, dim):
-    """The part of a layout's bytes that lies in its groups."""
-    return layout.data.narrow(dim, 0, int(layout.ends[-1]))
-
-
 @pytest.mark.pairwise
 @pytest.mark.parametrize("kind", ["usual", "zero", "outliers", "nan", "anything"])
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_the_kernel_equals_its_twin(sizes, kind):
-    rng = random.Random(f"{sizes}{kind}")
-    used = sum(sizes)
-    rows = used + rng.choice([0, 5])  # Some rows may belong to no group.
+@pytest.mark.parametrize("layouts", [(True, True), (True, False), (False, True)], ids=str)
+def test_the_kernel_equals_its_twin(layouts, sizes, kind):
+    rng = random.Random(f"{layouts}{sizes}{kind}")
+    top_k = rng.choice([None, 1, 3])
+    sizes = [size * (top_k or 1) for size in sizes]
+    rows = sum(sizes)
     width = rng.choice([16, 144])
-    if rng.random() < 0.5:
-        grouped = GroupedRows(matrix(rng, (rows, width), kind), ends_of(sizes))
-    else:
-        sources = torch.tensor(rng.choices(range(9), k=rows), dtype=torch.int32, device=DEVICE)
-        grouped = GroupedRows(matrix(rng, (9, width), kind), ends_of(sizes), sources)
-    plain, transposed = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    pairs = None
+    if top_k is not None:
+        pairs = torch.tensor(rng.sample(range(rows), rows), dtype=torch.int32, device=DEVICE)
+    grouped = GroupedRows(matrix(rng, (rows // (top_k or 1), width), kind), ends_of(sizes), pairs)
+    plain, transposed = layouts
     fold = None
     if plain and rng.random() < 0.5:
         fold = matrix(rng, (len(sizes), width), "outliers", torch.float32).abs() / 4
@@ -51,9 +47,8 @@ def test_the_kernel_equals_its_twin(sizes, kind):
         assert (ours[dim] is not None) == (twins[dim] is not None) == wanted
         if wanted:
             assert torch.equal(ours[dim].ends, twins[dim].ends)
-            scales = slice(used if dim == 0 else None)
-            assert_same_bits(ours[dim].scales[scales], twins[dim].scales[scales])
-            assert_same_fp8(written(ours[dim], dim), written(twins[dim], dim))
+            assert_same_bits(ours[dim].scales, twins[dim].scales)
+            assert_same_fp8(ours[dim].data, twins[dim].data)
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
@@ -62,7 +57,7 @@ def test_groups_are_padded_with_zeros_to_positive_multiples_of_16(sizes):
     _, layout = QUANTIZE_GROUPS.launcher(GroupedRows(values, ends_of(sizes)), False, True, None)
     padded = layout.ends.diff(prepend=layout.ends.new_zeros(1)).tolist()
     assert all(size > 0 and size % 16 == 0 for size in padded)
-    groups = written(layout, 1).split(padded, dim=1)
+    groups = layout.data.split(padded, dim=1)
     for codes, scales, rows in zip(
         groups, layout.scales.split(16), values.split(sizes), strict=True
     ):

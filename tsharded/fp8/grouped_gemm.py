@@ -3,7 +3,6 @@
 On sm_90 they take only e4m3 with rowwise scales, so experts use those under every recipe.
 """
 
-import torch
 from torch import Tensor
 
 from tsharded._compat import _tensors
@@ -16,11 +15,10 @@ from tsharded_kernels.fp8.scaled_tensor import Quantized, ScaleGranularity
 def rows_by_weights(rows: GroupedFp8, weights: Quantized, fast: bool = False) -> Tensor:
     """Return rows @ weights[g].T for the rows of each group g, in bf16.
 
-    `rows` is a plain layout. With `fast`, tensor cores add up at their own precision.
+    `rows` is a plain layout, with at least one row.
+    With `fast`, tensor cores add up at their own precision.
     """
     experts, outputs, _ = weights.data.shape
-    if not len(rows.data):
-        return rows.data.new_empty((0, outputs), dtype=torch.bfloat16)
     scales = weights.scales
     if weights.granularity is ScaleGranularity.COLUMN:
         # These scales lie along the contraction, so they have been folded into `rows`.

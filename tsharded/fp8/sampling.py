@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from tsharded_kernels.fp8.quantize_groups import GroupedFp8, GroupedRows
 from tsharded_kernels.fp8.scaled_tensor import Quantized
 
 _SAMPLED_ELEMENTS = 2**20  # About as many of an input or a gradient are looked at.
@@ -54,3 +55,11 @@ class Samples:
             inverse_scales = transposed.scales
         tokens = slice(0, len(values), math.ceil(values.numel() / _SAMPLED_ELEMENTS))
         self.taken[kind] = tally(values[tokens], codes[tokens], inverse_scales.reciprocal())
+
+    def take_grouped(self, kind: str, rows: GroupedRows, plain: GroupedFp8) -> None:
+        """Do `take` for the rows of all experts."""
+        if kind in self.wanted:
+            self.wanted.remove(kind)
+            some = slice(None, None, math.ceil(plain.data.numel() / _SAMPLED_ELEMENTS))
+            values = rows.sample(some).detach()
+            self.taken[kind] = tally(values, plain.data[some], plain.scales.reciprocal())

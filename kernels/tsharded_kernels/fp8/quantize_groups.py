@@ -1,8 +1,12 @@
 """Quantize rows that are sorted into groups, as the operands of scaled grouped matmuls.
 
-Group g is the rows from `ends[g - 1]` up to `ends[g]`. Rows after the last group are not read, and
-their bytes are not written. The plain layout has a scale for each row. The transposed layout has
-one for each column of each group, since a weight's gradient adds up over one group's rows.
+Group g is the rows from `ends[g - 1]` up to `ends[g]`, and every row is in one. The plain layout
+has a scale for each row. The transposed layout has one for each column of each group, since a
+weight's gradient adds up over one group's rows.
+
+The rows may be given as the tokens that they are copies of, and then never exist in 16 bits. For a
+single layout of those with no fold, which is what an input needs, the amax pass reads each token
+once and not once for each copy. All groups then share a column's scale, as in a linear layer.
 
 Note [Padding the groups]
 In the transposed layout, CUDA needs each group to start at a multiple of 16 and not to be empty.
@@ -45,15 +49,25 @@ _MULTIPLE = tl.constexpr(MULTIPLE)
 
 
 class GroupedRows(NamedTuple):
-    """A [rows, width] matrix, whose row r is `matrix[sources[r]]`, or without those `matrix[r]`."""
+    """A [rows, width] matrix. Row r is `matrix[r]`, or with `pairs` `matrix[pairs[r] // top_k]`."""
 
     matrix: Tensor  # In bf16.
     ends: Tensor  # For each group, in int32.
-    sources: Tensor | None = None
+    pairs: Tensor | None = None  # A permutation of range(tokens * top_k).
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.matrix if self.sources is None else self.sources), self.matrix.shape[1]
+        return len(self.matrix if self.pairs is None else self.pairs), self.matrix.shape[1]
+
+    @property
+    def top_k(self) -> int:
+        return self.shape[0] // len(self.matrix) if len(self.matrix) else 1
+
+    def sample(self, rows: slice) -> Tensor:
+        """Return some of the rows."""
+        if self.pairs is None:
+            return self.matrix[rows]
+        return self.matrix[self.pairs[rows] // self.top_k]
 
 
 class GroupedFp8(NamedTuple):
@@ -71,39 +85,47 @@ GroupedPair = tuple[GroupedFp8 | None, GroupedFp8 | None]  # Plain, and transpos
 def _find_tile(
     ends: tl.tensor,
     groups: tl.tensor,
+    count: tl.tensor,
     width: tl.tensor,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """This program's group, which is `groups` if it has none, and its first row and column."""
+    """This program's group, that group's first row and end, and its tile's first row and column.
+
+    A program that is left over gets the group `groups`. Without `ends`, all `count` rows are one.
+    """
     across = (width + COLUMNS - 1) // COLUMNS
     number = tl.program_id(0) // across
-    each = tl.arange(0, GROUPS)
-    last_tiles = tl.load(ends + each, each < groups, 0) // ROWS + each
-    group = tl.reduce(((each < groups) & (last_tiles < number)).to(tl.int32), 0, ADD)
-    return group, (number - group) * ROWS, tl.program_id(0) % across * COLUMNS
-
-
-@triton.jit
-def _bounds(ends: tl.tensor, group: tl.tensor) -> tl.tuple:
-    return tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
+    if ends is None:
+        group = number * 0
+        begin = group
+        end = count
+    else:
+        each = tl.arange(0, GROUPS)
+        last_tiles = tl.load(ends + each, each < groups, 0) // ROWS + each
+        group = tl.reduce(((each < groups) & (last_tiles < number)).to(tl.int32), 0, ADD)
+        begin = tl.load(ends + group - 1, group > 0, 0)
+        end = tl.load(ends + group, group < groups, 0)
+    return group, begin, end, (number - group) * ROWS, tl.program_id(0) % across * COLUMNS
 
 
 @triton.jit
 def _read(
     matrix: tl.tensor,
-    sources: tl.tensor,
+    pairs: tl.tensor,
     rows: tl.tensor,
     live_rows: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
-) -> tl.tensor:
-    """A tile in fp32, with zeros outside the group."""
-    if sources is not None:
-        rows = tl.load(sources + rows, live_rows, 0)
+    TOP_K: tl.constexpr,
+) -> tl.tuple:
+    """A tile in fp32 with zeros outside the group, and the rows of `matrix` that it is from."""
+    if pairs is not None:
+        rows = tl.load(pairs + rows, live_rows, 0) // TOP_K
     pointers = matrix + rows.to(tl.int64)[:, None] * width + columns[None, :]
-    return widen(tl.load(pointers, live_rows[:, None] & (columns < width)[None, :], 0), BF16)
+    bits = tl.load(pointers, live_rows[:, None] & (columns < width)[None, :], 0)
+    return widen(bits, BF16), rows
 
 
 @triton.jit
@@ -115,28 +137,30 @@ def _folded(
     return values
 
 
-@triton.jit(do_not_specialize=["groups"])
+@triton.jit(do_not_specialize=["groups", "count"])
 def _group_amax(
     matrix: tl.tensor,
-    sources: tl.tensor,
+    pairs: tl.tensor,
     ends: tl.tensor,
+    groups: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
     fold: tl.tensor,
     row_amax: tl.tensor,
     column_amax: tl.tensor,
-    groups: tl.tensor,
-    width: tl.tensor,
+    TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Raise the amax of each row, and of each group's columns. 2 bytes move for each element."""
-    group, first_row, first_column = _find_tile(ends, groups, width, GROUPS, ROWS, COLUMNS)
+    tile = _find_tile(ends, groups, count, width, GROUPS, ROWS, COLUMNS)
+    group, begin, end, first_row, first_column = tile
     if group < groups:
-        begin, end = _bounds(ends, group)
         rows = first_row + tl.arange(0, ROWS)
         columns = first_column + tl.arange(0, COLUMNS)
         live_rows = (rows >= begin) & (rows < end)
-        values = _read(matrix, sources, rows, live_rows, columns, width)
+        values, _tokens = _read(matrix, pairs, rows, live_rows, columns, width, TOP_K)
         if row_amax is not None:
             by_row = tl.reduce(magnitude(_folded(values, fold, group, columns, width)), 1, MAX)
             tl.atomic_max(row_amax + rows, by_row, live_rows, sem="relaxed")
@@ -146,16 +170,17 @@ def _group_amax(
             tl.atomic_max(cells, by_column, columns < width, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["groups"])
+@triton.jit(do_not_specialize=["groups", "count"])
 def _quantize_groups(
     matrix: tl.tensor,
-    sources: tl.tensor,
+    pairs: tl.tensor,
     ends: tl.tensor,
+    groups: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
     fold: tl.tensor,
     row_amax: tl.tensor,
     column_amax: tl.tensor,
-    groups: tl.tensor,
-    width: tl.tensor,
     plain: tl.tensor,
     row_inverses: tl.tensor,
     row_cap: tl.tensor,
@@ -164,6 +189,8 @@ def _quantize_groups(
     column_cap: tl.tensor,
     padded_ends: tl.tensor,
     padded: tl.tensor,
+    BY_TOKEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -171,17 +198,18 @@ def _quantize_groups(
     """plain[r, c] = e4m3(value * fold[g, c] * scale[r]), and
     transposed[c, r + 16 g] = e4m3(value * scale[g, c]). 4 bytes move for each element.
     """
-    group, first_row, first_column = _find_tile(ends, groups, width, GROUPS, ROWS, COLUMNS)
+    tile = _find_tile(ends, groups, count, width, GROUPS, ROWS, COLUMNS)
+    group, begin, end, first_row, first_column = tile
     if group < groups:
-        begin, end = _bounds(ends, group)
         rows = first_row + tl.arange(0, ROWS)
         columns = first_column + tl.arange(0, COLUMNS)
         live_rows = (rows >= begin) & (rows < end)
         live_columns = columns < width
-        values = _read(matrix, sources, rows, live_rows, columns, width)
+        values, tokens = _read(matrix, pairs, rows, live_rows, columns, width, TOP_K)
 
         if plain is not None:
-            row_scales = scale_of(tl.load(row_amax + rows, live_rows, 0), row_cap, False, True)
+            of_rows = tl.load(row_amax + (tokens if BY_TOKEN else rows), live_rows, 0)
+            row_scales = scale_of(of_rows, row_cap, False, True)
             if first_column == 0:
                 tl.store(row_inverses + rows, inverse_of(row_scales, True), live_rows)
             scaled = _folded(values, fold, group, columns, width) * row_scales[:, None]
@@ -193,8 +221,8 @@ def _quantize_groups(
             padded_end = end // _MULTIPLE * _MULTIPLE + _MULTIPLE
             shift = group * _MULTIPLE
             cells = group * width + columns
-            amax = tl.load(column_amax + cells, live_columns, 0)
-            column_scales = scale_of(amax, column_cap, False, True)
+            of_columns = tl.load(column_amax + (columns if BY_TOKEN else cells), live_columns, 0)
+            column_scales = scale_of(of_columns, column_cap, False, True)
             if first_row <= begin:  # The group's first tile.
                 tl.store(column_inverses + cells, inverse_of(column_scales, True), live_columns)
                 if first_column == 0:
@@ -235,7 +263,7 @@ def empty_layouts(grouped: GroupedRows, plain: bool, transposed: bool) -> Groupe
 
 def _check(grouped: GroupedRows, fold: Tensor | None) -> None:
     matrix, ends, _ = grouped
-    width = matrix.shape[1]
+    rows, width = grouped.shape
     for tensor in (*grouped, fold):
         if tensor is not None:
             check_dense(tensor, matrix.device)
@@ -243,8 +271,16 @@ def _check(grouped: GroupedRows, fold: Tensor | None) -> None:
         raise ValueError(
             f"cannot quantize {width} columns of {matrix.dtype} in groups with {ends.dtype} ends"
         )
+    if rows != len(matrix) * grouped.top_k:
+        raise ValueError(f"{rows} rows are not equally many copies of {len(matrix)} tokens")
     if fold is not None and (fold.dtype, fold.numel()) != (torch.float32, len(ends) * width):
         raise ValueError(f"{list(fold.shape)} factors do not fit {len(ends)} x {width} columns")
+
+
+def _amax_by_token(
+    grouped: GroupedRows, plain: bool, transposed: bool, fold: Tensor | None
+) -> bool:
+    return grouped.pairs is not None and fold is None and plain != transposed
 
 
 def quantize_groups(
@@ -252,20 +288,24 @@ def quantize_groups(
 ) -> GroupedPair:
     """Return the layouts that are asked for. `fold[g]` multiplies the plain rows of group g."""
     _check(grouped, fold)
-    matrix, ends, sources = grouped
+    matrix, ends, pairs = grouped
     rows, width = grouped.shape
-    groups = len(ends)
     by_row, by_column = empty_layouts(grouped, plain, transposed)
-    cells = groups * width if transposed else 0
-    amax = ends.new_zeros(cells + (rows if plain else 0))
-    row_amax = amax[cells:] if plain else None
-    column_amax = amax[:cells] if transposed else None
-    inputs = (matrix.view(torch.uint16), sources, ends, fold, row_amax, column_amax, groups, width)
+    by_token = _amax_by_token(grouped, plain, transposed, fold)
+    # The pairs, the groups' ends, and the numbers of groups and of rows, for each pass.
+    write_pass = (pairs, ends, len(ends), rows)
+    amax_pass = (None, None, 1, len(matrix)) if by_token else write_pass
+    _, _, amax_groups, amax_rows = amax_pass
+    cells = amax_groups * width if transposed else 0
+    amax = ends.new_zeros(cells + (amax_rows if plain else 0))
+    amaxes = (amax[cells:] if plain else None, amax[:cells] if transposed else None)
 
-    def run(kernel: Kernel, *outputs: object) -> None:
+    def run(kernel: Kernel, over: tuple[object, object, int, int], *outputs: object) -> None:
+        _, _, groups, count = over
         columns = kernel.tiling.block // SIDE
-        grid = ((rows // SIDE + groups) * triton.cdiv(width, columns),)
-        constexprs = (triton.next_power_of_2(groups), SIDE, columns)
+        grid = ((count // SIDE + groups) * triton.cdiv(width, columns),)
+        inputs = (matrix.view(torch.uint16), *over, width, fold, *amaxes)
+        constexprs = (grouped.top_k, triton.next_power_of_2(groups), SIDE, columns)
         kernel.run(matrix.device, grid, *inputs, *outputs, *constexprs)
 
     plain_outputs: tuple[object, ...] = (None,) * 3
@@ -276,8 +316,8 @@ def quantize_groups(
         data, scales, padded_ends = by_column
         padded = data.shape[1]
         transposed_outputs = (data.view(torch.uint8), scales, SCALING.cap, padded_ends, padded)
-    run(AMAX_KERNEL)
-    run(KERNEL, *plain_outputs, *transposed_outputs)
+    run(AMAX_KERNEL, amax_pass)
+    run(KERNEL, write_pass, *plain_outputs, *transposed_outputs, by_token)
     return by_row, by_column
 
 
@@ -288,18 +328,13 @@ def _plain_scaling(fold: Tensor | None) -> Scaling:
 def quantize_groups_twin(
     grouped: GroupedRows, plain: bool, transposed: bool, fold: Tensor | None
 ) -> GroupedPair:
-    matrix, ends, sources = grouped
+    matrix, ends, _ = grouped
     rows, width = grouped.shape
     groups = len(ends)
     by_row, by_column = empty_layouts(grouped, plain, transposed)
     row_numbers = torch.arange(rows, dtype=torch.int32, device=matrix.device)
     group_of = torch.searchsorted(ends, row_numbers, right=True)
-    # Rows after the last group count as zeros in it. Leaving them out would wait for the device.
-    live = group_of < groups
-    group_of = group_of.clamp(max=groups - 1)
-    if sources is not None:
-        matrix = matrix[sources.where(live, 0)]
-    values = matrix.float().where(live[:, None], 0)
+    values = grouped.sample(slice(None)).float()
 
     if by_row is not None:
         folded = values if fold is None else values * fold.view(groups, width)[group_of]
@@ -310,9 +345,10 @@ def quantize_groups_twin(
         bits = values.abs().view(torch.int32)  # Among these, a NaN is the largest.
         amax = bits.new_zeros(groups, width)
         amax.scatter_reduce_(0, group_of[:, None].expand(rows, width), bits, "amax")
+        if _amax_by_token(grouped, plain, transposed, fold):
+            amax = amax.amax(0).expand(groups, width)
         scales = SCALING.scale(amax.view(torch.float32))
-        scaled = (values * scales[group_of]).where(live[:, None], 0)
-        codes = encode_twin(scaled, SCALING.dtype).view(torch.uint8)
+        codes = encode_twin(values * scales[group_of], SCALING.dtype).view(torch.uint8)
         padded = by_column.data.view(torch.uint8).zero_()
         padded.index_copy_(1, row_numbers + MULTIPLE * group_of, codes.t())
         by_column.scales.copy_(scales.reciprocal().flatten())
@@ -326,14 +362,23 @@ def quantize_groups_cost(
 ) -> GroupedPair:
     rows, width = grouped.shape
     layouts = empty_layouts(grouped, plain, transposed)
-    read = rows * width * grouped.matrix.itemsize
-    written = total_bytes(layout.data for layout in layouts if layout is not None)
-    # Each tile also moves four-byte numbers for its rows and columns. An atomic counts twice.
-    for kernel, matrices, amax in ((AMAX_KERNEL, read, 8), (KERNEL, read + written, 4)):
-        per_row = amax * plain + 4 * (grouped.sources is not None)
+
+    def move(
+        kernel: Kernel, rows: int, groups: int, indexed: bool, amax: int, written: int
+    ) -> None:
+        # Each tile also moves four-byte numbers for its rows and its columns.
+        per_row = amax * plain + 4 * indexed
         per_column = amax * transposed + 4 * (fold is not None)
         across = triton.cdiv(width, kernel.tiling.block // SIDE)
-        meter.move(matrices + rows * across * per_row + rows // SIDE * width * per_column)
+        beside = rows * across * per_row + (rows // SIDE + groups - 1) * width * per_column
+        meter.move(rows * width * grouped.matrix.itemsize + beside + written)
+
+    every_row = (rows, len(grouped.ends), grouped.pairs is not None)
+    by_token = _amax_by_token(grouped, plain, transposed, fold)
+    # An atomic update of an amax reads and writes it.
+    move(AMAX_KERNEL, *((len(grouped.matrix), 1, False) if by_token else every_row), 8, 0)
+    written = total_bytes(part for layout in layouts if layout for part in layout[:2])
+    move(KERNEL, *every_row, 4, written)
     return layouts
 
 
