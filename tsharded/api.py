@@ -219,8 +219,8 @@ def _choose_together(
             fused_losses.check_has_head(model)
         fp32 = choose_kept(model, parts, options.precision)
         nf4 = nf4_select.choose(parts, options.precision, fp32)
-        fp8 = choose(model, parts, options.precision, fp32, nf4, mesh.device)
         fusion = fusing.choose(model, parts, options, mesh)
+        fp8 = choose(model, parts, options.precision, fp32, nf4, mesh.device, fusion.experts)
     except (TypeError, ValueError) as error:
         validate.check_agreement(mesh, [], error)  # The other ranks must not be left waiting.
         raise
@@ -312,7 +312,7 @@ def _hook_modules(
 
 
 def bf16_layers(model: nn.Module) -> dict[str, str]:
-    """The paths of the linear layers that fp8 left in bf16, each with the reason."""
+    """The paths of the linear layers and experts that fp8 left in bf16, each with the reason."""
     runtimes = runtimes_in(model, "bf16_layers")
     if all(runtime.options.precision.fp8 is None for runtime in runtimes):
         raise ValueError("this model was sharded without fp8, so none of its layers is in fp8.")

@@ -36,7 +36,9 @@ def test_each_layer_that_stays_in_bf16_has_its_reason():
     model["experts"] = nn.ModuleList([square(), square()])
     model["fused_experts"] = nn.ParameterList([torch.ones(2, 16, 16)])
     assert tsharded.bf16_layers(in_fp8(model)) == {
-        "fused_experts": "its experts are stacked in one parameter, and are no layers",
+        "fused_experts": (
+            "its stacked experts do not run through transformers' registry of implementations"
+        ),
         "first": "its weight is tied",
         "second": "its weight is tied",
         "gate": "it routes tokens to experts",

@@ -38,6 +38,7 @@ class _GroupedLinear(torch.autograd.Function):
         if is_traced(grad):
             weight = matmuls.differentiable_weight(weight)
             matmuls = matmuls.traced()
+        grad = matmuls.gradient_operand(grad, sorting, *ctx.needs_input_grad[:2])
         grad_rows = grad_weight = None
         if ctx.needs_input_grad[0]:
             grad_rows = matmuls.input_gradient(grad, weight, sorting)

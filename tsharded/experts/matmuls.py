@@ -3,16 +3,22 @@
 `rows` and `grad` are contiguous 16-bit matrices in the order of a `Sorting`, with at least one row.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tsharded.experts.routing import Sorting
 from tsharded_kernels.experts.clear import CLEAR_UNUSED
+from tsharded_kernels.experts.permute import SPREAD_TOKENS
 from tsharded_kernels.registry import KERNEL_SETS, KernelSet
 
 _ALIGNMENT = 16  # Bytes. The grouped matmul needs each row of its operands to start at a multiple.
 _MOST_EXPERTS = 1023  # It sets up all groups in one block of threads.
+
+# Rows as a `GroupedMatmuls` takes them: a matrix, or what its own methods have made in its place.
+Operand = Any
 
 
 class GroupedMatmuls:
@@ -30,14 +36,24 @@ class GroupedMatmuls:
     def to_save(self, weight: Tensor) -> Tensor | None:
         return weight
 
-    def forward(self, rows: Tensor, weight: Tensor, sorting: Sorting) -> Tensor:
+    def spread(self, tokens: Tensor, sorting: Sorting) -> Operand:
+        """Return a row for each pair of a token and an expert, for this object's other methods."""
+        return self.kernels[SPREAD_TOKENS](tokens, sorting, None)
+
+    def gradient_operand(
+        self, grad: Operand, sorting: Sorting, for_input: bool, for_weight: bool
+    ) -> Operand:
+        """Prepare `grad` for `input_gradient`, `weight_gradient` or both."""
+        return grad
+
+    def forward(self, rows: Operand, weight: Tensor, sorting: Sorting) -> Tensor:
         return F.grouped_mm(rows, weight if self.inputs_first else weight.mT, offs=sorting.ends)
 
-    def input_gradient(self, grad: Tensor, saved: Tensor | None, sorting: Sorting) -> Tensor:
+    def input_gradient(self, grad: Operand, saved: Tensor | None, sorting: Sorting) -> Tensor:
         assert saved is not None
         return F.grouped_mm(grad, saved.mT if self.inputs_first else saved, offs=sorting.ends)
 
-    def weight_gradient(self, grad: Tensor, rows: Tensor, sorting: Sorting) -> Tensor:
+    def weight_gradient(self, grad: Operand, rows: Operand, sorting: Sorting) -> Tensor:
         """Return a contiguous gradient in the weight's shape."""
         left, right = (rows, grad) if self.inputs_first else (grad, rows)
         return _outer_products(left, right, sorting, self.kernels)
@@ -50,11 +66,6 @@ class GroupedMatmuls:
     def traced(self) -> "GroupedMatmuls":
         """Return matmuls in torch's own operators, which take a `differentiable_weight`."""
         return GroupedMatmuls(self.inputs_first, KERNEL_SETS["torch"])
-
-
-def matmuls_for(weight: Tensor, inputs_first: bool, kernels: KernelSet) -> GroupedMatmuls:
-    """Return the matmuls for a gathered `weight`, for which `why_not_grouped` gives None."""
-    return GroupedMatmuls(inputs_first, kernels)
 
 
 def why_not_grouped(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> str | None:

@@ -1,20 +1,23 @@
 """Turns the chosen layers of a sharded model into fp8 layers."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cache
 
 from torch import nn
 
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.options import Kernels
+from tsharded.config.recipes import ROWWISE
 from tsharded.fp8.activations import ActivationQuantizer
 from tsharded.fp8.format import Fp8Format
 from tsharded.fp8.linear import Fp8Forward
-from tsharded.fp8.select import Fp8Selection
+from tsharded.fp8.select import Fp8Selection, weight_names
 from tsharded.fp8.tensor_parallel import TensorParallelForward
-from tsharded.fp8.weight_scales import WeightScales, WeightScaleSpec
+from tsharded.fp8.weight_scales import ExpertScaleSpec, WeightScales, WeightScaleSpec
 from tsharded.params.linear_layers import conv1d_class
+from tsharded.params.param import ShardedParam
 from tsharded.runtime.unit import Unit
 from tsharded_kernels.registry import select_kernels
 
@@ -32,7 +35,7 @@ def apply(
         return []
     for layer, reason in selection.reasons.items():
         vars(layer)[_REASON] = reason
-    if mesh.shard.rank == 0 and not selection.layers:
+    if mesh.shard.rank == 0 and not (selection.layers or selection.experts):
         warnings.warn(
             "no layer of this model can be in fp8, so tsharded keeps it in bf16. "
             "tsharded.bf16_layers(model) gives the reasons.",
@@ -56,7 +59,33 @@ def apply(
     formats = dict.fromkeys(specs, Fp8Format(specs, scales))
     for unit in units:
         unit.set_formats(formats)
-    return [scales.forward_starts, quantizer.forward_starts]
+    listeners = [scales.forward_starts, quantizer.forward_starts]
+    if selection.experts:
+        listeners.append(_convert_experts(selection.experts, quantizer, units, mesh))
+    return listeners
+
+
+def _convert_experts(
+    modules: Collection[nn.Module],
+    of_layers: ActivationQuantizer,
+    units: Sequence[Unit],
+    mesh: ShardMesh,
+) -> Callable[[str], None]:
+    """Have the weights of experts all-gathered in fp8, which their fused forward then follows."""
+    recipe = replace(ROWWISE, fast_accumulation=of_layers.recipe.fast_accumulation)
+    quantizer = ActivationQuantizer(recipe, of_layers.kernels)
+    places = {(module, name) for module in modules for name in weight_names(module)}
+    specs: dict[ShardedParam, WeightScaleSpec] = {}
+    for unit in units:
+        for param in unit.params:
+            if param.places[0] in places:
+                inputs_first = bool(param.places[0][0].is_transposed)
+                specs[param] = ExpertScaleSpec(param, quantizer, inputs_first, unit.mesh)
+    scales = WeightScales(list(specs.values()), quantizer.scaling, mesh)
+    formats = dict.fromkeys(specs, Fp8Format(specs, scales))
+    for unit in units:
+        unit.set_formats(formats)
+    return scales.forward_starts
 
 
 def reasons_in(model: nn.Module) -> dict[str, str]:

@@ -10,12 +10,7 @@ from tsharded._compat import _autograd
 from tsharded.fp8.activations import scales_to_fold
 from tsharded.fp8.grouped_gemm import rows_by_weights, sum_over_rows
 from tsharded.fp8.weight import Fp8WeightData
-from tsharded_kernels.fp8.quantize_groups import (
-    QUANTIZE_GROUPS,
-    GroupedFp8,
-    GroupedPair,
-    GroupedRows,
-)
+from tsharded_kernels.fp8.quantize_groups import QUANTIZE_GROUPS, GroupedPair, GroupedRows
 
 
 def forward(rows: GroupedRows, weight: Fp8WeightData) -> Tensor:
@@ -47,13 +42,17 @@ def quantize_gradient(
     return plain, transposed
 
 
-def input_gradient(grad: GroupedFp8, weight: Fp8WeightData) -> Tensor:
-    return rows_by_weights(grad, weight.for_backward(weight.spec.quantizer.kernels))
+def input_gradient(grad: GroupedPair, weight: Fp8WeightData) -> Tensor:
+    plain, _ = grad
+    assert plain is not None
+    return rows_by_weights(plain, weight.for_backward(weight.spec.quantizer.kernels))
 
 
-def weight_gradient(grad: GroupedFp8, rows: GroupedRows, weight: Fp8WeightData) -> Tensor:
+def weight_gradient(grad: GroupedPair, rows: GroupedRows, weight: Fp8WeightData) -> Tensor:
     """Return the gradient in the weight's shape. That of an expert with no row is zero."""
     spec = weight.spec
     _, inputs = spec.quantizer.kernels[QUANTIZE_GROUPS](rows, False, True, None)
+    _, outputs = grad
     assert inputs is not None
-    return sum_over_rows(inputs, grad) if spec.inputs_first else sum_over_rows(grad, inputs)
+    assert outputs is not None
+    return sum_over_rows(inputs, outputs) if spec.inputs_first else sum_over_rows(outputs, inputs)

@@ -106,16 +106,22 @@ class _Linear(torch.autograd.Function):
     @_dynamo.skip_all
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight = ctx.weight
-        if ctx.needs_input_grad[0] and _tensors.version(weight) != ctx.weight_version:
-            raise RuntimeError(
-                f"'{fp8_data_of(weight).path}' is needed for a gradient, but has been modified by "
-                "an inplace operation since the forward. Run backward before the optimizer's step."
-            )
+        if ctx.needs_input_grad[0]:
+            check_unchanged(weight, ctx.weight_version)
         matmuls = _differentiable_matmuls if torch.is_grad_enabled() else _fp8_matmuls
         gradients = linear_math.backward(
             grad, ctx.needs_input_grad[:3], ctx.input_shape, weight.shape, partial(matmuls, ctx)
         )
         return *gradients, None, None, None
+
+
+def check_unchanged(weight: Fp8Weight, version: int) -> None:
+    """Do what autograd does for a saved tensor. `version` is the one that forward saw."""
+    if _tensors.version(weight) != version:
+        raise RuntimeError(
+            f"'{fp8_data_of(weight).path}' is needed for a gradient, but has been modified by "
+            "an inplace operation since the forward. Run backward before the optimizer's step."
+        )
 
 
 def _fp8_matmuls(ctx: Any, grad: Tensor) -> MatmulGradients:

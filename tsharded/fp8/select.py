@@ -1,4 +1,4 @@
-"""Decides which layers compute in fp8. It changes nothing in the model."""
+"""Decides which layers and experts compute in fp8. It changes nothing in the model."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from tsharded.config.compatibility import check_fp8
 from tsharded.config.options import Precision
 from tsharded.config.recipes import Recipe, as_recipe
 from tsharded.config.selection import modules_named, shown
+from tsharded.fp8.gemm_cpu import MAX_GROUPS
+from tsharded.interop import _experts
 from tsharded.params.keep_fp32 import Fp32Params
 from tsharded.params.linear_layers import (
     Paths,
@@ -35,11 +37,13 @@ class Fp8Selection:
 
     recipe: Recipe | None = None
     layers: Paths = field(default_factory=dict)  # Those in fp8.
+    experts: Paths = field(default_factory=dict)  # The modules of stacked experts that are in fp8.
     reasons: dict[nn.Module, str] = field(default_factory=dict)  # Why the others are not.
 
     def describe(self) -> list[str]:
         """Return lines that must be the same on every rank."""
-        return [f"fp8={self.recipe}", *(f"'{path}' in fp8" for path in self.layers.values())]
+        paths = [*self.layers.values(), *self.experts.values()]
+        return [f"fp8={self.recipe}", *(f"'{path}' in fp8" for path in paths)]
 
 
 def choose(
@@ -49,11 +53,13 @@ def choose(
     kept: Fp32Params,
     quantized: Collection[str],
     device: torch.device,
+    fused_experts: Collection[nn.Module],
 ) -> Fp8Selection:
-    """Put every linear layer in fp8, unless something rules that out or a default spares it.
+    """Put linear layers and experts in fp8, unless something rules one out or a default spares it.
 
     `fp8_include` overrides only the defaults, such as that for the output head. `quantized` has
-    the paths of the weights that `Precision(frozen=...)` has taken.
+    the paths of the weights that `Precision(frozen=...)` has taken. Only `fused_experts` have a
+    forward that can multiply in fp8.
     """
     if precision.fp8 is None:
         return Fp8Selection()
@@ -62,6 +68,7 @@ def choose(
 
     paths = partition.paths
     layers = [module for module in paths if _is_linear(module)]
+    experts = [module for module, path in paths.items() if _holds_experts(module, path)]
     uses = [use for unit_uses in partition.units.values() for use in unit_uses]
     in_fp32 = {place for use in uses if use.path in kept.declared for place in use.places}
     in_4_bits = {place for use in uses if use.path in quantized for place in use.places}
@@ -71,16 +78,19 @@ def choose(
     defaults = _in_bf16_by_default(layers, paths)
 
     selection = Fp8Selection(recipe)
-    for layer in layers:
+    for layer in (*layers, *experts):
+        weights = {(layer, name) for name in weight_names(layer)}
         reason: str | None
-        if (layer, "weight") in in_fp32:
+        if weights & in_fp32:
             reason = "its weight is kept in fp32"
-        elif (layer, "weight") in in_4_bits:
+        elif weights & in_4_bits:
             reason = "its weight is held in 4 bits"
         elif layer in excluded:
             reason = "it is in fp8_exclude"
-        else:
+        elif _is_linear(layer):
             reason = _why_unsupported(layer, tied)
+        else:
+            reason = _why_not_experts(layer, paths[layer], fused_experts, tied, device)
         if layer not in included:
             reason = reason or defaults.get(layer)
         elif reason:
@@ -90,22 +100,42 @@ def choose(
             )
         if reason:
             selection.reasons[layer] = reason
-        else:
+        elif _is_linear(layer):
             selection.layers[layer] = paths[layer]
-    for module, path in paths.items():
-        stacked = any(param.ndim == 3 for param in module.parameters(recurse=False))
-        if stacked and "expert" in last_name(path):
-            reason = "its experts are stacked in one parameter, and are no layers"
-            selection.reasons[module] = reason
+        else:
+            selection.experts[layer] = paths[layer]
     return selection
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """Return what the weights of a linear layer, or of a module of experts, are called."""
+    if _experts.is_experts(module):
+        return [names.weight for names in _experts.projections_of(module)]
+    return ["weight"]
+
+
+def why_no_grouped_matmul(capability: float) -> str | None:
+    """Say why a GPU of this compute capability cannot multiply experts in fp8."""
+    if int(capability) == 9:
+        return None
+    return f"torch's fp8 grouped matmul needs compute capability 9.x, and this GPU has {capability}"
 
 
 def check_device(recipe: Recipe, device: torch.device) -> None:
     """Raise ValueError if `device` is a GPU that cannot run `recipe`. A CPU emulates them all."""
     if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
-        check_fp8(recipe, name, float(f"{major}.{minor}"), torch.version.cuda or "0")
+        check_fp8(recipe, name, _capability(device), torch.version.cuda or "0")
+
+
+def _capability(device: torch.device) -> float:
+    major, minor = torch.cuda.get_device_capability(device)
+    return float(f"{major}.{minor}")
+
+
+def _holds_experts(module: nn.Module, path: str) -> bool:
+    stacked = any(param.ndim == 3 for param in module.parameters(recurse=False))
+    return _experts.is_experts(module) or (stacked and "expert" in last_name(path))
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -120,21 +150,54 @@ def _why_unsupported(layer: nn.Module, tied: set[int]) -> str | None:
     base: Any = conv1d_class(layer) or nn.Linear
     if type(layer).forward is not base.forward or "forward" in vars(layer):
         return "it has a forward of its own"
-    weight = _modules.own_parameters(layer).get("weight")
-    if weight is None:
-        return "its weight is computed from other tensors"
-    if id(weight) in tied:
-        return "its weight is tied"
-    if weight.dtype not in _QUANTIZABLE:
-        return f"its weight is {weight.dtype}"
-    if weight.ndim != 2 or any(size == 0 or size % MULTIPLE for size in weight.shape):
-        return f"its weight's sizes, {list(weight.shape)}, are not multiples of {MULTIPLE}"
+    reason = _why_not_weight(layer, "weight", 2, tied)
+    if reason is not None:
+        return reason
+    weight: Any = layer.weight
     split = TPSpec.of(weight)
     if split is not None:
         if base is not nn.Linear or split.dim is None:
             return "its weight is a DTensor that is split by neither inputs nor outputs"
         if weight.shape[split.dim] % (MULTIPLE * split.mesh.size()):
             return f"its tensor-parallel parts' sizes are not multiples of {MULTIPLE}"
+    return None
+
+
+def _why_not_experts(
+    module: nn.Module, path: str, fused: Collection[nn.Module], tied: set[int], device: torch.device
+) -> str | None:
+    """Return why a module of stacked experts cannot be in fp8, or None."""
+    if not _experts.is_experts(module):
+        return "its stacked experts do not run through transformers' registry of implementations"
+    if module not in fused:
+        return "its experts are not fused, as with fuse=False or tensor parallelism"
+    if not _experts.can_take_over(module):
+        return "it was given an experts_implementation, or transformers' own expert parallelism"
+    if "forward" in vars(module):
+        return "it has a forward of its own"
+    if last_name(path) == "base_layer":  # That is where peft keeps a module that it adapts.
+        return "an adapter adds to its stacked weights before they are multiplied"
+    for name in weight_names(module):
+        reason = _why_not_weight(module, name, 3, tied)
+        if reason is not None:
+            return reason
+        count = len(getattr(module, name))
+        if count > MAX_GROUPS:
+            return f"it has {count} experts, and the grouped matmul takes at most {MAX_GROUPS}"
+    return why_no_grouped_matmul(_capability(device)) if device.type == "cuda" else None
+
+
+def _why_not_weight(module: nn.Module, name: str, ndim: int, tied: set[int]) -> str | None:
+    weight = _modules.own_parameters(module).get(name)
+    if weight is None:
+        return "its weight is computed from other tensors"
+    if id(weight) in tied:
+        return "its weight is tied"
+    if weight.dtype not in _QUANTIZABLE:
+        return f"its weight is {weight.dtype}"
+    sizes = list(weight.shape[ndim - 2 :])
+    if weight.ndim != ndim or 0 in weight.shape or any(size % MULTIPLE for size in sizes):
+        return f"its weight's sizes, {sizes}, are not multiples of {MULTIPLE}"
     return None
 
 
@@ -150,11 +213,15 @@ def _in_bf16_by_default(layers: list[nn.Module], paths: Paths) -> dict[nn.Module
 
 
 def _layers_named(option: str, selectors: Iterable[object], paths: Paths) -> set[nn.Module]:
-    """Return the linear layers in all the modules that `selectors` match."""
+    """Return the linear layers and the experts in all the modules that `selectors` match."""
     selected: set[nn.Module] = set()
     for selector in selectors:
         matches = modules_named(option, selector, paths)
-        found = {below for module in matches for below in module.modules() if _is_linear(below)}
+        inside = {below for module in matches for below in module.modules()}
+        found = set(filter(_is_linear, inside))
+        # No default keeps experts out of fp8, so including a block asks nothing of its experts.
+        if option == "fp8_exclude" or not found:
+            found.update(module for module in inside if _holds_experts(module, paths[module]))
         if not found:
             raise ValueError(
                 f"{option} holds {shown(selector)}, which matches no linear layer of the model. A "

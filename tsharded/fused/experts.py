@@ -91,7 +91,7 @@ class _Experts(torch.autograd.Function):
         setup: _Setup,
     ) -> Tensor:
         kernels = setup.kernels
-        rows = kernels[SPREAD_TOKENS](tokens, sorting, None)
+        rows = setup.first.spread(tokens, sorting)
         hidden = setup.first.forward(rows, first_weight, sorting)
         rows = kernels[GATE_ROWS](hidden, first_bias, sorting, top_k_weights, setup.gate)
         rows = setup.second.forward(rows, second_weight, sorting)
@@ -124,7 +124,8 @@ def _fused_backward(
     # Each large temporary is dropped after its last use, for this is where a block's backward needs
     # the most memory.
     kernels = setup.kernels
-    grad_rows = kernels[SPREAD_TOKENS](grad, sorting, None)
+    grad_rows = setup.second.spread(grad, sorting)
+    grad_rows = setup.second.gradient_operand(grad_rows, sorting, True, needs.second_weight)
     grad_hidden, grad_top_k_weights, product = kernels[GATE_ROWS_BACKWARD](
         setup.second.input_gradient(grad_rows, saved.second_weight, sorting),
         hidden,
@@ -140,15 +141,18 @@ def _fused_backward(
         found = found._replace(second_weight=grad_weight)
     del grad_rows, product
 
+    if needs.first_bias:
+        found = found._replace(first_bias=sum_by_expert(grad_hidden, sorting, kernels))
+    grad_hidden = setup.first.gradient_operand(
+        grad_hidden, sorting, needs.tokens, needs.first_weight
+    )
     if needs.tokens:
         grad_rows = setup.first.input_gradient(grad_hidden, saved.first_weight, sorting)
         found = found._replace(tokens=kernels[COMBINE_ROWS](grad_rows, sorting, None))
         del grad_rows
     if needs.first_weight:
-        rows = kernels[SPREAD_TOKENS](saved.tokens, sorting, None)
+        rows = setup.first.spread(saved.tokens, sorting)
         found = found._replace(first_weight=setup.first.weight_gradient(grad_hidden, rows, sorting))
-    if needs.first_bias:
-        found = found._replace(first_bias=sum_by_expert(grad_hidden, sorting, kernels))
     return found
 
 

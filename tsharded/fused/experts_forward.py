@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from tsharded._compat import _autograd, _dynamo, _modules
-from tsharded.experts.matmuls import matmuls_for, why_not_grouped
+from tsharded.experts.fp8_compiled import is_in_fp8, traced_experts
+from tsharded.experts.fp8_matmuls import matmuls_for
+from tsharded.experts.matmuls import why_not_grouped
 from tsharded.experts.routing import combine, sort_by_expert, spread
 from tsharded.fused.blueprint import Blueprint, Refusal, Watch, watch_module
 from tsharded.fused.calls import Call
@@ -58,7 +60,7 @@ class FusedExperts:
     def __call__(self, tokens: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
         """Return the experts' output, or None if transformers must compute it."""
         if torch.compiler.is_dynamo_compiling():
-            return None
+            return traced_experts(self._module, tokens, top_k_index, top_k_weights)
         return self._run(tokens, top_k_index, top_k_weights, _dynamo.watcher() is not None)
 
     @_dynamo.skip_all
@@ -69,7 +71,7 @@ class FusedExperts:
         kernels = self._kernels
         first, second = map(self._read, _experts.projections_of(module))
         obstacle = _obstacle([tokens, top_k_index, top_k_weights], [first.weight, second.weight])
-        self._last_obstacle = COMPILED if is_compiled else obstacle
+        self._last_obstacle = COMPILED if is_compiled and not is_in_fp8(module) else obstacle
         if self._last_obstacle is not None or _experts.why_not_ours(module) is not None:
             return None
         if not top_k_index.numel():

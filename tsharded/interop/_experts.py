@@ -61,6 +61,13 @@ def why_not_ours(module: Any) -> str | None:
     return None
 
 
+def can_take_over(module: Any) -> bool:
+    """Whether `why_not_ours` will give None after `take_over`."""
+    name = module.config._experts_implementation
+    is_default = name in _OUR_NAMES or name in _OUR_NAMES.values()
+    return is_default and not vars(module).get("_is_expert_parallel")
+
+
 def take_over(module: Any, implementation: Implementation) -> None:
     """Have `module` call `implementation`, unless the user has chosen another one."""
     register()

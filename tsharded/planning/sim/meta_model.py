@@ -12,6 +12,7 @@ from torch import nn
 from tsharded._compat._modules import own_buffers, own_parameters
 from tsharded.config.options import Precision
 from tsharded.fp8.select import Fp8Selection
+from tsharded.interop._experts import is_experts
 from tsharded.params.keep_fp32 import Fp32Params
 from tsharded.planning.sim.constants import is_small
 from tsharded.planning.sim.dispatch_mode import META, SimulatedDevice
@@ -67,7 +68,8 @@ class MetaModel:
         if precision.fp8 is None:
             return precision
         included = self.counterparts(fp8.layers)
-        excluded = [layer for layer in self.counterparts(fp8.reasons) if hasattr(layer, "weight")]
+        in_bf16 = self.counterparts(fp8.reasons)
+        excluded = [layer for layer in in_bf16 if hasattr(layer, "weight") or is_experts(layer)]
         return replace(precision, fp8_include=included, fp8_exclude=excluded)
 
     def repeat_periods(self) -> None:

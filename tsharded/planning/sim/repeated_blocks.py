@@ -134,7 +134,8 @@ def _kind(block: nn.Module, partition: Partition, fp32: Fp32Params, fp8: Fp8Sele
             if type(value) in (bool, int, float, str) and not name.endswith(_LAYER_NUMBERS)
         ]
         in_fp32 = tuple(use.path in fp32.declared for use in partition.units.get(module, ()))
-        parts.append((type(module), in_fp32, module in fp8.layers, *settings))
+        in_fp8 = module in fp8.layers or module in fp8.experts
+        parts.append((type(module), in_fp32, in_fp8, *settings))
     return tuple(parts)
 
 

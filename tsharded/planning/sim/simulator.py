@@ -22,7 +22,7 @@ from tsharded._compat._tensors import no_torch_function
 from tsharded._compat.foreign import te_class_names
 from tsharded.api import shard
 from tsharded.config.options import Precision
-from tsharded.fp8.select import choose
+from tsharded.fp8.select import choose, why_no_grouped_matmul
 from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in, state_of
 from tsharded.nf4 import select as nf4_select
@@ -136,7 +136,9 @@ class Simulator:
         self._auto_units = isinstance(units, str) and not too_large_for_root(find_skipped(model))
         self._fp32 = choose_kept(model, self._partition, precision)
         nf4 = nf4_select.choose(self._partition, precision, self._fp32)
-        self._fp8 = choose(model, self._partition, precision, self._fp32, nf4, META)
+        # A run that does not fuse them leaves the experts in bf16 by itself.
+        experts = [] if why_no_grouped_matmul(gpu.capability) else self._partition.paths
+        self._fp8 = choose(model, self._partition, precision, self._fp32, nf4, META, experts)
         # Whether the search may try `frozen="nf4"`. It would take fp8's layers away.
         self.can_quantize = precision.fp8 is None and bool(
             nf4_select.quantizable(self._partition, self._fp32)
