@@ -86,3 +86,59 @@ class _RowwiseLinear(torch.autograd.Function):
             grad_x = _rounded_rows(grad / scales.t()) @ (rounded * scales)
         grad_weight = _rounded_rows(grad.t()) @ _rounded_rows(x.t()).t()
         return grad_x.bfloat16(), grad_weight.bfloat16(), grad.sum(0), None
+
+
+def with_rowwise_experts(model, only_weights=False):
+    """A bf16 copy of `model`, whose `experts` do rowwise fp8 in a loop of plain PyTorch.
+
+    With `only_weights`, they keep their own code, and their weights are rounded to fp8.
+    """
+    result = copy.deepcopy(model).bfloat16()
+    for name, weight in result.experts.named_parameters():
+        if only_weights and name.endswith("_proj"):
+            weight.data.copy_(_rounded_rows(weight.flatten(0, 1)).view(weight.shape))
+    if not only_weights:
+        result.experts.forward = partial(_rowwise_experts, result.experts)
+    return result
+
+
+def _rowwise_experts(module, x, top_k_index, top_k_weights):
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    output = torch.zeros_like(x, dtype=torch.float32)
+    for expert in top_k_index.unique().tolist():
+        tokens, slots = (top_k_index == expert).nonzero(as_tuple=True)
+        shares = top_k_weights[tokens, slots, None]
+        weights = [getattr(module, name)[expert] for name in (first, "down_proj")]
+        biases = [0, 0]
+        if module.has_bias:
+            biases = [getattr(module, f"{name}_bias")[expert] for name in (first, "down_proj")]
+        hidden = _OneExpert.apply(x[tokens], weights[0], module.is_transposed).float() + biases[0]
+        product = (shares * activate(hidden)).bfloat16()
+        rows = _OneExpert.apply(product, weights[1], module.is_transposed) + shares * biases[1]
+        output = output.index_add(0, tokens, rows)
+    return output.bfloat16()
+
+
+def _by_rounded(x, weight, transpose):
+    """x @ weight, or x @ weight.T, in fp8 with a scale for each row of `x` and of `weight`."""
+    rounded = _rounded_rows(weight)
+    if transpose:
+        return (_rounded_rows(x) @ rounded.t()).bfloat16()
+    scales = _row_scales(weight)  # They lie along the contraction, so `x` takes them.
+    return (_rounded_rows(x / scales.t()) @ (rounded * scales)).bfloat16()
+
+
+class _OneExpert(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, inputs_first):
+        ctx.save_for_backward(x, weight)
+        ctx.inputs_first = inputs_first
+        return _by_rounded(x, weight, transpose=not inputs_first)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        grad_weight = (_rounded_rows(grad.t()) @ _rounded_rows(x.t()).t()).bfloat16()
+        grad_x = _by_rounded(grad, weight, transpose=ctx.inputs_first)
+        return grad_x, grad_weight.t() if ctx.inputs_first else grad_weight, None

@@ -12,6 +12,9 @@ from tests.pool import DEVICE
 
 CAPABILITY = torch.cuda.get_device_capability() if DEVICE == "cuda" else None
 needs_fp8 = pytest.mark.skipif(bool(CAPABILITY) and CAPABILITY < (8, 9), reason="no fp8 here")
+needs_fp8_experts = pytest.mark.skipif(
+    bool(CAPABILITY) and CAPABILITY[0] != 9, reason="no fp8 grouped matmul here"
+)
 needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="torchao is not installed")
 
 RECIPES = ["fp8", "fp8-rowwise"]
