@@ -2,12 +2,12 @@
 
 import copy
 import warnings
-from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import tsharded
@@ -28,7 +28,22 @@ pytestmark = needs_fp8_experts
 SWIGLU, TRANSPOSED, NO_GATE, NORMED = KINDS
 FP8_ERROR = 0.15  # Of a gradient against fp32, through two layers and a clamp.
 
-build = partial(layers.build, hidden=48)
+
+def build(kind=SWIGLU, implementation="auto", width=layers.WIDTH, hidden=48):
+    """A layer whose sizes are multiples of 16, with weights that bf16 holds and fp8 does not."""
+    model = layers.build(kind, implementation)
+    experts = model.experts
+    for name, param in list(experts.named_parameters(recurse=False)):
+        if "_proj" not in name:
+            continue
+        shape = [width, hidden] if "down" in name else [hidden * (1 + experts.has_gate), width]
+        if name.endswith("bias"):
+            shape.pop()
+        elif experts.is_transposed:
+            shape.reverse()
+        values = (0.2 * torch.randn(len(param), *shape)).bfloat16()
+        setattr(experts, name, nn.Parameter(values.to(param)))
+    return model
 
 
 def in_fp8(kind=SWIGLU, precision="fp8", frozen=(), **options):
@@ -229,7 +244,7 @@ def test_stats_has_figures_for_each_weight():
 @pytest.mark.parametrize("precision", RECIPES)
 def test_each_gather_takes_at_most_52_percent_of_bf16s(precision):
     def gathered(precision):
-        model = layers.build(width=256, hidden=96)  # The proportions of Qwen3-30B-A3B.
+        model = build(width=256, hidden=96)  # The proportions of Qwen3-30B-A3B.
         tsharded.shard(model, precision=precision, units=[model.experts])
         _, index, weights = routed()
         x = torch.ones(len(index), 256, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
@@ -266,13 +281,18 @@ def test_compiled_experts_multiply_in_fp8(kind, options):
 
 @pytest.mark.ranks(2)
 def test_a_mixture_learns_as_in_bf16():
+    """Only the experts train, on new text at each step, in which a token mostly repeats."""
+
     def losses(precision):
         sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-        model = families.sharded(families.build("Qwen3Moe", **sizes), precision=precision)
-        optimizer = tsharded.AdamW(model.parameters(), lr=2e-3)
-        ids = families.tokens(shape=(4, 24))
+        model = families.build("Qwen3Moe", **sizes)
+        for name, param in model.named_parameters():
+            param.requires_grad_("experts" in name)
+        model = families.sharded(model, precision=precision)
+        optimizer = tsharded.AdamW(model.parameters(), lr=1e-2)
         found = []
-        for _ in range(12):
+        for seed in range(16):
+            ids = families.tokens(seed, (8, 6)).repeat_interleave(4, dim=1) % 8
             loss = model(input_ids=ids, labels=ids).loss
             loss.backward()
             optimizer.step()
@@ -284,7 +304,7 @@ def test_a_mixture_learns_as_in_bf16():
     assert expected[-1] < 0.7 * expected[0]
     with spy_on_matmuls() as matmuls:
         torch.testing.assert_close(losses("fp8"), expected, rtol=0.02, atol=0)
-    assert matmuls.call_count == 12 * 2 * 6
+    assert matmuls.call_count == 16 * 11  # The first layer's input needs no gradient.
 
 
 def with_lora(model):
@@ -300,7 +320,9 @@ def with_implementation(model):
 
 
 def with_odd_sizes(model):
-    return families.build("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
+    return families.build(
+        "Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24
+    )
 
 
 @pytest.mark.usefixtures("one_rank_of_eight")
