@@ -10,9 +10,9 @@ from tsharded_kernels.multi_tensor import MODEL_ROWS
 
 pytestmark = pytest.mark.cpu
 
-REDUCTIONS = {"_norm_split_sums", "_sum_squares", "_shard_amax", "_pair_dots"}
+REDUCTIONS = {"_norm_split_sums", "_sum_squares", "_shard_amax", "_pair_dots", "_group_amax"}
 FILLS = {"_clear_unused"}
-FP8_CASTS = {"_quantize", "_quantize_pack"}
+FP8_CASTS = {"_quantize", "_quantize_groups", "_quantize_pack"}
 
 
 def fp8_kernels():
