@@ -1,0 +1,49 @@
+"""What expert parallelism asks of the host, and that its exchanges need both their waits."""
+
+from unittest import mock
+
+import fakegpu
+import pytest
+import torch
+import torch.distributed as dist
+
+import tsharded
+from tests.expert_parallel.support import mixture, tokens_of
+from tsharded.comm.streams import CudaStreams
+from tsharded.runtime.runtime import Runtime
+
+LAYERS = 2
+
+
+def waits_of_a_steady_step(size):
+    model = tsharded.shard(mixture("qwen3_moe", width=64), expert_parallel=size)
+    tokens = tokens_of(0, dist.get_rank())
+    for _ in range(3):
+        before = fakegpu.counts()["sync"]
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    waits = fakegpu.counts()["sync"] - before
+    torch.cuda.synchronize()
+    return waits
+
+
+@pytest.mark.ranks(2)
+def test_the_host_waits_once_for_each_layer():
+    assert waits_of_a_steady_step(2) == waits_of_a_steady_step(1) + LAYERS
+
+
+@pytest.mark.ranks(2)
+def test_an_exchange_needs_both_its_waits():
+    wait = CudaStreams.wait
+
+    def unless_for_tokens(streams, waiting, event):
+        if waiting != "tokens":
+            wait(streams, waiting, event)
+
+    for deletion in (
+        mock.patch.object(Runtime, "wait_for", lambda *_: None),
+        mock.patch.object(CudaStreams, "wait", unless_for_tokens),
+    ):
+        with fakegpu.expect_faults() as found, deletion:
+            waits_of_a_steady_step(2)
+        assert found
+        assert all(fault.startswith("race: ") for fault in found), found
