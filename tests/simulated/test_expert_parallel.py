@@ -40,7 +40,7 @@ def test_an_exchange_needs_both_its_waits():
             wait(streams, waiting, event)
 
     for deletion in (
-        mock.patch.object(Runtime, "wait_for", lambda *_: None),
+        mock.patch.object(Runtime, "wait_for", return_value=None),
         mock.patch.object(CudaStreams, "wait", unless_for_tokens),
     ):
         with fakegpu.expect_faults() as found, deletion:

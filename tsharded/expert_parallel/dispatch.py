@@ -26,23 +26,30 @@ from tsharded_kernels.registry import select_kernels
 _PARTS = 2
 
 
-class DispatchingForward:
-    """Stands in front of the experts' own `forward`, which then sees only this rank's experts."""
+class Seating:
+    """A `Deal` as tables on the device. Each neighbour has `room` places for experts."""
 
-    def __init__(self, module: nn.Module, unit: Unit, deal: Deal, axis: MeshAxis) -> None:
-        self._module = module
-        self._unit = unit
-        self._deal = deal
-        self._axis = axis
-        self.hidden = vars(module).get("forward")  # An earlier replacement of `forward`, if any.
-        # Each expert's place among those of all neighbours, who each have `room` places.
+    def __init__(self, deal: Deal, device: torch.device) -> None:
+        self.deal = deal
         places = [0] * deal.experts
         for neighbour in range(deal.neighbours):
             for place, expert in enumerate(deal.hand(neighbour), neighbour * deal.room):
                 places[expert] = place
         with torch.inference_mode(False):
-            self._places = torch.tensor(places, device=axis.device)
-            self._own_experts = torch.arange(deal.room, device=axis.device).repeat(axis.size)
+            self.place_of_expert = torch.tensor(places, device=device)
+            # For each place, its row in the stacks that its neighbour gathers.
+            self.row_of_place = torch.arange(deal.room, device=device).repeat(deal.neighbours)
+
+
+class DispatchingForward:
+    """Stands in front of the experts' own `forward`, which then sees only this rank's experts."""
+
+    def __init__(self, module: nn.Module, unit: Unit, seating: Seating, axis: MeshAxis) -> None:
+        self._module = module
+        self._unit = unit
+        self._seating = seating
+        self._axis = axis
+        self.hidden = vars(module).get("forward")  # An earlier replacement of `forward`, if any.
 
     @property
     def __wrapped__(self) -> Callable[..., Tensor]:
@@ -60,8 +67,9 @@ class DispatchingForward:
         state = state_of(self._module)
         assert state is not None
         kernels = select_kernels(state.runtime.options.kernels, self._axis.device)
-        places = self._places[top_k_index].tensor_split(_PARTS)
-        sortings = [sort_by_expert(part, len(self._own_experts), kernels) for part in places]
+        places = self._seating.place_of_expert[top_k_index].tensor_split(_PARTS)
+        all_places = len(self._seating.row_of_place)
+        sortings = [sort_by_expert(part, all_places, kernels) for part in places]
         routes, experts = self._plan(state.runtime, [each.counts for each in sortings], places)
 
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1]).tensor_split(_PARTS)
@@ -93,8 +101,9 @@ class DispatchingForward:
         with runtime.tagger.waiting:  # This is the layer's one wait for the device.
             totals = torch.stack([sent, received]).sum(-1).permute(2, 0, 1).tolist()
         routes = [Route(runtime, axis, *sizes) for sizes in totals]
+        rows = self._seating.row_of_place
         experts = [
-            self._own_experts.repeat_interleave(each.flatten(), output_size=sum(route.received))
+            rows.repeat_interleave(each.flatten(), output_size=sum(route.received))
             for each, route in zip(received.unbind(1), routes, strict=True)
         ]
         return routes, experts
@@ -109,7 +118,7 @@ class DispatchingForward:
         for count in rows:
             sizes = [(count + neighbour) // size for neighbour in range(size)]
             routes.append(Route(runtime, self._axis, sizes, sizes))
-            own = len(self._deal.hand(self._axis.rank))
+            own = len(self._seating.deal.hand(self._axis.rank))
             experts.append(torch.arange(count, device=self._axis.device) % own)
         return routes, experts
 
@@ -130,4 +139,4 @@ class DispatchingForward:
         try:
             yield
         finally:
-            attributes["num_experts"] = self._deal.experts
+            attributes["num_experts"] = self._seating.deal.experts

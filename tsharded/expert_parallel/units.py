@@ -9,9 +9,9 @@ from tsharded.comm import subgroups
 from tsharded.comm.mesh import ShardMesh
 from tsharded.config.options import Transport
 from tsharded.expert_parallel.adapters import deal_updates
-from tsharded.expert_parallel.dispatch import DispatchingForward
+from tsharded.expert_parallel.dispatch import DispatchingForward, Seating
 from tsharded.expert_parallel.select import DealtLayer
-from tsharded.params.dealt import DealtParam
+from tsharded.params.dealt import Deal, DealtParam
 from tsharded.runtime.layout import go_direct
 from tsharded.runtime.transfer import GatherTransfer, GradTransfer
 from tsharded.runtime.unit import Unit
@@ -44,9 +44,13 @@ def dealt_unit(
 
 def apply(layers: Mapping[nn.Module, DealtLayer], units: Mapping[nn.Module, Unit]) -> None:
     """Put the exchange of tokens in front of each layer's `forward`."""
+    seatings: dict[Deal, Seating] = {}
     for module, layer in layers.items():
         unit = units[module]
         assert unit.mesh.expert is not None
-        vars(module)["forward"] = DispatchingForward(module, unit, layer.deal, unit.mesh.expert)
+        if layer.deal not in seatings:
+            seatings[layer.deal] = Seating(layer.deal, unit.mesh.device)
+        seating = seatings[layer.deal]
+        vars(module)["forward"] = DispatchingForward(module, unit, seating, unit.mesh.expert)
         for wrapper in layer.stacks.readers:
             deal_updates(wrapper, unit)
