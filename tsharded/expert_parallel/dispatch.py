@@ -27,7 +27,7 @@ _PARTS = 2
 
 
 class Seating:
-    """A `Deal` as tables on the device. Each neighbour has `room` places for experts."""
+    """A `Deal` as a table on the device. Each neighbour has `room` places for experts."""
 
     def __init__(self, deal: Deal, device: torch.device) -> None:
         self.deal = deal
@@ -37,8 +37,6 @@ class Seating:
                 places[expert] = place
         with torch.inference_mode(False):
             self.place_of_expert = torch.tensor(places, device=device)
-            # For each place, its row in the stacks that its neighbour gathers.
-            self.row_of_place = torch.arange(deal.room, device=device).repeat(deal.neighbours)
 
 
 class DispatchingForward:
@@ -68,7 +66,7 @@ class DispatchingForward:
         assert state is not None
         kernels = select_kernels(state.runtime.options.kernels, self._axis.device)
         places = self._seating.place_of_expert[top_k_index].tensor_split(_PARTS)
-        all_places = len(self._seating.row_of_place)
+        all_places = self._seating.deal.room * self._axis.size
         sortings = [sort_by_expert(part, all_places, kernels) for part in places]
         routes, experts = self._plan(state.runtime, [each.counts for each in sortings], places)
 
@@ -98,14 +96,16 @@ class DispatchingForward:
         exchange = AllToAll(sent.flatten(1), Route(runtime, axis, ones, ones))
         exchange.finish()
         received = exchange.received.view_as(sent)
+        totals = torch.stack([sent, received]).sum(-1)
         with runtime.tagger.waiting:  # This is the layer's one wait for the device.
-            totals = torch.stack([sent, received]).sum(-1).permute(2, 0, 1).tolist()
-        routes = [Route(runtime, axis, *sizes) for sizes in totals]
-        rows = self._seating.row_of_place
-        experts = [
-            rows.repeat_interleave(each.flatten(), output_size=sum(route.received))
-            for each, route in zip(received.unbind(1), routes, strict=True)
-        ]
+            sizes = totals.cpu().permute(2, 0, 1).tolist()
+        routes = [Route(runtime, axis, *each) for each in sizes]
+        experts = []
+        for part, route in zip(received.unbind(1), routes, strict=True):
+            # The rows come sorted by their sender, and then by their expert.
+            rows = torch.arange(sum(route.received), device=axis.device)
+            groups = torch.searchsorted(part.flatten().cumsum(0), rows, right=True)
+            experts.append(groups % self._seating.deal.room)
         return routes, experts
 
     def _plan_even_load(
