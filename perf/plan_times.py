@@ -13,6 +13,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 import tsharded
 from perf.llamas import llama
 from perf.report import Row, add_out, print_table, save
+from perf.shapes import QWEN3_30B
 from tsharded.config.options import PrecisionName
 from tsharded.planning.gpus import GIB
 
@@ -53,6 +54,16 @@ OURS: dict[str, tuple[int, dict[str, Any]]] = {
     "fp8, recompute": (4, FUSED | {"precision": "fp8", "recompute": True}),
     "bf16": (2, FUSED),
     "fp8, unfused, two microbatches": (2, {"precision": "fp8", "fuse": False, "accumulate": 2}),
+}
+
+# Steps of Qwen3-30B-A3B: the H100s, the sequences of each, and keywords of `plan`.
+MIXTURE_TOKENS = 4096  # In a sequence.
+_SMALL_STATE = {"state": "8bit", "precision": tsharded.Precision(master="bf16")}
+MIXTURES: dict[str, tuple[int, int, dict[str, Any]]] = {
+    "bf16, small optimizer": (8, 4, FUSED | _SMALL_STATE),
+    "bf16, recompute": (8, 4, FUSED | {"recompute": True}),
+    "bf16, two nodes": (16, 3, FUSED),
+    "bf16, unfused, recompute": (8, 4, FUSED | {"recompute": True, "fuse": False}),
 }
 
 
@@ -106,13 +117,22 @@ def beside_published(run: Run) -> Row:
 
 def our_step(name: str) -> Row:
     sequences, options = OURS[name]
-    sizes: dict[str, Any] = {"world_size": 8, "seq_len": TOKENS, "batch_size": 8 * sequences}
-    plan = tsharded.plan(llama("8B"), **sizes, **options)
+    return {"run": name} | _step(llama("8B"), 8, sequences, TOKENS, options)
+
+
+def mixture_step(name: str) -> Row:
+    gpus, sequences, options = MIXTURES[name]
+    config = QWEN3_30B.config(layers=48, vocabulary=151936)
+    return {"run": name, "GPUs": gpus} | _step(config, gpus, sequences, MIXTURE_TOKENS, options)
+
+
+def _step(config: Any, gpus: int, sequences: int, length: int, options: dict[str, Any]) -> Row:
+    sizes: dict[str, Any] = {"world_size": gpus, "seq_len": length, "batch_size": gpus * sequences}
+    plan = tsharded.plan(config, **sizes, **options)
     return {
-        "run": name,
-        "tokens a GPU": sequences * TOKENS,
+        "tokens a GPU": sequences * length,
         "modelled s": plan.step_seconds,
-        "modelled tokens/s": sequences * TOKENS / plan.step_seconds,
+        "modelled tokens/s": sequences * length / plan.step_seconds,
         "peak GiB": plan.peak_bytes / GIB,
         "with the reserve, GiB": (plan.peak_bytes + plan.reserve_bytes) / GIB,
         "fits": plan.fits,
@@ -131,8 +151,10 @@ def main() -> None:
     options = add_out(argparse.ArgumentParser(description=__doc__)).parse_args()
     print_table(rows := [beside_published(run) for run in PUBLISHED])
     print_table(ours := [our_step(name) for name in OURS])
+    print_table(mixtures := [mixture_step(name) for name in MIXTURES])
     print_table(times := [planning_time(size, n) for size in ("70B", "405B") for n in (8, 1024)])
-    save("plan-times", torch.device("cpu"), options.out, rows=rows, ours=ours, planning=times)
+    tables = {"rows": rows, "ours": ours, "mixtures": mixtures, "planning": times}
+    save("plan-times", torch.device("cpu"), options.out, **tables)
 
 
 if __name__ == "__main__":

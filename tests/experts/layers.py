@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from unittest import mock
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 import tsharded
 from tests.fused.families import gradients
 from tests.pool import DEVICE
+from tsharded.fused import experts_forward
 
 WIDTH = 32
 EXPERTS = 4
@@ -78,3 +80,8 @@ def step(model, dtype=torch.bfloat16, **sizes):
     output.backward(1 + x.detach() / 4)
     found = {"output": output.detach(), "x": x.grad, "weights": weights.grad, **gradients(model)}
     return {name: tensor.float() for name, tensor in found.items()}
+
+
+def spy_on(function="experts"):
+    """Counts calls of the one autograd function, or with "sort_by_expert" of any path of ours."""
+    return mock.patch.object(experts_forward, function, wraps=getattr(experts_forward, function))

@@ -11,20 +11,14 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tsharded
-from tests.experts.layers import KINDS, build, pair, routed, step
+from tests.experts.layers import KINDS, build, pair, routed, spy_on, step
 from tests.fused.families import assert_near, gradients
 from tsharded.experts.matmuls import why_not_grouped
-from tsharded.fused import experts_forward
 from tsharded.interop._experts import implementation_of
 
 pytestmark = pytest.mark.ranks(2)
 
 TOLERANCE = 0.02
-
-
-def spy_on(function="experts"):
-    """Counts calls of the one autograd function, or with "sort_by_expert" of any path of ours."""
-    return mock.patch.object(experts_forward, function, wraps=getattr(experts_forward, function))
 
 
 def reason(model):

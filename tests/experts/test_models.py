@@ -1,15 +1,19 @@
 """Whole mixtures of experts: their blocks are fused, and all that goes with a block still works."""
 
 import copy
+from typing import ClassVar
+from unittest import mock
 
 import pytest
 import torch
 
 import tsharded
+from tests.experts.layers import spy_on as spy_on_experts
 from tests.fused import families
 from tests.fused.families import assert_near, gradients, sharded, spy_on, step, tokens
 from tests.hooks.compiling import Backend
 from tests.pairs import slow
+from tsharded.fused import recognise
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -136,6 +140,23 @@ def test_an_implementation_that_is_chosen_later_is_honoured():
     }
 
 
+def test_experts_with_a_registry_of_their_own_keep_their_implementation():
+    from transformers.integrations import moe
+
+    class Registry(moe.ExpertsInterface):
+        _global_mapping: ClassVar = {"auto": moe.batched_mm_experts_forward}
+
+    @moe.use_experts_implementation(experts_interface=Registry())
+    class Quantized(torch.nn.Module):
+        pass
+
+    reference = build()
+    reference.model.layers[1].mlp.experts.__class__ = Quantized
+    model = sharded(reference)
+    assert_near(step(model), step(reference))
+    assert "a registry of their own" in tsharded.unfused(model)["model.layers.0"]
+
+
 @pytest.mark.parametrize("recompute", [True, *slow(False)])
 @pytest.mark.parametrize("targets", [[], *slow(["q_proj"])])
 def test_lora_on_stacked_weights(targets, recompute):
@@ -149,6 +170,10 @@ def test_lora_on_stacked_weights(targets, recompute):
     model = copy.deepcopy(reference)
     tsharded.shard(model, units=list(model.base_model.model.model.layers), recompute=recompute)
     assert_near(step(model), step(reference))
+    # PEFT gives the experts a new class in each forward, which must not cost a new probe.
+    with spy_on_experts() as whole, mock.patch.object(recognise, "in_new_thread") as probe:
+        step(model)
+    assert (whole.call_count, probe.call_count) == (4 if recompute else 2, 0)
     reasons = tsharded.unfused(model).values()
     assert len(reasons) == 2 * len(targets)
     assert not any("experts" in reason for reason in reasons)
@@ -166,10 +191,13 @@ def test_a_compiled_block_runs_transformers_own_experts():
 
 
 def test_the_plan_runs_the_fused_experts():
+    model = build().cpu()
+
     def peak(fuse):
         inputs = {"input_ids": torch.zeros(4, 512, dtype=torch.long)}
-        return tsharded.plan(build().cpu(), world_size=8, inputs=inputs, fuse=fuse).peak_bytes
+        return tsharded.plan(model, world_size=8, inputs=inputs, fuse=fuse).peak_bytes
 
     with spy_on() as run:
         assert peak(True) < 0.7 * peak(False)
     assert run.called
+    assert model.get_experts_implementation() == {"": "auto"}

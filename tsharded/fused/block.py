@@ -85,9 +85,11 @@ def choose(model: nn.Module, partition: Partition, options: Options, mesh: Shard
     fusion = Fusion()
     no_attention = "it has no attention that goes through transformers' AttentionInterface"
     fusion.reasons.update(dict.fromkeys(blocks, no_attention))
+    experts = list(filter(_experts.is_experts, partition.paths))
+    # They share a config, so all of them must know our implementation by the name that it gets.
+    if all(map(_experts.has_usual_registry, experts)):
+        fusion.experts.extend(experts)
     for module in partition.paths:
-        if _experts.is_experts(module):
-            fusion.experts.append(module)
         role = role_of(module)
         # torch's own norms are one kernel already.
         if role not in _PLANS or is_torch_layer(module):
@@ -167,15 +169,22 @@ def reasons_in(model: nn.Module) -> dict[str, str]:
             reason = vars(module)[_REASON]
             if isinstance(forward, FusedForward):
                 reason = forward.why_not_fused()
-            found = [each for each in (reason, _why_not_experts(module)) if each is not None]
+            experts_reason = _why_not_experts(module, is_fused=reason is None)
+            found = [each for each in (reason, experts_reason) if each is not None]
             if found:
                 reasons[path] = "; ".join(found)
     return reasons
 
 
-def _why_not_experts(block: nn.Module) -> str | None:
+def _why_not_experts(block: nn.Module, is_fused: bool) -> str | None:
+    """Say why the experts of `block` are not fused. `is_fused` is whether the rest of it is."""
     for path, module in block.named_modules():
         implementation = _experts.implementation_of(module)
-        if isinstance(implementation, FusedExperts) and (reason := implementation.why_not_fused()):
+        reason = None
+        if isinstance(implementation, FusedExperts):
+            reason = implementation.why_not_fused()
+        elif is_fused and _experts.is_experts(module):
+            reason = "is in a model whose experts have a registry of their own"
+        if reason is not None:
             return f"its {path} {reason}" if path else f"it {reason}"
     return None

@@ -1,5 +1,6 @@
 """transformers' registry of expert implementations, and the modules that dispatch through it."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,14 @@ def is_experts(module: nn.Module) -> bool:
     """Whether `module` holds stacked experts, and asks the registry how to run them."""
     own = vars(module)
     return "has_gate" in own and "is_transposed" in own and "config" in own
+
+
+def has_usual_registry(module: nn.Module) -> bool:
+    """Whether `module` asks the registry that we are in. Quantized experts have their own."""
+    usual = sys.modules["transformers.integrations.moe"].ALL_EXPERTS_FUNCTIONS
+    forwards = (vars(cls).get("forward") for cls in type(module).__mro__)
+    closures = (inspect.getclosurevars(each) for each in forwards if inspect.isfunction(each))
+    return any(each.nonlocals.get("experts_interface") is usual for each in closures)
 
 
 class Names(NamedTuple):
