@@ -17,15 +17,15 @@ _SWIGLU = gate.Gate(Activation.SILU)
 
 class Routed(NamedTuple):
     mixture: Mixture
-    index: torch.Tensor
+    chosen: torch.Tensor  # The experts of each token.
     weights: torch.Tensor
     sorting: sort.Sorting
 
     def tokens(self) -> torch.Tensor:
-        return activation(len(self.index), self.mixture.width)
+        return activation(len(self.chosen), self.mixture.width)
 
     def rows(self, width: int | None = None) -> torch.Tensor:
-        return activation(self.index.numel(), width or self.mixture.width)
+        return activation(self.chosen.numel(), width or self.mixture.width)
 
 
 def routed(shapes: Shapes) -> Routed:

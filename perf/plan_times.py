@@ -117,13 +117,13 @@ def beside_published(run: Run) -> Row:
 
 def our_step(name: str) -> Row:
     sequences, options = OURS[name]
-    return {"run": name} | _step(llama("8B"), 8, sequences, TOKENS, options)
+    return {"run": name, **_step(llama("8B"), 8, sequences, TOKENS, options)}
 
 
 def mixture_step(name: str) -> Row:
     gpus, sequences, options = MIXTURES[name]
     config = QWEN3_30B.config(layers=48, vocabulary=151936)
-    return {"run": name, "GPUs": gpus} | _step(config, gpus, sequences, MIXTURE_TOKENS, options)
+    return {"run": name, "GPUs": gpus, **_step(config, gpus, sequences, MIXTURE_TOKENS, options)}
 
 
 def _step(config: Any, gpus: int, sequences: int, length: int, options: dict[str, Any]) -> Row:

@@ -109,7 +109,7 @@ IMPOSTORS = {
     "detach": ("mlp", lambda self, x: self.down_proj(gated(self, x).detach()), "`detach`"),
     "a backward": ("mlp", halves_gradients, "`halved`"),
     "an fp32 stream": ("", fp32_stream, "not in torch.bfloat16"),
-    "a normed residual": ("", normed_residual, "not attention and a dense MLP"),
+    "a normed residual": ("", normed_residual, "not attention and an MLP or experts"),
 }
 
 

@@ -169,13 +169,13 @@ def _as_gate(blueprint: Blueprint, call: Call) -> Gate:
     bounds = {abs(number) for each in clamps for number in each.numbers}
     if len(bounds) > 1 or not all(0 < bound <= LARGEST_CLIP for bound in bounds):
         raise Refusal("has a clamp that the fused kernels do not")
-    limits = [(bound, late) for bound in bounds for late in (False, True)] or [(None, False)]
-    layouts = [(True, False), (True, True)] if run.output.shape != run.x.shape else [(False, False)]
+    limit = max(bounds, default=None)
+    has_up = run.output.shape != run.x.shape
     sharpnesses = dict.fromkeys([1.0, *filter(None, run.numbers)])
-    for sharpness, offset, activation, layout, limit in product(
-        sharpnesses, (0.0, 1.0), Activation, layouts, limits
-    ):
-        gate = Gate(activation, *layout, *limit, sharpness, offset)
+    # Of several forms that agree, the simplest comes first.
+    forms = product(sharpnesses, (0.0, 1.0), (False, True), (False, True), Activation)
+    for sharpness, offset, limits_value, interleaved, activation in forms:
+        gate = Gate(activation, has_up, interleaved, limit, limits_value, sharpness, offset)
         if not run.events and agree(run.output, gate(run.x)):
             check_other_lengths(run, blueprint, call, _IN_GATES)
             return gate

@@ -71,9 +71,10 @@ class _Form(NamedTuple):
 
     @staticmethod
     def of(gate: Gate) -> "_Form":
-        limits_gate = gate.limit is not None and not gate.limits_value
-        layout = (gate.activation.value, gate.has_up, gate.interleaved)
-        limits = (gate.limit or 0.0, limits_gate, gate.limits_value)
+        has_limit = gate.limit is not None
+        limits_value = has_limit and gate.limits_value
+        layout = (gate.activation.value, gate.has_up, gate.has_up and gate.interleaved)
+        limits = (gate.limit or 0.0, has_limit and not limits_value, limits_value)
         return _Form(*map(tl.constexpr, (*layout, *limits, gate.sharpness, gate.offset)))
 
 
