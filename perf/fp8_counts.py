@@ -23,11 +23,24 @@ WORLD, TOKENS, WIDTH = 8, 512, 512
 
 
 def one_block(name: str) -> tuple[nn.Module, nn.Module]:
-    """A model of one block, and that block. The Llama has the proportions of Llama 3 8B."""
+    """A model of one block, and that block. Proportions are Llama 3 8B's, or Qwen3-30B-A3B's."""
     if name == "gpt2":
         tokens = {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 0}
         gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, **tokens))
         return gpt2, gpt2.h[0]
+    if name == "experts":
+        config = transformers.Qwen3MoeConfig(
+            hidden_size=WIDTH,
+            moe_intermediate_size=WIDTH * 3 // 8,
+            num_experts=16,
+            num_attention_heads=8,
+            num_key_value_heads=1,
+            head_dim=WIDTH // 4,
+            num_hidden_layers=1,
+            vocab_size=8,
+        )
+        qwen = transformers.Qwen3MoeModel(config)
+        return qwen, qwen.layers[0]
     llama = Block(WIDTH, WIDTH * 7 // 2, WIDTH // 4).llama(layers=1, vocabulary=8).model
     return llama, llama.layers[0]
 
@@ -46,7 +59,8 @@ def gathered_bytes(name: str, precision: PrecisionName) -> int:
         ) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):
-        tsharded.shard(model, precision=precision, units=[block], transport="packed", fuse=False)
+        fuse = name == "experts"  # Only fused experts are in fp8.
+        tsharded.shard(model, precision=precision, units=[block], transport="packed", fuse=fuse)
         _forward(model, 16).sum().backward()
     _root, forward, backward = (call.args[0][0].nbytes for call in gather.call_args_list)
     return forward + backward + sum(2 * call.args[0].nbytes for call in reduce.call_args_list)
@@ -108,7 +122,7 @@ def torchao_quantization_bytes(recipe: str) -> int:
 
 def count() -> list[Row]:
     rows: list[Row] = []
-    in_bf16 = {name: gathered_bytes(name, "bf16") for name in ("llama", "gpt2")}
+    in_bf16 = {name: gathered_bytes(name, "bf16") for name in ("llama", "gpt2", "experts")}
     for precision, recipe in FP8_FORMATS.items():
         ours = our_quantization_bytes(precision)
         # torchao.float8 has no blockwise recipe, so that one stands beside its cheapest.

@@ -57,6 +57,8 @@ def test_a_mixture_agrees_with_fp32_and_keeps_its_auxiliary_loss(family):
 @pytest.mark.parametrize("family", MIXTURES)
 def test_a_mixture_is_as_near_to_fp32_as_its_own_code(family, precision):
     reference = build(family)
+    if precision == "fp8":  # The model's own code cannot multiply its experts in fp8.
+        precision = tsharded.Precision(fp8="tensorwise", fp8_exclude="*.experts")
     fused = sharded(reference, precision=precision)
     own = sharded(reference, precision=precision, fuse=False)
     errors = {fused: {}, own: {}}

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -281,7 +282,7 @@ def test_compiled_experts_multiply_in_fp8(kind, options):
 
 @pytest.mark.ranks(2)
 def test_a_mixture_learns_as_in_bf16():
-    """Only the experts train, on new text at each step, in which a token mostly repeats."""
+    """Only the experts train and are in fp8. Each step has new text, in which tokens repeat."""
 
     def losses(precision):
         sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -292,7 +293,8 @@ def test_a_mixture_learns_as_in_bf16():
         optimizer = tsharded.AdamW(model.parameters(), lr=1e-2)
         found = []
         for seed in range(16):
-            ids = families.tokens(seed, (8, 6)).repeat_interleave(4, dim=1) % 8
+            # Not the padding token, whose embedding of zeros gives a norm a huge gradient.
+            ids = 3 + families.tokens(seed, (8, 6)).repeat_interleave(4, dim=1) % 8
             loss = model(input_ids=ids, labels=ids).loss
             loss.backward()
             optimizer.step()
@@ -302,8 +304,9 @@ def test_a_mixture_learns_as_in_bf16():
 
     expected = losses("bf16")
     assert expected[-1] < 0.7 * expected[0]
+    only_experts = Precision(fp8="tensorwise", fp8_exclude="*.self_attn")
     with spy_on_matmuls() as matmuls:
-        torch.testing.assert_close(losses("fp8"), expected, rtol=0.02, atol=0)
+        torch.testing.assert_close(losses(only_experts), expected, rtol=0.02, atol=0)
     assert matmuls.call_count == 16 * 11  # The first layer's input needs no gradient.
 
 
@@ -357,3 +360,23 @@ def test_including_experts_that_cannot_be_in_fp8_is_refused():
         tsharded.shard(mixture(), precision=precision, fuse=False)
     # A block's experts are not meant, or this would have stopped working when they came.
     tsharded.shard(mixture(), precision=Precision(fp8="rowwise", fp8_include="*.0"), fuse=False)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("gpu", ["H100", "B200"])
+def test_a_plan_counts_fp8_experts_where_the_gpu_has_their_matmul(gpu):
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 8}
+    with torch.device("meta"):
+        config = transformers.Qwen3MoeConfig(**sizes, num_experts=32, vocab_size=1024)
+        model = transformers.Qwen3MoeForCausalLM(config)
+    ours, without = (
+        tsharded.plan(model, world_size=8, gpu=gpu, seq_len=8192, precision=precision)
+        for precision in ("fp8", Precision(fp8="tensorwise", fp8_exclude="*.experts"))
+    )
+    if gpu == "B200":
+        assert (ours.sent_bytes, ours.step_seconds) == (without.sent_bytes, without.step_seconds)
+        return
+    # Two gathers of each layer send a byte less for each weight, and four more for each row.
+    spared = 2 * 8 * 32 * (3 * 2048 * 768 - 4 * (2 * 768 + 2048)) * 7 / 8
+    assert without.sent_bytes - ours.sent_bytes == pytest.approx(spared, rel=1e-6)
+    assert ours.step_seconds < without.step_seconds

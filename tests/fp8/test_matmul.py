@@ -87,3 +87,30 @@ def test_the_real_operators_take_the_same_arguments(monkeypatch, precision, conv
     layer = in_fp8(linear(512, 1024, conv1d), precision)
     layer(torch.ones(250, 512, requires_grad=True)).sum().backward()
     assert shapes == [True] * 3
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("changes", "rule"),
+    [
+        ({}, None),
+        ({"ends": [16, 16]}, "positive multiples of 16"),
+        ({"ends": [8, 48]}, "positive multiples of 16"),
+        ({"ends": [16, 64]}, "positive multiples of 16"),
+        ({"scale_a": torch.ones(32)}, "grouped scales"),
+        ({"a": torch.ones(32, 48).to(torch.float8_e5m2)}, "e4m3"),
+        ({"b": torch.ones(48, 16).to(torch.float8_e4m3fn)}, "column-major"),
+    ],
+)
+def test_the_cpus_grouped_matmul_refuses_what_cuda_does(changes, rule):
+    a, b = (torch.ones(rows, 48).to(torch.float8_e4m3fn) for rows in (32, 16))
+    scales = {"scale_a": torch.ones(64), "scale_b": torch.arange(32.0)}
+    given = {"a": a, "b": b.t(), **scales, "ends": [16, 48]} | changes
+    given["ends"] = torch.tensor(given["ends"], dtype=torch.int32)
+    if rule is not None:
+        with pytest.raises(RuntimeError, match=rule):
+            gemm_cpu.scaled_grouped_mm(**given, fast=False)
+        return
+    expected = torch.arange(32.0).view(2, 1, 16) * torch.tensor([16, 32]).view(2, 1, 1)
+    product = gemm_cpu.scaled_grouped_mm(**given, fast=False)
+    assert torch.equal(product, expected.expand(2, 32, 16).bfloat16())

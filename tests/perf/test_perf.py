@@ -339,6 +339,7 @@ def test_fp8_halves_gathers_saves_less_and_quantizes_with_less_traffic(tmp_path)
     for row in rows:
         assert 0.5 < row["llama gathers"] <= 0.52
         assert 0.5 < row["gpt2 gathers"] <= 0.52
+        assert 0.5 < row["experts gathers"] <= 0.52
         assert 0.5 < row["saved"] < 1
         assert 0.1 < row["quantization"] <= 0.5
 
