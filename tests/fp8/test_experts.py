@@ -142,6 +142,21 @@ def test_an_option_changes_no_bit(kind, options):
         assert_equal({name: found[name][: len(expected[name])] for name in expected}, expected)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("experts", "size"), [(5, 2), *slow((2, 2), (3, 2), (6, 2), (7, 4))])
+def test_expert_parallelism_with_uneven_shards(experts, size):
+    """Some ranks then gather a padded stack, and hold fewer experts than its shape suggests."""
+    sizes = {"num_experts": experts, "num_experts_per_tok": experts, "moe_intermediate_size": 32}
+    model = families.build("Qwen3Moe", **sizes, num_hidden_layers=1)
+    only_experts = Precision(fp8="rowwise", fp8_exclude="*.self_attn")
+    dealt = families.sharded(model, precision=only_experts, expert_parallel=size)
+    with spy_on_matmuls() as matmuls:
+        found = families.step(dealt)
+    assert matmuls.called
+    assert_near(found, families.step(model), FP8_ERROR)
+    assert len(tsharded.stats(dealt)["fp8"]) == 2
+
+
 @pytest.mark.cuda
 @pytest.mark.ranks(2)
 def test_one_token_and_no_token():

@@ -128,13 +128,14 @@ class ExpertScaleSpec(WeightScaleSpec):
     ) -> None:
         super().__init__(param, quantizer, inputs_first, mesh)
         experts, rows, columns = param.shape
-        own = own_rows(experts, mesh.shard.rank, mesh.shard.size)
+        # Expert parallelism may pad the gathered stack, so its shape does not tell.
+        own_experts = len(_dtensor.shard_in(param.master))
         self.out_features = columns if inputs_first else rows
         self.granularity = ScaleGranularity.ROW
         self.transposed_granularity = ScaleGranularity.COLUMN
         self.spans_shards = False
         self.scales_shape = self.sent_shape = (experts, rows, 1)
-        self.computed_shape = ((own.stop - own.start) * rows, 1)
+        self.computed_shape = (own_experts * rows, 1)
         self._sent = slice(None)
 
     def weight_shard(self, shard: torch.Tensor, scales: torch.Tensor) -> WeightShard:
