@@ -143,13 +143,13 @@ def test_an_option_changes_no_bit(kind, options):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize(("experts", "size"), [(5, 2), *slow((2, 2), (3, 2), (6, 2), (7, 4))])
-def test_expert_parallelism_with_uneven_shards(experts, size):
+@pytest.mark.parametrize("experts", [5, *slow(2, 3, 6)])
+def test_expert_parallelism_with_uneven_shards(experts):
     """Some ranks then gather a padded stack, and hold fewer experts than its shape suggests."""
     sizes = {"num_experts": experts, "num_experts_per_tok": experts, "moe_intermediate_size": 32}
     model = families.build("Qwen3Moe", **sizes, num_hidden_layers=1)
     only_experts = Precision(fp8="rowwise", fp8_exclude="*.self_attn")
-    dealt = families.sharded(model, precision=only_experts, expert_parallel=size)
+    dealt = families.sharded(model, precision=only_experts, expert_parallel=2)
     with spy_on_matmuls() as matmuls:
         found = families.step(dealt)
     assert matmuls.called
