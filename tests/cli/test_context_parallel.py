@@ -8,6 +8,7 @@ from tests.cli.runs import attempt, metric, refusal, run
 from tests.ranks import on_first
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_a_run_is_that_of_plain_pytorch_and_resumes_with_another_size(llama, data, tmp_path):
     options = ["--batch-size", 3, "--accumulate", 2, "--eval-share", 0.5, "--eval-every", 1]

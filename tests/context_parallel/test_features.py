@@ -44,6 +44,7 @@ def test_fused_blocks_round_as_with_plain_sharding(precision, family, recompute)
         assert max(_errors(split, plain).values()) <= 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.each_value
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -53,6 +54,7 @@ def test_with_expert_parallelism(family, experts, neighbours):
     train_with_clipping(pair, learning(neighbours, padded=True), steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_with_replicas_and_adapters():
     mesh = dist.init_device_mesh(DEVICE, (2, 2))
@@ -60,6 +62,7 @@ def test_with_replicas_and_adapters():
     split_pair(model, 2, mesh=mesh, fuse_loss=True).train(learning(2, padded=True), steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_offload():
     pair = split_pair(build(), offload=True, fuse_loss=True)
@@ -67,6 +70,7 @@ def test_with_offload():
     pair.check_gradients()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_a_base_in_4_bits():
     results = []

@@ -56,6 +56,7 @@ def test_a_block_that_mixes_tokens_is_named_at_any_size(mixer):
     ("family", "changes", "cause"),
     [
         ("Lfm2", {"layer_types": ["full_attention", "conv"]}, r"'model.layers.1.conv'.*ShortConv"),
+        ("OPT", {"layerdrop": 0.1, "ffn_dim": 32}, "'model.decoder' skips layers at random"),
         ("Mamba", {}, r"'backbone.layers.0'.*MambaMixer"),
         (None, {}, "this Stack: it has no blocks for text whose attention"),
     ],
@@ -92,6 +93,7 @@ def test_neighbours_with_different_batches_get_an_error_and_can_go_on(difference
     pair.train(learning(), steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_states_to_attend_to_are_refused():
     config = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=2, add_cross_attention=True)
@@ -116,6 +118,7 @@ def test_compiling_is_refused(what):
         model(**text(Batch(0, 0), 2))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_tensor_and_pipeline_parallelism_are_refused():
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module

@@ -20,6 +20,7 @@ from tests.context_parallel.support import (
 from tests.expert_parallel.support import train_with_clipping
 from tests.parity import Batch, assert_close, whole
 from tests.pool import DEVICE
+from tests.ranks import everyones
 from tsharded.cli.train.packed_attention import Packing, call_with_rows, register
 from tsharded.fused.loss import head
 
@@ -193,6 +194,7 @@ def test_the_loss_of_each_token_is_whole():
     pair.check_gradients()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_classifier_pools_over_whole_sequences():
     from transformers import LlamaForSequenceClassification
@@ -215,6 +217,7 @@ def test_microbatches_of_different_lengths_accumulate_in_any_order():
     split_pair(build(), recompute=True, fuse_loss=True).train(learn, steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_gradients_can_be_differentiated_again():
     def learn(model, batch):
@@ -226,6 +229,7 @@ def test_gradients_can_be_differentiated_again():
     split_pair(build(attn_implementation="eager")).train(learn, steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_dropout_a_recomputed_block_drops_the_same():
     gradients = []
@@ -248,3 +252,61 @@ def test_a_copy_of_the_model_splits_too():
     pair.backward(learning(length=12))
     pair.check_gradients()
     assert lengths == [6]
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(2)
+def test_neighbours_that_are_seeded_alike_drop_out_differently_and_stay_in_step():
+    model = split_pair(build("Phi3", resid_pdrop=0.5)).model
+    kept = []
+    dropout = model.model.layers[0].resid_mlp_dropout
+    dropout.register_forward_hook(lambda *call: kept.append((call[2][0, :6] != 0).tolist()))
+    torch.manual_seed(0)
+    for _ in range(2):
+        model(**text(Batch(0, 0), 2))
+    first, second = everyones((kept, torch.rand(3, device=DEVICE).tolist()))
+    masks = [*first[0], *second[0]]
+    assert len(set(map(repr, masks))) == 4
+    assert first[1] == second[1]
+
+
+@pytest.mark.ranks(2)
+def test_without_dropout_the_random_state_stays_as_it_is():
+    model = split_pair(build()).model
+    state = torch.get_rng_state()
+    learning()(model, Batch(0, 0))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_blocks_in_the_checkpointing_wrapper_of_torch_are_split():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = build(use_cache=False)
+    model.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
+    pair = split_pair(model)
+    lengths = tokens_seen_by(pair.model.model.layers[0].mlp)
+    pair.backward(learning(length=12))
+    pair.check_gradients()
+    assert set(lengths) == {6}
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_kernel_for_gpus_is_not_probed_and_gets_whole_positions():
+    from transformers import AttentionInterface
+
+    calls = []
+
+    def flash(module, *args, **options):
+        calls.append((module.config._attn_implementation, options["position_ids"].shape))
+        return AttentionInterface()["sdpa"](module, *args, **options)
+
+    model = build()
+    model.config._attn_implementation = "a_flash_kernel"
+    with mock.patch.dict(AttentionInterface._global_mapping, a_flash_kernel=flash):
+        pair = split_pair(model)
+        assert not calls
+        pair.train(learning(), steps=1)
+    assert set(calls) == {("a_flash_kernel", (1, 13))}

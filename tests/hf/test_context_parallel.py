@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from tests.hf.support import BATCH, arguments, assert_same_logs, launched, texts, trainer_for
 from tests.models import build
+from tests.pairs import slow
 
 
 def _accuracy(predictions):
@@ -15,8 +16,7 @@ def _accuracy(predictions):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.each_value
-@pytest.mark.parametrize("neighbours", [2, 4])
+@pytest.mark.parametrize("neighbours", [2, *slow(4)])
 def test_training_and_metrics_are_those_of_one_unsharded_process(neighbours, tmp_path):
     import transformers
 
@@ -45,6 +45,7 @@ class _Stream(torch.utils.data.IterableDataset):
         return iter(texts(3 * BATCH))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_stream_must_be_read_by_each_rank(tmp_path):
     import transformers
@@ -64,6 +65,7 @@ def test_a_stream_must_be_read_by_each_rank(tmp_path):
     assert_same_logs(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_sampler_that_gives_each_rank_its_own_batch_is_refused(tmp_path):
     with launched():

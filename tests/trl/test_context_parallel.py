@@ -22,9 +22,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "DPO" else pytest.mark.slow) for name in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_every_weight_and_figure_is_that_of_one_process(name, models, tmp_path):
     kind, options = CASES[name]
     options = options | {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 2}

@@ -3,6 +3,7 @@
 import math
 import socket
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tsharded._compat import _collectives
+from tsharded._compat import _c10d, _collectives
 from tsharded.comm.streams import Streams, streams_for
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class MeshAxis:
         group = dist.new_group(
             [ranks[place] for place in places],
             backend=dist.get_backend(self.group),
+            timeout=timedelta(seconds=_c10d.timeout_of(self.group, self.device)),
             use_local_synchronization=True,
         )
         return MeshAxis.of(DeviceMesh.from_group(group, self.device.type), self.device)

@@ -1,7 +1,7 @@
 """Names the tensors in a block's arguments and results, to say which of them have tokens."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,22 +15,30 @@ RESULT = "<result>"  # These two start the paths of what a block returns, and of
 RECORDED = "<recorded>"  # hooks collect meanwhile, as for `output_router_logits`.
 CACHES = ("cache", "past_key_values", "layer_past")
 
+_VARIABLE = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
 
 @cache
 def parameters_of(cls: type[nn.Module]) -> list[str]:
-    """Name the parameters of a module's `forward`, in their order."""
-    return list(inspect.signature(cls.forward).parameters)[1:]
+    """Name the parameters of a module's `forward` that have names of their own, in their order."""
+    _, *parameters = inspect.signature(cls.forward).parameters.values()
+    return [each.name for each in parameters if each.kind not in _VARIABLE]
 
 
-def by_name(module: nn.Module, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(parameters_of(type(module)), args, strict=False)) | kwargs
+def _positional(module: nn.Module, count: int) -> list[str]:
+    """Name the first arguments of a call. Those that `*args` takes go by their places."""
+    names = parameters_of(type(module))[:count]
+    return names + [f"*{place}" for place in range(len(names), count)]
+
+
+def by_name(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(**dict(zip(_positional(module, len(args)), args, strict=True)), **kwargs)
 
 
 def as_call(module: nn.Module, named: dict[str, Any], positional: int) -> tuple[Any, Any]:
     """Undo `by_name`. Hooks and reentrant checkpointing care which arguments are positional."""
     kwargs = dict(named)
-    args = tuple(kwargs.pop(name) for name in parameters_of(type(module))[:positional])
-    return args, kwargs
+    return tuple(kwargs.pop(name) for name in _positional(module, positional)), kwargs
 
 
 def map_with_paths(function: Callable[[Path, Tensor], Tensor], value: Any, path: Path = ()) -> Any:

@@ -28,6 +28,7 @@ from tsharded.context_parallel.arguments import (
 from tsharded.context_parallel.attention import KEYWORD, AcrossRanks, TokensBefore, redirected
 from tsharded.context_parallel.neighbours import Neighbours, Share
 from tsharded.context_parallel.probe import BlockForm
+from tsharded.context_parallel.randomness import own_random_numbers
 from tsharded.context_parallel.select import Backbones
 from tsharded.context_parallel.split_tensor import SplitTensor, gathered
 from tsharded.hooks.module import state_of
@@ -210,7 +211,12 @@ class _Block:
 
         recorded = _transformers.recorded_outputs()
         counts = {key: len(values) for key, values in recorded.items()}
-        with self._redirecting():
+        device = self._call.neighbours.axis.device
+        may_draw = self._block.training and device.type != "meta"
+        with (
+            self._redirecting(),
+            own_random_numbers(device, share.rank) if may_draw else nullcontext(),
+        ):
             output = method(*args, **kwargs)
         for key, values in recorded.items():
             for index in range(counts[key], len(values)):

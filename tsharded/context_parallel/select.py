@@ -6,6 +6,7 @@ from tsharded.context_parallel.arguments import parameters_of
 from tsharded.context_parallel.probe import BlockForm, Refusal, probe
 from tsharded.interop import _transformers, adapters
 from tsharded.params.auto_units import all_blocks
+from tsharded.params.skipped import chance_of_drop
 
 # By the path of each backbone, the paths of its blocks. A backbone is a model of transformers that
 # takes token ids and calls blocks itself. Other towers, such as a vision encoder, run whole.
@@ -20,6 +21,7 @@ def choose(model: nn.Module, neighbours: int) -> Backbones:
     backbones = {}
     try:
         for path in _backbone_paths(model):
+            _check_no_layerdrop(model.get_submodule(path), path)
             backbones[path] = probe(model.get_submodule(path), path)
         if not any(form.attentions for blocks in backbones.values() for form in blocks.values()):
             raise Refusal(
@@ -32,6 +34,13 @@ def choose(model: nn.Module, neighbours: int) -> Backbones:
             "Leave the option out. recompute=True and fuse_loss=True also make room for long ones."
         ) from refusal.__cause__
     return backbones
+
+
+def _check_no_layerdrop(backbone: nn.Module, prefix: str) -> None:
+    """Neighbours would drop different blocks, and so exchange the heads of different layers."""
+    for path, module in backbone.named_modules(prefix=prefix):
+        if chance_of_drop(module) > 0:
+            raise Refusal(f"'{path}' skips layers at random, unless its `layerdrop` is 0")
 
 
 def _backbone_paths(model: nn.Module) -> list[str]:

@@ -3,7 +3,6 @@
 It computes nothing like the model, but each output depends on the same tokens as in the model.
 """
 
-import copy
 import math
 from types import MethodType
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from tsharded._compat import _modules
 from tsharded._compat._dispatch import DispatchMode, Operator, aten
 from tsharded._compat.foreign import foreign_classes
-from tsharded.interop import _transformers
+from tsharded.interop import _experts, _transformers
 
 _DENSE_ELEMENTS = 1 << 16  # A larger weight is overlapping views of one short vector.
 _TERMS = 32  # Of each sum in a matmul with such a weight.
@@ -41,7 +40,7 @@ class StandIn(DispatchMode):
             elif isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
                 return MethodType(value.__func__, self._copy(value.__self__))
             elif "PreTrainedConfig" in foreign_classes(value, "transformers"):
-                self._copies[id(value)] = copy.copy(value)
+                self._copies[id(value)] = _transformers.config_for_a_cpu(value)
             else:
                 return value
         return self._copies[id(value)]
@@ -60,8 +59,8 @@ class StandIn(DispatchMode):
         if "gradient_checkpointing" in vars(module):
             vars(module)["gradient_checkpointing"] = False
         _transformers.forget_output_hooks(module)
-        if _transformers.is_experts(module):
-            vars(module)["forward"] = _experts
+        if _experts.is_experts(module):
+            vars(module)["forward"] = _token_by_token
 
     def _copy_tensor(self, tensor: Tensor) -> Tensor:
         is_made_up = tensor.is_meta or isinstance(tensor, nn.Parameter)
@@ -101,6 +100,6 @@ def _with_few_terms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return folded.sum(-2) / math.sqrt(folded.shape[-2]), right[..., :_TERMS, :]
 
 
-def _experts(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _token_by_token(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Experts in transformers' registry take each token on its own, so they need not run."""
     return hidden_states * (top_k_weights * torch.cos(top_k_index)).sum(-1, keepdim=True)

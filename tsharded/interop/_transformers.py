@@ -86,9 +86,12 @@ def forget_output_hooks(module: nn.Module) -> None:
     vars(module).pop("_output_capturing_hooks_installed", None)
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether `module` goes through the registry of expert implementations."""
-    return {"has_gate", "is_transposed", "is_concatenated"} <= vars(module).keys()
+def config_for_a_cpu(config: Any) -> Any:
+    """Return a shallow copy of `config`, with eager attention in place of a GPU's kernel."""
+    config = copy.copy(config)
+    if re.search("flash|flex|/", config._attn_implementation or ""):  # "/" is in a hub name.
+        config._attn_implementation_internal = "eager"
+    return config
 
 
 def declared_ties(model: Any) -> dict[str, str]:

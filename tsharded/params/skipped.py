@@ -54,7 +54,7 @@ def find_skipped(model: nn.Module) -> set[nn.Module]:
 
 def _dropped(parent: nn.Module) -> list[nn.Module]:
     """List the layers that `parent` leaves out at random in training."""
-    if not _chance_of_drop(parent):
+    if not chance_of_drop(parent):
         return []
     lists = [parent] if isinstance(parent, nn.ModuleList | nn.Sequential) else _lists_in(parent)
     return [layer for layers in lists for layer in layers.children()]
@@ -66,11 +66,11 @@ def _cut_off(parent: nn.Module) -> list[nn.Module]:
     if "encoder" not in children or "decoder" not in children:
         return []
     stacks = [(module, _dropped(module)) for module in children["decoder"].modules()]
-    chances = [_chance_of_drop(module) ** len(layers) for module, layers in stacks if layers]
+    chances = [chance_of_drop(module) ** len(layers) for module, layers in stacks if layers]
     return [children["encoder"]] if any(chance > _NEVER for chance in chances) else []
 
 
-def _chance_of_drop(parent: nn.Module) -> float:
+def chance_of_drop(parent: nn.Module) -> float:
     """Return the highest probability with which `parent` leaves out one of its layers."""
     own = vars(parent)
     settings = [value for name, value in own.items() if _LAYERDROP.search(name)]
