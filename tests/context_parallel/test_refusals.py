@@ -29,6 +29,8 @@ class _Mixing(nn.Module):
 
 _MIXERS = {
     "shift": lambda x: x + 0.01 * x.roll(1, dims=1),
+    "look ahead": lambda x: x + 0.01 * torch.cat([x[:, 1:], x[:, -1:]], dim=1),
+    "largest": lambda x: x * (x.max() < 1e9),
     "one channel": lambda x: torch.cat([x[..., :1].flip(1), x[..., 1:]], dim=-1),
     "pooling": lambda x: x - x.mean(1, keepdim=True),
     "position": lambda x: x * torch.arange(x.shape[1])[:, None].cos(),

@@ -65,6 +65,19 @@ _SPECIAL = {
         "Llama",
         {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
     ),
+    "scale by given positions": (
+        "Ministral3",
+        {
+            "head_dim": 8,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 4.0,
+                "original_max_position_embeddings": 4,
+                "llama_4_scaling_beta": 2.0,
+            },
+        },
+    ),
     "scale by position": (
         "Llama4",
         {

@@ -71,6 +71,7 @@ class MeshAxis:
             timeout=timedelta(seconds=_c10d.timeout_of(self.group, self.device)),
             use_local_synchronization=True,
         )
+        assert isinstance(group, dist.ProcessGroup)
         return MeshAxis.of(DeviceMesh.from_group(group, self.device.type), self.device)
 
     def on_one_node(self) -> bool:

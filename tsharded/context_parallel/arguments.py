@@ -18,16 +18,20 @@ CACHES = ("cache", "past_key_values", "layer_past")
 _VARIABLE = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-@cache
-def parameters_of(cls: type[nn.Module]) -> list[str]:
+def parameters_of(module: nn.Module) -> list[str]:
     """Name the parameters of a module's `forward` that have names of their own, in their order."""
-    _, *parameters = inspect.signature(cls.forward).parameters.values()
+    return _names_in(type(module).forward)
+
+
+@cache
+def _names_in(forward: Callable[..., Any]) -> list[str]:
+    _, *parameters = inspect.signature(forward).parameters.values()
     return [each.name for each in parameters if each.kind not in _VARIABLE]
 
 
 def _positional(module: nn.Module, count: int) -> list[str]:
     """Name the first arguments of a call. Those that `*args` takes go by their places."""
-    names = parameters_of(type(module))[:count]
+    names = parameters_of(module)[:count]
     return names + [f"*{place}" for place in range(len(names), count)]
 
 

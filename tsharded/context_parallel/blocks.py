@@ -50,7 +50,7 @@ def apply(model: nn.Module, backbones: Backbones, neighbours: Neighbours) -> Non
             _surround(module, _Model(module, call, is_backbone=path in backbones))
             loss.share_out(module, neighbours)
     for backbone, forms in backbones.items():
-        inside = set()
+        inside: set[nn.Module] = set()
         for path, form in forms.items():
             block = model.get_submodule(path)
             if state_of(block) is None:  # The planner has skipped it.

@@ -4,7 +4,7 @@ Note [Probing for other ways to mix tokens]
 Attention is replaced by a function of each token's own q, k and v. Then a block that mixes tokens
 nowhere else gives, for a share of its input, that share of its output. So the copy runs twice:
 whole, which also shows which arguments have a dimension of tokens, and with each block on the
-second half. A recurrence, a convolution, pooling or attention of the block's own makes them differ.
+middle third. A recurrence, a convolution, pooling or another attention makes the two differ.
 A limit that only long sequences reach would not, so counting or ranking tokens is refused too.
 """
 
@@ -45,10 +45,10 @@ from tsharded.interop import _transformers
 from tsharded.params.auto_units import all_blocks
 
 # Both lengths are primes that no model has as a width, or as its number of heads or experts.
-_SHARE = Share(tokens=23, rank=1, ranks=2)
+_SHARE = Share(tokens=23, rank=1, ranks=3)
 _BATCH = 2
 _TOKEN_SIZES = (_SHARE.tokens, _BATCH * _SHARE.tokens)
-_EARLIER_TOKENS = 1_048_559  # Far into a sequence, and a round number falls within the share.
+_EARLIER_TOKENS = 1_000_000  # For an attention that counts positions by its cache.
 _TOLERANCE = 2e-5  # Of a tensor's largest element.
 _COUNTING = ("cumsum", "topk", "kthvalue")
 _NO_ATTENTION = "does not mix its tokens through transformers' AttentionInterface"
@@ -136,11 +136,9 @@ class _Probe(StandIn):
     def __torch_dispatch__(
         self, func: _dispatch.Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = func.overloadpacket.__name__
-        if self._running and self._share is None and name in _COUNTING and args[0].ndim:
-            dim = _dispatch.named_arguments(func, args, kwargs or {}).get("dim", -1)
-            if args[0].shape[dim] in _TOKEN_SIZES:
-                raise self._refusal(f"mixes tokens outside attention, by `{name}` over them")
+        if self._running and self._share is None and _counts_tokens(func, args, kwargs or {}):
+            name = func.overloadpacket.__name__
+            raise self._refusal(f"mixes tokens outside attention, by `{name}` over them")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _call_block(
@@ -196,7 +194,7 @@ class _Probe(StandIn):
         form = self._forms[self._running[0]]
         before = TokensBefore(_EARLIER_TOKENS + (self._share.start if self._share else 0))
         keyword = _cache_keyword(module)
-        if keyword and keyword not in parameters_of(type(module))[: len(args)]:
+        if keyword and keyword not in parameters_of(module)[: len(args)]:
             kwargs = {name: value for name, value in kwargs.items() if name not in CACHES}
             kwargs[keyword] = before
         self._running.append(module)
@@ -277,10 +275,20 @@ class _Probe(StandIn):
             raise self._refusal("has an attention function that mixes its heads", module)
 
 
+def _counts_tokens(func: _dispatch.Operator, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this could fill an expert's capacity, choose keys, or find a sequence's length."""
+    if func is _dispatch.aten.max.default:
+        return bool(_token_dims(args[0]))
+    if func.overloadpacket.__name__ not in _COUNTING or not args[0].ndim:
+        return False
+    dim = _dispatch.named_arguments(func, args, kwargs).get("dim", -1)
+    return args[0].shape[dim] in _TOKEN_SIZES
+
+
 def _cache_keyword(module: nn.Module) -> str | None:
     if not _transformers.looks_up_attention(module):
         return None
-    return next((name for name in parameters_of(type(module)) if name in CACHES), None)
+    return next((name for name in parameters_of(module) if name in CACHES), None)
 
 
 def _is_position_ids(name: str, form: BlockForm) -> bool:
@@ -304,8 +312,8 @@ def _summary(heads: Tensor) -> Tensor:
 def _agree(actual: Tensor, expected: Tensor) -> bool:
     if actual.shape != expected.shape:
         return False
-    error = (actual.double() - expected.double()).abs().max()
-    return bool(error <= _TOLERANCE * expected.double().abs().max())
+    error = (actual.double() - expected.double()).abs().amax()
+    return bool(error <= _TOLERANCE * expected.double().abs().amax())
 
 
 def _part_names(block: nn.Module) -> str:

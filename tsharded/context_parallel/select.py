@@ -47,7 +47,7 @@ def _backbone_paths(model: nn.Module) -> list[str]:
     blocks = set(all_blocks(model))
     paths = []
     for path, module in model.named_modules():
-        takes_text = _transformers.is_model(module) and "input_ids" in parameters_of(type(module))
+        takes_text = _transformers.is_model(module) and "input_ids" in parameters_of(module)
         if takes_text and _holds_blocks_itself(module, blocks):
             paths.append(path)
     # A stack that is a model too is part of the backbone around it.
@@ -62,5 +62,5 @@ def _holds_blocks_itself(module: nn.Module, blocks: set[nn.Module]) -> bool:
     return any(
         child in blocks or _holds_blocks_itself(child, blocks)
         for child in module.children()
-        if not (_transformers.is_model(child) and "input_ids" in parameters_of(type(child)))
+        if not (_transformers.is_model(child) and "input_ids" in parameters_of(child))
     )
