@@ -21,27 +21,35 @@ from tsharded.params.dealt import Deal
 from tsharded.runtime.exchange import AllToAll, Exchange, Route
 from tsharded.runtime.runtime import Runtime
 from tsharded.runtime.unit import Unit
+from tsharded_kernels.registry import select_kernels
 
 _PARTS = 2
 
 
-class DispatchingForward:
-    """Stands in front of the experts' own `forward`, which then sees only this rank's experts."""
+class Seating:
+    """A `Deal` as tables on the device. Each neighbour has `room` places for experts."""
 
-    def __init__(self, module: nn.Module, unit: Unit, deal: Deal, axis: MeshAxis) -> None:
-        self._module = module
-        self._unit = unit
-        self._deal = deal
-        self._axis = axis
-        self.hidden = vars(module).get("forward")  # An earlier replacement of `forward`, if any.
-        # Each expert's place among those of all neighbours, who each have `room` places.
+    def __init__(self, deal: Deal, device: torch.device) -> None:
+        self.deal = deal
         places = [0] * deal.experts
         for neighbour in range(deal.neighbours):
             for place, expert in enumerate(deal.hand(neighbour), neighbour * deal.room):
                 places[expert] = place
         with torch.inference_mode(False):
-            self._places = torch.tensor(places, device=axis.device)
-            self._own_experts = torch.arange(deal.room, device=axis.device).repeat(axis.size)
+            self.place_of_expert = torch.tensor(places, device=device)
+            # For each place, its row in the stacks that its neighbour gathers.
+            self.row_of_place = torch.arange(deal.room, device=device).repeat(deal.neighbours)
+
+
+class DispatchingForward:
+    """Stands in front of the experts' own `forward`, which then sees only this rank's experts."""
+
+    def __init__(self, module: nn.Module, unit: Unit, seating: Seating, axis: MeshAxis) -> None:
+        self._module = module
+        self._unit = unit
+        self._seating = seating
+        self._axis = axis
+        self.hidden = vars(module).get("forward")  # An earlier replacement of `forward`, if any.
 
     @property
     def __wrapped__(self) -> Callable[..., Tensor]:
@@ -51,26 +59,30 @@ class DispatchingForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         if self._unit.shows_whole:  # Inside `gathered`, where ranks need not keep in step.
             return self.__wrapped__(*args, **kwargs)
-        return self._dispatch(*args, *kwargs.values())
+        return self._dispatch(*args, **kwargs)
 
-    def _dispatch(self, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def _dispatch(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
         state = state_of(self._module)
         assert state is not None
-        places = self._places[chosen].tensor_split(_PARTS)
-        sortings = [sort_by_expert(part, len(self._own_experts)) for part in places]
+        kernels = select_kernels(state.runtime.options.kernels, self._axis.device)
+        places = self._seating.place_of_expert[top_k_index].tensor_split(_PARTS)
+        all_places = len(self._seating.row_of_place)
+        sortings = [sort_by_expert(part, all_places, kernels) for part in places]
         routes, experts = self._plan(state.runtime, [each.counts for each in sortings], places)
 
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1]).tensor_split(_PARTS)
         outward = [
-            Exchange(spread(part, sorting), route)
+            Exchange(spread(part, sorting, kernels), route)
             for part, sorting, route in zip(tokens, sortings, routes, strict=True)
         ]
         homeward = [
             Exchange(self._compute(exchange.finish(), its_experts), route.back())
             for exchange, its_experts, route in zip(outward, experts, routes, strict=True)
         ]
-        parts = zip(homeward, sortings, weights.tensor_split(_PARTS), strict=True)
-        sums = [combine(exchange.finish(), sorting, part) for exchange, sorting, part in parts]
+        parts = zip(homeward, sortings, top_k_weights.tensor_split(_PARTS), strict=True)
+        sums = [combine(each.finish(), sorting, part, kernels) for each, sorting, part in parts]
         return torch.cat(sums).view(hidden_states.shape)
 
     def _plan(
@@ -89,8 +101,9 @@ class DispatchingForward:
         with runtime.tagger.waiting:  # This is the layer's one wait for the device.
             totals = torch.stack([sent, received]).sum(-1).permute(2, 0, 1).tolist()
         routes = [Route(runtime, axis, *sizes) for sizes in totals]
+        rows = self._seating.row_of_place
         experts = [
-            self._own_experts.repeat_interleave(each.flatten(), output_size=sum(route.received))
+            rows.repeat_interleave(each.flatten(), output_size=sum(route.received))
             for each, route in zip(received.unbind(1), routes, strict=True)
         ]
         return routes, experts
@@ -105,7 +118,7 @@ class DispatchingForward:
         for count in rows:
             sizes = [(count + neighbour) // size for neighbour in range(size)]
             routes.append(Route(runtime, self._axis, sizes, sizes))
-            own = len(self._deal.hand(self._axis.rank))
+            own = len(self._seating.deal.hand(self._axis.rank))
             experts.append(torch.arange(count, device=self._axis.device) % own)
         return routes, experts
 
@@ -126,4 +139,4 @@ class DispatchingForward:
         try:
             yield
         finally:
-            attributes["num_experts"] = self._deal.experts
+            attributes["num_experts"] = self._seating.deal.experts
