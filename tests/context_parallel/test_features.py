@@ -5,15 +5,18 @@ import torch
 import torch.distributed as dist
 
 import tsharded
-from tests.context_parallel.support import build, learning, split_pair, text
+from tests.context_parallel.support import MIXTURES, build, learning, split_pair, text
 from tests.expert_parallel.support import train_with_clipping
 from tests.fp8.support import needs_fp8
 from tests.fused import families
 from tests.hf.support import with_lora
+from tests.pairs import slow
 from tests.parity import Batch
 from tests.pool import DEVICE
 
 pytestmark = pytest.mark.cuda
+
+_MORE_MIXTURES = ("qwen3_moe", "deepseek_v3")
 
 
 def _errors(results, exact):
@@ -24,19 +27,29 @@ def _errors(results, exact):
 @pytest.mark.ranks(4)
 @pytest.mark.each_value
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8-rowwise"])
-@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma2"])
+@pytest.mark.parametrize(
+    "family", ["Llama", "mixtral", "gpt_oss", *slow("Gemma2", *_MORE_MIXTURES)]
+)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_fused_blocks_round_as_with_plain_sharding(precision, family, recompute):
     """Ranks take their own scales in fp8, so the yardstick is the distance from fp32."""
-    reference = families.build(family)
+    if family in MIXTURES:
+        # With scales of its own, a rank would send some tokens to other experts.
+        chosen = 4 if precision == "fp8" else 2
+        reference = build(family, experts=4, width=64, num_experts_per_tok=chosen)
+    else:
+        reference = families.build(family)
     exact = families.step(reference)
     options = {"precision": precision, "recompute": recompute}
-    plain = families.step(families.sharded(reference, **options))
+    plain_model = families.sharded(reference, **options)
+    with families.spy_on() as fused_without:
+        plain = families.step(plain_model)
     model = families.sharded(reference, **options, context_parallel=4)
     with families.spy_on() as fused:
         split = families.step(model)
-    assert fused.call_count == 2 * (1 + recompute)
-    assert tsharded.unfused(model) == {}
+    assert fused.call_count == fused_without.call_count
+    assert tsharded.unfused(model) == tsharded.unfused(plain_model)
+    assert fused.called or family in ("deepseek_v3", "gpt_oss")  # Their attention is not fused.
     yardsticks = _errors(plain, exact)
     for name, error in _errors(split, exact).items():
         assert error <= 1.5 * yardsticks[name], name
