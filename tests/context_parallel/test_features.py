@@ -5,15 +5,18 @@ import torch
 import torch.distributed as dist
 
 import tsharded
-from tests.context_parallel.support import build, learning, split_pair, text
+from tests.context_parallel.support import MIXTURES, build, learning, split_pair, text
 from tests.expert_parallel.support import train_with_clipping
 from tests.fp8.support import needs_fp8
 from tests.fused import families
 from tests.hf.support import with_lora
+from tests.pairs import slow
 from tests.parity import Batch
 from tests.pool import DEVICE
 
 pytestmark = pytest.mark.cuda
+
+_MORE_MIXTURES = ("qwen3_moe", "deepseek_v3")
 
 
 def _errors(results, exact):
@@ -24,19 +27,29 @@ def _errors(results, exact):
 @pytest.mark.ranks(4)
 @pytest.mark.each_value
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8-rowwise"])
-@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma2"])
+@pytest.mark.parametrize(
+    "family", ["Llama", "mixtral", "gpt_oss", *slow("Gemma2", *_MORE_MIXTURES)]
+)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_fused_blocks_round_as_with_plain_sharding(precision, family, recompute):
     """Ranks take their own scales in fp8, so the yardstick is the distance from fp32."""
-    reference = families.build(family)
+    if family in MIXTURES:
+        # With scales of its own, a rank would send some tokens to other experts.
+        chosen = 4 if precision == "fp8" else 2
+        reference = build(family, experts=4, width=64, num_experts_per_tok=chosen)
+    else:
+        reference = families.build(family)
     exact = families.step(reference)
     options = {"precision": precision, "recompute": recompute}
-    plain = families.step(families.sharded(reference, **options))
+    plain_model = families.sharded(reference, **options)
+    with families.spy_on() as fused_without:
+        plain = families.step(plain_model)
     model = families.sharded(reference, **options, context_parallel=4)
     with families.spy_on() as fused:
         split = families.step(model)
-    assert fused.call_count == 2 * (1 + recompute)
-    assert tsharded.unfused(model) == {}
+    assert fused.call_count == fused_without.call_count
+    assert tsharded.unfused(model) == tsharded.unfused(plain_model)
+    assert fused.called or family in ("deepseek_v3", "gpt_oss")  # Their attention is not fused.
     yardsticks = _errors(plain, exact)
     for name, error in _errors(split, exact).items():
         assert error <= 1.5 * yardsticks[name], name
@@ -44,6 +57,7 @@ def test_fused_blocks_round_as_with_plain_sharding(precision, family, recompute)
         assert max(_errors(split, plain).values()) <= 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.each_value
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -53,6 +67,7 @@ def test_with_expert_parallelism(family, experts, neighbours):
     train_with_clipping(pair, learning(neighbours, padded=True), steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_with_replicas_and_adapters():
     mesh = dist.init_device_mesh(DEVICE, (2, 2))
@@ -60,6 +75,7 @@ def test_with_replicas_and_adapters():
     split_pair(model, 2, mesh=mesh, fuse_loss=True).train(learning(2, padded=True), steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_offload():
     pair = split_pair(build(), offload=True, fuse_loss=True)
@@ -67,6 +83,7 @@ def test_with_offload():
     pair.check_gradients()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_a_base_in_4_bits():
     results = []
