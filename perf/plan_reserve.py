@@ -18,8 +18,9 @@ import torch
 import torch.distributed as dist
 
 import tsharded
-from perf.llamas import llama
+from perf.llamas import SIZES, llama
 from perf.report import Row, add_out, print_table, save
+from perf.shapes import QWEN3_30B
 from tsharded import Precision
 from tsharded.comm.mesh import MeshAxis
 from tsharded.planning.hf_models import build_model, with_lora
@@ -52,6 +53,8 @@ RUNS: dict[str, dict[str, Any]] = {
     "8B, fp8, recompute, 4 x 8,192 tokens": LONG | {"sequences": 4, "recompute": True},
     "8B, 131,072 shared tokens": SHARED | {"recompute": True},
     "8B, fp8, 131,072 shared tokens": SHARED | {"precision": "fp8"},
+    "Qwen3-30B-A3B, experts over 8": SMALL | {"expert_parallel": 8},
+    "Qwen3-30B-A3B, experts over 4": SMALL | {"expert_parallel": 4},
 }
 
 
@@ -94,7 +97,8 @@ def simulated(
 
 
 def compare(name: str, steps: int) -> Row:
-    config = llama(name.partition(",")[0])
+    size = name.partition(",")[0]
+    config = llama(size) if size in SIZES else QWEN3_30B.config(layers=48, vocabulary=151936)
     options: dict[str, Any] = {"seq_len": TOKENS, "fuse_loss": True, **RUNS[name]}
     sequences = options.pop("sequences", 1)
     ranks = options.pop("world_size", WORLD)

@@ -28,7 +28,12 @@ def waits_of_a_steady_step(size):
 
 @pytest.mark.ranks(2)
 def test_the_host_waits_once_for_each_layer():
-    assert waits_of_a_steady_step(2) == waits_of_a_steady_step(1) + LAYERS
+    sizes = torch.ones(8, device="cuda")
+    before = fakegpu.counts()["sync"]
+    sizes.cpu()
+    one_read = fakegpu.counts()["sync"] - before  # The copy waits, and then torch does.
+    waits = [waits_of_a_steady_step(size) for size in (1, 2)]
+    assert waits[1] == waits[0] + LAYERS * one_read, (waits, one_read)
 
 
 @pytest.mark.ranks(2)
