@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tsharded.comm.mesh import MeshAxis
@@ -71,16 +72,24 @@ class DispatchingForward:
         routes, experts = self._plan(state.runtime, [each.counts for each in sortings], places)
 
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1]).tensor_split(_PARTS)
-        outward = [
-            Exchange(spread(part, sorting, kernels), route)
-            for part, sorting, route in zip(tokens, sortings, routes, strict=True)
+        weights = top_k_weights.tensor_split(_PARTS)
+        outward = []
+        for part, sorting, route in zip(range(_PARTS), sortings, routes, strict=True):
+            # The weights go along, or backward would need every expert's result for their gradient.
+            sorted_weights = weights[part].reshape(-1, 1).index_select(0, sorting.pairs)
+            rows = spread(tokens[part], sorting, kernels)
+            outward.append((Exchange(rows, route), Exchange(sorted_weights, route)))
+            del rows  # The exchange frees them as it finishes.
+
+        homeward = []
+        for (arriving, their_weights), chosen, route in zip(outward, experts, routes, strict=True):
+            results = self._compute(arriving.finish(), chosen, their_weights.finish())
+            homeward.append(Exchange(results, route.back()))
+
+        sums = [
+            combine(exchange.finish(), sorting, torch.ones_like(part), kernels)
+            for exchange, sorting, part in zip(homeward, sortings, weights, strict=True)
         ]
-        homeward = [
-            Exchange(self._compute(exchange.finish(), its_experts), route.back())
-            for exchange, its_experts, route in zip(outward, experts, routes, strict=True)
-        ]
-        parts = zip(homeward, sortings, top_k_weights.tensor_split(_PARTS), strict=True)
-        sums = [combine(each.finish(), sorting, part, kernels) for each, sorting, part in parts]
         return torch.cat(sums).view(hidden_states.shape)
 
     def _plan(
@@ -122,14 +131,14 @@ class DispatchingForward:
             experts.append(torch.arange(count, device=self._axis.device) % own)
         return routes, experts
 
-    def _compute(self, rows: Tensor, experts: Tensor) -> Tensor:
+    def _compute(self, rows: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """Run each row through its own expert."""
         if not len(rows):
             # Backward must still reach this rank's exchanges, and give its experts zero gradients.
-            padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-            return self._compute(padded, experts.new_zeros(1))[:0]
+            rows, weights = (F.pad(each, (0, 0, 0, 1)) for each in (rows, weights))
+            return self._compute(rows, experts.new_zeros(1), weights)[:0]
         with self._with_own_experts():
-            output = self.__wrapped__(rows, experts[:, None], rows.new_ones(len(rows), 1))
+            output = self.__wrapped__(rows, experts[:, None], weights)
         return output.to(rows.dtype)
 
     @contextmanager
