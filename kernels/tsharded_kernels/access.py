@@ -96,6 +96,23 @@ def bf16_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_floats(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Elements as fp32, or zeros where they are not live. bf16 must be passed as its bits."""
+    values = tl.load(pointers, live, 0)
+    if values.dtype == tl.uint16:
+        values = widen(values, BF16)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def store_floats(pointers: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
+    """Round the live fp32 values to nearest even, and store them where `load_floats` reads."""
+    if pointers.dtype.element_ty == tl.uint16:
+        values = bf16_bits(values)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), live)
+
+
+@triton.jit
 def write(
     address: tl.tensor,
     values: tl.tensor,

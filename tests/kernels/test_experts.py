@@ -85,6 +85,15 @@ def test_the_gate_and_its_gradients(name, has_bias):
 
 
 @pytest.mark.parametrize("name", GATES)
+def test_the_twins_backward_is_the_derivative_of_its_forward(name):
+    gate = GATES[name]
+    hidden = noise(9, 32, dtype=torch.float32).requires_grad_()
+    grad = noise(9, gate.width_after(hidden), dtype=torch.float32)
+    (expected,) = torch.autograd.grad(gate(hidden), hidden, grad)
+    torch.testing.assert_close(gate.backward(grad, hidden.detach()), expected)
+
+
+@pytest.mark.parametrize("name", GATES)
 def test_no_limit_hides_a_nan(name):
     gate = GATES[name]
     sorting = SORT_PAIRS.twin(choices(16, 1, 1), 1)

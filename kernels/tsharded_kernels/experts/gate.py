@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tsharded_kernels._triton import ADD
+from tsharded_kernels.access import load_floats, store_floats
 from tsharded_kernels.cost import Meter, total_bytes
 from tsharded_kernels.experts.sort import Sorting
-from tsharded_kernels.experts.tiles import check_shape, floats, load_floats, store_floats, tile_of
+from tsharded_kernels.experts.tiles import check_shape, floats, tile_of
 from tsharded_kernels.fused.gated import Activation, value_and_slope
 from tsharded_kernels.launch import Kernel
 from tsharded_kernels.registry import register
@@ -36,18 +37,37 @@ class Gate(NamedTuple):
     def __call__(self, hidden: Tensor) -> Tensor:
         if not self.has_up:
             return self._activate(hidden)
-        if self.interleaved:
-            gate, up = hidden[..., ::2], hidden[..., 1::2]
-        else:
-            gate, up = hidden.chunk(2, dim=-1)
-        up = -self._capped(-self._capped(up))
-        return self._activate(gate) * (up + self.offset)
+        gate, up = self._halves(hidden)
+        return self._activate(gate) * self._factor(up)
+
+    def backward(self, grad: Tensor, hidden: Tensor) -> Tensor:
+        """Return the gradient of `hidden`, from that of the result."""
+        if not self.has_up:
+            return self._activate_backward(grad, hidden)
+        gate, up = self._halves(hidden)
+        grad_gate = self._activate_backward(grad * self._factor(up), gate)
+        grad_up = self._through_cap(grad * self._activate(gate), up.abs())
+        return torch.stack([grad_gate, grad_up], dim=-1 if self.interleaved else -2).flatten(-2)
+
+    def _halves(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        return (hidden[..., ::2], hidden[..., 1::2]) if self.interleaved else hidden.chunk(2, -1)
+
+    def _factor(self, up: Tensor) -> Tensor:
+        return self.offset - self._capped(-self._capped(up))
 
     def _activate(self, gate: Tensor) -> Tensor:
         if not self.limits_value:
             gate = self._capped(gate)
         value = self.activation(self.sharpness * gate) / self.sharpness
         return self._capped(value) if self.limits_value else value
+
+    def _activate_backward(self, grad: Tensor, gate: Tensor) -> Tensor:
+        sharpened = self.sharpness * gate
+        limited = self.activation(sharpened) / self.sharpness if self.limits_value else gate
+        return self._through_cap(self.activation.backward(grad, sharpened), limited)
+
+    def _through_cap(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad if self.limit is None else grad.masked_fill(x > self.limit, 0)
 
     def _capped(self, x: Tensor) -> Tensor:
         """The gradient passes at the limit itself. With `clamp`, that depends on the version."""
@@ -284,19 +304,21 @@ def gate_rows(
     return product
 
 
-def _unrounded(
-    hidden: Tensor, bias: Tensor | None, sorting: Sorting, weights: Tensor, gate: Gate
-) -> Tensor:
+def _by_row(
+    hidden: Tensor, bias: Tensor | None, sorting: Sorting, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row with its bias, and a column of the rows' routing weights, in fp32."""
     values = hidden.float()
     if bias is not None:
         values = values + bias.float()[sorting.experts]
-    return weights.float().reshape(-1, 1)[sorting.pairs] * gate(values)
+    return values, weights.float().reshape(-1, 1)[sorting.pairs]
 
 
 def gate_rows_twin(
     hidden: Tensor, bias: Tensor | None, sorting: Sorting, weights: Tensor, gate: Gate
 ) -> Tensor:
-    return _unrounded(hidden, bias, sorting, weights, gate).to(hidden.dtype)
+    values, row_weights = _by_row(hidden, bias, sorting, weights)
+    return (row_weights * gate(values)).to(hidden.dtype)
 
 
 def gate_rows_cost(
@@ -349,12 +371,13 @@ def gate_rows_backward_twin(
     gate: Gate,
     rebuild: bool,
 ) -> GateGradients:
-    with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in (hidden, weights)]
-        product = _unrounded(leaves[0], bias, sorting, leaves[1], gate)
-    grad_hidden, grad_weights = torch.autograd.grad(product, leaves, grad.float())
-    rebuilt = product.detach().to(hidden.dtype) if rebuild else None
-    return GateGradients(grad_hidden, grad_weights, rebuilt)
+    values, row_weights = _by_row(hidden, bias, sorting, weights)
+    product = gate(values)
+    return GateGradients(
+        gate.backward(row_weights * grad, values).to(hidden.dtype),
+        (grad * product).sum(1)[sorting.rows].to(weights.dtype),
+        (row_weights * product).to(hidden.dtype) if rebuild else None,
+    )
 
 
 def gate_rows_backward_cost(

@@ -11,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tsharded_kernels._triton import ADD
+from tsharded_kernels.access import load_floats, store_floats
 from tsharded_kernels.cost import Meter, total_bytes
 from tsharded_kernels.experts.sort import Sorting
-from tsharded_kernels.experts.tiles import check_shape, floats, load_floats, store_floats, tile_of
+from tsharded_kernels.experts.tiles import check_shape, floats, tile_of
 from tsharded_kernels.launch import Kernel
 from tsharded_kernels.registry import register
 

@@ -1,35 +1,14 @@
 """What the experts' kernels share: tiles of dense matrices in bf16, fp16 or fp32."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from tsharded_kernels.access import BF16, bf16_bits, widen
 from tsharded_kernels.fp8.emit import as_bits
 from tsharded_kernels.launch import Kernel, check_dense
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _WIDEST_TILE = 256  # Wider ones would be half empty at the widths that experts have, such as 768.
-
-
-@triton.jit
-def load_floats(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Elements of a tensor from `floats`, as fp32. Those that are not live are zero."""
-    values = tl.load(pointers, live, 0)
-    if values.dtype == tl.uint16:
-        values = widen(values, BF16)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def store_floats(pointers: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
-    """Round fp32 values into a tensor from `floats`."""
-    if pointers.dtype.element_ty == tl.uint16:
-        tl.store(pointers, bf16_bits(values), live)
-    else:
-        tl.store(pointers, values.to(pointers.dtype.element_ty), live)
 
 
 def floats(tensor: Tensor | None, device: torch.device) -> Tensor | None:

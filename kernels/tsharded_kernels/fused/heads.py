@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from tsharded_kernels._triton import ADD
-from tsharded_kernels.access import BF16, bf16_bits, widen
+from tsharded_kernels.access import load_floats, store_floats
 from tsharded_kernels.fp8.emit import as_bits
 
 
@@ -154,21 +154,6 @@ def token_offsets(
 
 
 @triton.jit
-def _load(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
-    values = tl.load(pointers, live, 0)
-    if values.dtype == tl.uint16:
-        values = widen(values, BF16)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def _store(pointers: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
-    if pointers.dtype.element_ty == tl.uint16:
-        values = bf16_bits(values)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), live)
-
-
-@triton.jit
 def _halves(SPAN: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """The two columns of each pair that is not interleaved, and which pairs exist."""
     pairs = tl.arange(0, TILE.pairs)[None, None, :]
@@ -193,13 +178,13 @@ def load_pairs(
     """The pairs of the `SPAN` columns from each of `starts` on, in fp32 and padded with zeros."""
     if TILE.interleaved:
         columns = tl.arange(0, 2 * TILE.pairs)[None, None, :]
-        values = _load(starts + columns, live & (columns < SPAN))
+        values = load_floats(starts + columns, live & (columns < SPAN))
         values = tl.reshape(values, (values.shape[0], values.shape[1], TILE.pairs, 2))
         first, second = tl.split(values)
     else:
         first_columns, second_columns, exists = _halves(SPAN, TILE)
-        first = _load(starts + first_columns, live & exists)
-        second = _load(starts + second_columns, live & exists)
+        first = load_floats(starts + first_columns, live & exists)
+        second = load_floats(starts + second_columns, live & exists)
     return first, second
 
 
@@ -211,11 +196,11 @@ def store_pairs(
         columns = tl.arange(0, 2 * TILE.pairs)[None, None, :]
         values = tl.join(first, second)
         values = tl.reshape(values, (first.shape[0], first.shape[1], 2 * TILE.pairs))
-        _store(starts + columns, values, live & (columns < TILE.span))
+        store_floats(starts + columns, values, live & (columns < TILE.span))
     else:
         first_columns, second_columns, exists = _halves(TILE.span, TILE)
-        _store(starts + first_columns, first, live & exists)
-        _store(starts + second_columns, second, live & exists)
+        store_floats(starts + first_columns, first, live & exists)
+        store_floats(starts + second_columns, second, live & exists)
 
 
 @triton.jit
