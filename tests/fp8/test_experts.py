@@ -395,3 +395,21 @@ def test_a_plan_counts_fp8_experts_where_the_gpu_has_their_matmul(gpu):
     spared = 2 * 8 * 32 * (3 * 2048 * 768 - 4 * (2 * 768 + 2048)) * 7 / 8
     assert without.sent_bytes - ours.sent_bytes == pytest.approx(spared, rel=1e-6)
     assert ours.step_seconds < without.step_seconds
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["recompute", "checkpointing", "aot_eager", "inductor"])
+def test_whole_blocks_that_are_recomputed_or_compiled(how):
+    reference = mixture()
+    precision = Precision(fp8="tensorwise", fp8_exclude="*.self_attn")
+    model = families.sharded(reference, precision=precision, recompute=how == "recompute")
+    if how == "checkpointing":
+        model.gradient_checkpointing_enable()
+    elif how != "recompute":
+        Backend(how).in_place(model.model.layers)
+    with spy_on_matmuls() as matmuls, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* is gathered in fp8 but was read")
+        found = families.step(model, use_cache=False)
+    assert matmuls.call_count >= 12
+    assert_near(found, families.step(reference), FP8_ERROR)

@@ -59,7 +59,7 @@ def apply(
     formats = dict.fromkeys(specs, Fp8Format(specs, scales))
     for unit in units:
         unit.set_formats(formats)
-    listeners = [scales.forward_starts, quantizer.forward_starts]
+    listeners: list[Callable[[str], None]] = [scales.forward_starts, quantizer.forward_starts]
     if selection.experts:
         listeners.append(_convert_experts(selection.experts, quantizer, units, mesh))
     return listeners
