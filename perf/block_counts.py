@@ -155,6 +155,7 @@ class _Meter(Watcher):
             (rowwise, "_FEW_ROWS", 0),  # A real batch has more, and needs no slower path.
             (gemm_cpu, "scaled_mm", self._matmul),
             (gemm_cpu, "block_scaled_mm", self._matmul),
+            (gemm_cpu, "scaled_grouped_mm", self._grouped_matmul),
             *((InterpreterBuilder, method, self._access(method)) for method in ACCESSES),
         ]
         with ExitStack() as stack:
@@ -199,6 +200,15 @@ class _Meter(Watcher):
             return original(builder, *args, **kwargs)
 
         return access
+
+    def _grouped_matmul(self, a: torch.Tensor, b: torch.Tensor, *args: Any, **_: Any) -> Any:
+        """Stands in for fp8's. With two matrices, it has a product for each group."""
+        *_scales, ends = args
+        groups = ends.shape if b.ndim == 2 else ()
+        with _disable_current_modes():
+            result = torch.ones(*groups, len(a), b.shape[-1], dtype=torch.bfloat16)
+        self._keep_track_of(result)
+        return result
 
     def _matmul(self, a: torch.Tensor, b: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         """Stands in for one. On a CPU, bf16's is slow, and fp8's is several operators."""

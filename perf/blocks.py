@@ -91,6 +91,7 @@ ENTRIES = {
     "torchao fp8, compiled": Entry(_torchao, "torchao", compiled=True),
     "PyTorch bf16, compiled": Entry(_plain, compiled=True),
     "experts: tsharded bf16": Entry(_ours, has_experts=True),
+    "experts: tsharded fp8": Entry(partial(_ours, precision="fp8"), has_experts=True),
     "experts: transformers grouped_mm": Entry(_plain, has_experts=True),
     "experts: transformers grouped_mm, compiled": Entry(_plain, compiled=True, has_experts=True),
     **{
