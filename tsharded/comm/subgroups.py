@@ -27,6 +27,11 @@ def counterparts(axis: MeshAxis, size: int) -> MeshAxis:
     return _subgroup(axis, range(axis.rank % size, axis.size, size))
 
 
+def groups_within(axis: MeshAxis) -> list[dist.ProcessGroup]:
+    """Those that have been made so far. A later one starts with the timeout of `axis`."""
+    return [each.group for each in _made.get(axis.group, {}).values()]
+
+
 def _subgroup(axis: MeshAxis, places: range) -> MeshAxis:
     made = _made.setdefault(axis.group, {})
     if places not in made:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from tsharded._compat import _autograd, _c10d
 from tsharded.comm.mesh import ShardMesh
+from tsharded.comm.subgroups import groups_within
 from tsharded.desync import registry
 from tsharded.desync.announce import YEAR
 from tsharded.desync.diagnosis import Tag
@@ -43,7 +44,8 @@ class CollectiveTagger:
         if timeout is not None:
             tracker.timeout = timeout
             # A process group that gave up first would end the process without naming the cause.
-            for group in self._mesh.device_mesh.get_all_groups():
+            groups = self._mesh.device_mesh.get_all_groups() + groups_within(self._mesh.shard)
+            for group in groups:
                 if _c10d.timeout_of(group, self._mesh.device) < timeout + registry.MARGIN:
                     _c10d.set_timeout(group, min(timeout + registry.MARGIN, YEAR))
 
