@@ -465,4 +465,4 @@ def _set(self: Alias, *args: Any, **kwargs: Any) -> Any:
     return self if len(args) == 1 and args[0] is self else _set_intercepted(self, *args, **kwargs)
 
 
-Alias.set_ = _set  # type: ignore[method-assign]
+Alias.set_ = _set  # type: ignore[method-assign, assignment]
