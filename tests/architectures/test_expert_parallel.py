@@ -1,5 +1,7 @@
 """With expert parallelism, each causal language model is either right or refused."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,6 +27,8 @@ def build(subject):
 @pytest.mark.parametrize("name", sorted(LANGUAGE_MODELS.keys() - LEFT_OUT.keys()))
 def test_a_model_has_the_unsharded_gradients_or_no_stacked_experts(name):
     subject = LANGUAGE_MODELS[name]
+    if name == "HunYuanMoEV1":  # By default it has one expert.
+        subject = replace(subject, changes=subject.changes | {"num_experts": 4})
     model = build(subject)
     if not any(map(is_experts, model.modules())):
         with pytest.raises(ValueError, match="found no experts to deal out"):
