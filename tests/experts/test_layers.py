@@ -32,7 +32,7 @@ def assert_agree(model, reference, **sizes):
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_experts_agrees_with_the_loop(kind):
-    model, reference = pair(kind, kernels="triton")
+    model, reference = pair(kind, kernels="triton" if kind == "swiglu" else "auto")
     with spy_on() as whole, spy_on("sort_by_expert") as sort:
         assert_agree(model, reference)
     assert (whole.call_count, sort.call_count) == (kind != "a norm after each", 1)

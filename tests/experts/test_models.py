@@ -190,7 +190,7 @@ def test_a_compiled_block_runs_transformers_own_experts():
     assert all("torch.compile" in reason for reason in tsharded.unfused(model).values())
 
 
-def test_the_plan_runs_the_fused_experts():
+def test_the_plan_runs_the_fused_experts_on_the_gpus_that_do():
     model = build().cpu()
 
     def peak(fuse):
@@ -201,3 +201,7 @@ def test_the_plan_runs_the_fused_experts():
         assert peak(True) < 0.7 * peak(False)
     assert run.called
     assert model.get_experts_implementation() == {"": "auto"}
+
+    with spy_on_experts() as whole:
+        tsharded.plan(model, world_size=8, seq_len=16, gpu="a100")
+    assert not whole.called

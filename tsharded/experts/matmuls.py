@@ -61,13 +61,20 @@ def why_not_grouped(shape: torch.Size, dtype: torch.dtype, device: torch.device)
     """Say why the grouped matmul would refuse a weight like this, or wait for the device."""
     if dtype != torch.bfloat16:
         return f"has weights in {dtype}, and torch's grouped matmul is for bf16"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in (9, 10):
+    if device.type == "cuda" and not has_grouped_kernel(
+        torch.cuda.get_device_capability(device)[0]
+    ):
         return "runs on a GPU for which torch has no grouped matmul: that takes sm_90 or sm_100"
     if any(size * dtype.itemsize % _ALIGNMENT for size in shape[1:]):
         return f"has weights of shape {list(shape[1:])}, which are not multiples of 8"
     if not 0 < shape[0] <= _MOST_EXPERTS:
         return f"has {shape[0]} experts, and the grouped matmul takes 1 to {_MOST_EXPERTS}"
     return None
+
+
+def has_grouped_kernel(capability: float) -> bool:
+    """On other GPUs, torch's grouped matmul reads the groups' sizes back and loops over them."""
+    return int(capability) in (9, 10)
 
 
 def sum_by_expert(rows: Tensor, sorting: Sorting, kernels: KernelSet) -> Tensor:

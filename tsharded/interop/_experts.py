@@ -83,6 +83,12 @@ def implementation_of(module: nn.Module) -> Implementation | None:
     return vars(module).get(_OURS)
 
 
+def hand_back(model: nn.Module) -> None:
+    """Leave all experts of `model` to transformers again."""
+    for module in model.modules():
+        vars(module).pop(_OURS, None)
+
+
 def register() -> None:
     from transformers.integrations.moe import ExpertsInterface
 

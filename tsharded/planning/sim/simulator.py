@@ -22,9 +22,11 @@ from tsharded._compat._tensors import no_torch_function
 from tsharded._compat.foreign import te_class_names
 from tsharded.api import shard
 from tsharded.config.options import Precision
+from tsharded.experts.matmuls import has_grouped_kernel
 from tsharded.fp8.select import choose
 from tsharded.hooks.contexts import no_sync
 from tsharded.hooks.module import runtimes_in, state_of
+from tsharded.interop import _experts
 from tsharded.nf4 import select as nf4_select
 from tsharded.optim.adamw import AdamW
 from tsharded.params import validate
@@ -173,6 +175,8 @@ class Simulator:
             model = meta.model
             batch = self._batch(config, device)
             self._shard(meta, config, device)
+            if not has_grouped_kernel(self.gpu.capability):  # The meta device cannot show that.
+                _experts.hand_back(model)
             uncalled = _watch_optional_blocks(meta.counterparts(self._partition.blocks), model)
             optimizer = AdamW(model.parameters(), state=config.state, max_grad_norm=1.0)
             if not config.options["fuse_loss"]:  # A head that has a hook computes all logits.
