@@ -78,8 +78,9 @@ def assert_equal(actual, expected):
 @pytest.mark.ranks(1, 2, 3)
 @pytest.mark.both_transports
 @pytest.mark.parametrize("kind", [SWIGLU, TRANSPOSED, NO_GATE])
-def test_each_tensor_equals_an_emulation_and_is_near_fp32(kind):
-    model = in_fp8(kind, kernels="triton")
+@pytest.mark.parametrize("kernels", ["auto", *slow("triton")])
+def test_each_tensor_equals_an_emulation_and_is_near_fp32(kernels, kind):
+    model = in_fp8(kind, kernels=kernels)
     with spy_on_matmuls() as matmuls:
         ours = step(model)
     assert matmuls.call_count == 6
