@@ -1,5 +1,7 @@
 """Context parallelism beside the other options of `shard`."""
 
+import statistics
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -51,8 +53,10 @@ def test_fused_blocks_round_as_with_plain_sharding(precision, family, recompute)
     assert tsharded.unfused(model) == tsharded.unfused(plain_model)
     assert fused.called or family in ("deepseek_v3", "gpt_oss")  # Their attention is not fused.
     yardsticks = _errors(plain, exact)
+    # Four sinks can be close by luck, so the median tensor counts too, as in tests/architectures.
+    median = statistics.median(yardsticks.values())
     for name, error in _errors(split, exact).items():
-        assert error <= 1.5 * yardsticks[name], name
+        assert error <= 1.5 * max(yardsticks[name], median), name
     if precision == "bf16":
         assert max(_errors(split, plain).values()) <= 0.02
 

@@ -10,6 +10,7 @@ import tsharded
 from perf.llamas import llama
 from tests.context_parallel.support import build, learning, split_pair, text
 from tests.models import Stack
+from tests.pairs import slow
 from tests.parity import Batch
 from tests.pool import DEVICE
 from tsharded.context_parallel.select import choose
@@ -39,7 +40,7 @@ _MIXERS = {
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("mixer", _MIXERS)
+@pytest.mark.parametrize("mixer", [*list(_MIXERS)[-2:], *slow(*list(_MIXERS)[:-2])])
 def test_a_block_that_mixes_tokens_is_named_at_any_size(mixer):
     config = llama("8B")
     config.num_hidden_layers = 3
@@ -106,7 +107,7 @@ def test_states_to_attend_to_are_refused():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("what", ["model", "block", "block in place"])
+@pytest.mark.parametrize("what", ["block in place", *slow("model", "block")])
 def test_compiling_is_refused(what):
     model = split_pair(build()).model
     layers = model.model.layers

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 import tsharded
 from tests.context_parallel.support import (
-    MIXTURES,
     build,
     learning,
     split_pair,
@@ -18,6 +17,7 @@ from tests.context_parallel.support import (
     tokens_seen_by,
 )
 from tests.expert_parallel.support import train_with_clipping
+from tests.pairs import slow
 from tests.parity import Batch, assert_close, whole
 from tests.pool import DEVICE
 from tests.ranks import everyones
@@ -28,7 +28,9 @@ from tsharded.fused.loss import head
 @pytest.mark.cuda
 @pytest.mark.each_value
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("family", ["Llama", *MIXTURES])
+@pytest.mark.parametrize(
+    "family", ["Llama", "deepseek_v3", "gpt_oss", *slow("mixtral", "qwen3_moe")]
+)
 @pytest.mark.parametrize("neighbours", [2, 4])
 @pytest.mark.parametrize("lean", [False, True])
 def test_training_with_padding_and_clipping_matches_unsharded(family, neighbours, lean):
@@ -221,6 +223,7 @@ def test_a_classifier_pools_over_whole_sequences():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_microbatches_of_different_lengths_accumulate_in_any_order():
     def learn(model, batch):
         losses = [model(**text(batch, 2, length)).loss for length in (13, 6, 9)]

@@ -44,6 +44,7 @@ def test_every_weight_and_figure_is_that_of_one_process(name, models, tmp_path):
     assert_same_weights(ours.model, theirs.model)
 
 
+@pytest.mark.slow
 def test_grpo_is_refused(models, tmp_path):
     with pytest.raises(ValueError, match="context_parallel does not work in GRPOTrainer"):
         train("GRPO", models / "llama", tmp_path, partial(dict, SPLIT))
