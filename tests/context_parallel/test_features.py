@@ -18,8 +18,6 @@ from tests.pool import DEVICE
 
 pytestmark = pytest.mark.cuda
 
-_MORE_MIXTURES = ("qwen3_moe", "deepseek_v3")
-
 
 def _errors(results, exact):
     return {name: (results[name] - each).norm() / each.norm() for name, each in exact.items()}
@@ -29,9 +27,7 @@ def _errors(results, exact):
 @pytest.mark.ranks(4)
 @pytest.mark.each_value
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8-rowwise"])
-@pytest.mark.parametrize(
-    "family", ["Llama", "mixtral", "gpt_oss", *slow("Gemma2", *_MORE_MIXTURES)]
-)
+@pytest.mark.parametrize("family", ["Llama", "mixtral", *slow("Gemma2", *MIXTURES[1:])])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_fused_blocks_round_as_with_plain_sharding(precision, family, recompute):
     """Ranks take their own scales in fp8, so the yardstick is the distance from fp32."""
