@@ -86,7 +86,7 @@ def test_the_loss_on_eval_data_has_no_dropout_and_changes_no_step(gpt2, data, tm
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_windows_array_of_chats_gives_the_run_of_a_clean_file(llama, tmp_path):
-    chats = [{"messages": [{"role": "user", "content": f"Is {n} odd?"}]} for n in range(9)]
+    chats = [{"messages": [{"role": "assistant", "content": f"{n} odd"}]} for n in range(9)]
     clean, messy = tmp_path / "clean.jsonl", tmp_path / "messy.json"
     on_first(clean.write_text, "".join(json.dumps(chat) + "\n" for chat in chats))
     on_first(messy.write_bytes, json.dumps(chats, indent=1).replace("\n", "\r\n").encode("utf-16"))

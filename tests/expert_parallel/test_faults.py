@@ -1,7 +1,11 @@
 """Neighbours that do not send each other tokens get an error, and never hang."""
 
+from datetime import timedelta
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import tsharded
 from tests.desync.groups import outcomes
@@ -35,3 +39,15 @@ def timeouts(rank):
 @pytest.mark.cpu
 def test_the_neighbours_wait_as_long_as_shard_was_told_to(tmp_path):
     assert outcomes(tmp_path, timeouts) == [None, None]
+
+
+def only_one_stage_deals(rank):
+    stage = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "shard"))["shard"]
+    tsharded.shard(mixture("mixtral"), mesh=stage, expert_parallel=1 + rank // 2)
+    dist.barrier(dist.new_group(timeout=timedelta(seconds=60)))
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_group_can_be_made_after_only_some_ranks_have_dealt_out_experts(tmp_path):
+    assert outcomes(tmp_path, only_one_stage_deals, world=4) == [None] * 4

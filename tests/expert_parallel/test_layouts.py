@@ -100,3 +100,17 @@ def test_stats_counts_each_experts_tokens_on_all_ranks_once(size):
         expected.zero_()
         pair.backward(learn)
     assert sum(load["model.layers.0.mlp.experts"]) == 2 * (2 * 7 + 2 * 8)
+
+
+@pytest.mark.ranks(2)
+def test_altered_experts_are_refused_and_still_have_their_load_counted():
+    model = mixture("mixtral")
+    experts = experts_in(model)[0]
+    experts.forward = experts.forward
+    with pytest.raises(ValueError, match="its forward has been replaced"):
+        tsharded.shard(model, expert_parallel=2)
+    del experts.forward
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Tanh())
+    with pytest.raises(ValueError, match="its down_proj is pruned, parametrized"):
+        tsharded.shard(model, expert_parallel=2)
+    assert len(tsharded.stats(tsharded.shard(model))["expert_load"]) == 2

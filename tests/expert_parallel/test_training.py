@@ -1,6 +1,8 @@
 """Training with `expert_parallel`, against unsharded training and against plain sharding."""
 
 import copy
+from contextlib import nullcontext
+from functools import partial
 
 import peft
 import pytest
@@ -164,3 +166,40 @@ def test_fused_experts_match_plain_sharding_to_rounding(family, precision, optio
         expected = whole(theirs.grad)
         error = (whole(ours.grad) - expected).norm() / expected.norm()
         assert error < (0.03 if precision == "bf16" else 0.15), name
+
+
+@pytest.mark.each_value
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_forward_inside_gathered_is_recomputed_with_all_experts(size, reentrant):
+    model = mixture("mixtral")
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    pair = pair_of(model, expert_parallel=size, recompute=reentrant is None)
+
+    def backward_after_the_block(model, batch):
+        tokens = tokens_of(*batch)
+        with tsharded.gathered(model) if model is pair.model else nullcontext():
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        return loss.detach()
+
+    train_with_clipping(pair, backward_after_the_block)
+    train_with_clipping(pair, steps=1)
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_and_a_later_forward_see_all_experts():
+    pair = pair_of(mixture("mixtral"), expert_parallel=2)
+    shapes = []
+
+    def without_expert_1(forward, tokens, chosen, weights):
+        return forward(tokens, chosen, weights * (chosen != 1))
+
+    for model in pair.models:
+        experts = experts_in(model)[0]
+        experts.register_forward_hook(lambda module, *_: shapes.append(len(module.down_proj)))
+        experts.forward = partial(without_expert_1, experts.forward)
+    train_with_clipping(pair)
+    assert set(shapes) == {8}

@@ -1,5 +1,6 @@
 """Private API of process groups, for detecting desyncs and ending collectives that hang."""
 
+from collections import Counter
 from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
@@ -15,6 +16,28 @@ from tsharded._compat import standby
 
 _POINT_TO_POINT = ("send", "recv")
 _UNUSED_TAGS = range(2**30, 2**30 + 8)  # gloo picks a network interface by the tag.
+
+
+_groups_made: Counter[tuple[int, ...]] = Counter()
+
+
+def new_group_of_members(ranks: list[int], backend: str, seconds: float) -> dist.ProcessGroup:
+    """Make a group with the help of `ranks` alone, who must all call this.
+
+    torch names each group by a count of those that this process has made. If only some ranks of the
+    job advanced it, as those of one pipeline stage may, their next `dist.new_group` would hang.
+    """
+    world = distributed_c10d._world
+    count = world.group_count
+    _groups_made[tuple(ranks)] += 1
+    world.group_count = -_groups_made[tuple(ranks)]  # It is hashed into the name.
+    try:
+        timeout = timedelta(seconds=seconds)
+        group = dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
+    finally:
+        world.group_count = count
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def collectives_issued(group: Any) -> int:

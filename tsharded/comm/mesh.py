@@ -3,7 +3,6 @@
 import math
 import socket
 from dataclasses import KW_ONLY, dataclass
-from datetime import timedelta
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -64,14 +63,11 @@ class MeshAxis:
     def new_subgroup(self, places: range) -> "MeshAxis":
         """Make an axis of the ranks at `places`. All of them, and no others, must call."""
         ranks = dist.get_process_group_ranks(self.group)
-        # Only its members take part, since this axis need not have all ranks of the job.
-        group = dist.new_group(
+        group = _c10d.new_group_of_members(
             [ranks[place] for place in places],
-            backend=dist.get_backend(self.group),
-            timeout=timedelta(seconds=_c10d.timeout_of(self.group, self.device)),
-            use_local_synchronization=True,
+            dist.get_backend(self.group),
+            _c10d.timeout_of(self.group, self.device),
         )
-        assert isinstance(group, dist.ProcessGroup)
         return MeshAxis.of(DeviceMesh.from_group(group, self.device.type), self.device)
 
     def on_one_node(self) -> bool:

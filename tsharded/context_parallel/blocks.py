@@ -48,7 +48,7 @@ def apply(model: nn.Module, backbones: Backbones, neighbours: Neighbours) -> Non
         is_above = any(f"{each}.".startswith(f"{path}.".lstrip(".")) for each in backbones)
         if is_above and _transformers.is_model(module):
             _surround(module, _Model(module, call, is_backbone=path in backbones))
-            loss.share_out(module, neighbours)
+            loss.share_out(module, call)
     for backbone, forms in backbones.items():
         inside: set[nn.Module] = set()
         for path, form in forms.items():
@@ -90,7 +90,7 @@ class _ModelCall:
 
     neighbours: Neighbours
     is_running: bool = False
-    may_split: bool = False
+    may_split: bool = True  # Of the latest call, once it has ended.
     unchecked: dict[str, Tensor] = field(default_factory=dict)  # The batch, until it is compared.
     share: Share | None = None  # While a backbone's blocks are being split.
 
@@ -118,7 +118,10 @@ class _Model:
         if call.is_running:
             return self._run(name, method, args, kwargs)
         named = by_name(self._module, args, kwargs)
-        may_split = name != "generate" and not _needs_cache(named)
+        runtime = call.neighbours.runtime
+        # With all weights gathered, a rank may call the model on its own.
+        is_alone = len(set(runtime.manually_gathered)) == len(runtime.units)
+        may_split = not (name == "generate" or _needs_cache(named) or is_alone)
         if may_split:
             tensors = tensors_by_path(named).items()
             call.unchecked = {repr(path): tensor for path, tensor in tensors if tensor.ndim}
@@ -135,13 +138,15 @@ class _Model:
         call = self._call
         if not (self._is_backbone and call.may_split) or call.share is not None:
             return method(*args, **kwargs)
+        named = by_name(self._module, args, kwargs)
+        if _wants_weights(self._module, named):  # They are of whole sequences and all heads.
+            call.may_split = False
+            return method(*args, **kwargs)
         if call.unchecked:
             call.neighbours.check_same(call.unchecked)
             call.unchecked = {}
-        named = by_name(self._module, args, kwargs)
         tokens = _length(named)
-        # Each rank needs a token. Attention weights are of whole sequences and all heads.
-        if tokens < call.neighbours.axis.size or _wants_weights(self._module, named):
+        if tokens < call.neighbours.axis.size:  # Each rank needs one.
             return method(*args, **kwargs)
         call.share = call.neighbours.share(tokens)
         try:
@@ -218,10 +223,24 @@ class _Block:
             own_random_numbers(device, share.rank) if may_draw else nullcontext(),
         ):
             output = method(*args, **kwargs)
+
+        # A recorded hidden state must be the very tensor that the blocks pass on, and be whole
+        # before the next one takes its share. Otherwise it would have no gradient.
+        given = tensors_by_path(wholes)
+        known = {id(own): given[at] for at, own in tensors_by_path(named).items() if at in given}
+
+        def as_recorded(path: Path, part: Tensor) -> Tensor:
+            if id(part) not in known:
+                known[id(part)] = self._as_whole(path, part)
+            return gathered(known[id(part)]) if path[1] == "hidden_states" else known[id(part)]
+
+        def as_result(path: Path, part: Tensor) -> Tensor:
+            return known[id(part)] if id(part) in known else self._as_whole(path, part)
+
         for key, values in recorded.items():
             for index in range(counts[key], len(values)):
-                values[index] = map_with_paths(self._as_whole, values[index], (RECORDED, key))
-        return map_with_paths(self._as_whole, output, (RESULT,))
+                values[index] = map_with_paths(as_recorded, values[index], (RECORDED, key))
+        return map_with_paths(as_result, output, (RESULT,))
 
     @contextmanager
     def _redirecting(self) -> Iterator[None]:
@@ -242,7 +261,9 @@ class _Block:
             return gathered(tensor)
         if tensor.shape[dim] % share.tokens:
             self._refuse(f"is given `{path[0]}` for other tokens than the model's {share.tokens}")
-        return tensor.own(dim, share) if type(tensor) is SplitTensor else share.of(tensor, dim)
+        if type(tensor) is SplitTensor:
+            return tensor.own(dim, share)
+        return self._call.neighbours.own(tensor, dim, share)
 
     def _as_whole(self, path: Path, part: Tensor) -> Tensor:
         share = self._call.share

@@ -1,10 +1,11 @@
 """The ranks that share each sequence, and the one collective between them.
 
 Note [Gradients of shared sequences]
-Each of N neighbours starts backward from the whole loss, and each exchange's backward is its exact
-transpose: a slice is padded with zeros, and a gather is summed. So the neighbours' gradients add up
-to N times that of their batch, and the runtime's mean over all ranks is the mean over the batches.
-That holds for any loss that a script computes from whole outputs.
+Each of N neighbours starts backward from the whole loss, and a gather's backward sums over them. So
+the neighbours' gradients add up to N times that of their batch, and the runtime's mean over all
+ranks is the mean over the batches. That holds for any loss that a script computes from whole
+outputs. The backward of taking a share keeps that sum, and spreads it evenly: so a whole tensor,
+such as the embedding's output, has its true gradient on every neighbour.
 """
 
 import math
@@ -72,6 +73,12 @@ class Neighbours:
         arrived = Exchange(matrix, Route(self.runtime, self.axis, sent, received)).finish()
         return arrived.view(len(arrived), *rows.shape[1:])
 
+    def own(self, whole: Tensor, dim: int, share: Share) -> Tensor:
+        """Do `share.of`, and in backward give `whole` the gradient that it has unsharded."""
+        if whole.requires_grad and torch.is_grad_enabled():
+            return _OwnShare.apply(whole, dim, share, self)
+        return share.of(whole, dim)
+
     def gather(self, part: Tensor, dim: int, share: Share) -> Tensor:
         """Undo `share.of`."""
         dim %= part.ndim
@@ -124,6 +131,19 @@ def _checksum(tensor: Tensor) -> Tensor:
     places = torch.arange(1, bits.numel() + 1, device=bits.device)
     weights = places * places % _PRIME * places % _PRIME
     return (bits.flatten().long() % _PRIME * weights % _PRIME).sum()
+
+
+class _OwnShare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, dim: int, share: Share, neighbours: Neighbours) -> Tensor:
+        ctx.arguments = dim, share, neighbours
+        return share.of(whole, dim).detach()  # A view could not be written to.
+
+    @staticmethod
+    @_dynamo.skip_all
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dim, share, neighbours = ctx.arguments
+        return neighbours.gather(grad / share.ranks, dim, share), None, None, None
 
 
 class _MeanGradient(torch.autograd.Function):

@@ -20,6 +20,7 @@ def choose(model: nn.Module, neighbours: int) -> Backbones:
     name = type(adapters.base_of(model)).__name__
     backbones = {}
     try:
+        _check_no_activated_lora(model)
         for path in _backbone_paths(model):
             _check_no_layerdrop(model.get_submodule(path), path)
             backbones[path] = probe(model.get_submodule(path), path)
@@ -34,6 +35,14 @@ def choose(model: nn.Module, neighbours: int) -> Backbones:
             "Leave the option out. recompute=True and fuse_loss=True also make room for long ones."
         ) from refusal.__cause__
     return backbones
+
+
+def _check_no_activated_lora(model: nn.Module) -> None:
+    """The probe calls the backbone alone, and so never sees such an adapter start to apply."""
+    for module in model.modules():
+        for name, config in (getattr(module, "peft_config", None) or {}).items():
+            if getattr(config, "alora_invocation_tokens", None):
+                raise Refusal(f"its adapter '{name}' counts tokens from the end of each sequence")
 
 
 def _check_no_layerdrop(backbone: nn.Module, prefix: str) -> None:

@@ -48,7 +48,7 @@ class SplitTensor(Tensor):
         """Return `share.of` the whole tensor, which may have been written to once gathered."""
         if self._whole is None and (dim % self.part.ndim, share) == (self._dim, self._share):
             return self.part
-        return share.of(self.whole(), dim)
+        return self._neighbours.own(self.whole(), dim, share)
 
     @classmethod
     def __torch_function__(

@@ -48,11 +48,10 @@ class DispatchingForward:
         self._unit = unit
         self._seating = seating
         self._axis = axis
-        self.hidden = vars(module).get("forward")  # An earlier replacement of `forward`, if any.
 
     @property
     def __wrapped__(self) -> Callable[..., Tensor]:
-        return self.hidden or partial(type(self._module).forward, self._module)
+        return partial(type(self._module).forward, self._module)
 
     @torch.compiler.disable(reason="expert parallelism reads how many tokens each rank gets")
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:

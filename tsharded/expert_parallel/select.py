@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from tsharded.interop import adapters
-from tsharded.interop._experts import is_experts
+from tsharded.interop._experts import is_experts, projections_of
 from tsharded.params.dealt import Deal
 from tsharded.params.partition import Stacks
 from tsharded.params.tensor_parallel import TPSpec
@@ -23,7 +23,8 @@ def choose(model: nn.Module, neighbours: int, ranks: int) -> dict[nn.Module, Dea
     layers = {}
     for path, module in model.named_modules():
         if path and is_experts(module):
-            deal = Deal(len(module.get_parameter("down_proj")), ranks, neighbours)
+            deal = Deal(vars(module)["num_experts"], ranks, neighbours)
+            _check_unaltered(module, deal.experts, path)
             _check_deal(deal, path)
             params = _stacks_in(module, deal.experts, path)
             layers[module] = DealtLayer(deal, Stacks(params, _adapters_around(model, path)))
@@ -46,6 +47,22 @@ def can_deal(model: nn.Module, neighbours: int, ranks: int) -> bool:
 def largest_size(model: nn.Module, ranks: int, most: int) -> int:
     """The largest `expert_parallel` up to `most` that `ranks` ranks can give this model."""
     return next((size for size in range(most, 1, -1) if can_deal(model, size, ranks)), 1)
+
+
+def _check_unaltered(module: nn.Module, experts: int, path: str) -> None:
+    """Code other than transformers' own would take this rank's experts for all there are."""
+    own = dict(module.named_parameters(recurse=False))
+    computed = [names.weight for names in projections_of(module) if names.weight not in own]
+    tables = [name for name, each in module.named_buffers() if each.ndim and len(each) == experts]
+    if "forward" in vars(module):
+        cause = "its forward has been replaced. Use a hook, or replace it after shard"
+    elif computed:
+        cause = f"its {computed[0]} is pruned, parametrized or quantized. Leave the option out"
+    elif tables:
+        cause = f"its buffer {tables[0]} has a row for each expert. Leave the option out"
+    else:
+        return
+    raise ValueError(f"expert_parallel cannot deal out '{path}', since {cause}.")
 
 
 def _check_deal(deal: Deal, path: str) -> None:

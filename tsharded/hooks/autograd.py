@@ -76,6 +76,9 @@ class UnitCall(UnitUser):
         self._hold = runtime.cache.hold_for_call(layout, self._manual)
         self._weights = self._hold.weights
         self.layout = self._weights.layout
+        if self.layout.mesh is not unit.mesh:  # It reruns a forward that had all experts.
+            unit = self.unit = unit.whole
+            self.trainable = unit.trainable()
         self.write_back = self._weights.write_back
         runtime.unshard(unit, self._hold)
 

@@ -70,6 +70,8 @@ class ModuleState:
         self.runtime = runtime = model.runtime
         self.running: str | None = None  # The name of the method that is running.
         self.in_compile_wrapper = False
+        # Only `forward` itself may see dealt experts. A hook would take them for all there are.
+        self.gathers_inside_hooks = any(unit.whole is not unit for unit in needs)
         self.interceptor: Interceptor | None = None
         self._surrounding: Surrounding | None = None
         self._policy = ModulePolicy.of(
@@ -356,6 +358,8 @@ class MethodWrapper:
         state = self._state
         name = self.__name__
         if name == _modules.CALL_METHOD:
+            if state.gathers_inside_hooks:
+                return self.__wrapped__(*args, **kwargs)
             return state.call(self, args, kwargs)
         if name == "forward" and state.running == _modules.CALL_METHOD:
             return self.__wrapped__(*args, **kwargs)  # `module(...)` has done the rest.
@@ -368,6 +372,8 @@ class MethodWrapper:
         state = self._state
         method = self.__wrapped__
         state.model.compiles.found = True
+        if self.__name__ == _modules.CALL_METHOD and state.gathers_inside_hooks:
+            return method(*args, **kwargs)
         if self.__name__ == "forward":
             module = state.module
             # A lone layer would gain nothing, so it is compiled only if that was asked for.

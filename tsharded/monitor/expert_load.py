@@ -38,7 +38,7 @@ def expert_load(model: nn.Module, mesh: ShardMesh) -> dict[str, list[int]]:
         state = state_of(module)
         if state is not None and is_experts(module):
             if not isinstance(state.interceptor, _Counter):
-                state.intercept(_Counter(len(module.get_parameter("down_proj")), mesh.device))
+                state.intercept(_Counter(vars(module)["num_experts"], mesh.device))
             assert isinstance(state.interceptor, _Counter)
             counters[path] = state.interceptor.tokens
     if not counters:
