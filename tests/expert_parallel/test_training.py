@@ -203,3 +203,12 @@ def test_a_hook_and_a_later_forward_see_all_experts():
         experts.forward = partial(without_expert_1, experts.forward)
     train_with_clipping(pair)
     assert set(shapes) == {8}
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_compiled_blocks_match_unsharded():
+    pair = pair_of(mixture("mixtral"), expert_parallel=2)
+    for layer in pair.model.model.layers:
+        layer.compile(backend="aot_eager")
+    train_with_clipping(pair)

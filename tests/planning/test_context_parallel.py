@@ -22,8 +22,8 @@ def test_llama_3_8b_fits_131072_tokens_on_8_gpus_and_its_exchanges_are_counted()
     plain = tsharded.plan(llama("8B"), seq_len=16_384, **options)
     one_width = 16_384 * 4096 * 2
     # q, k, v and the output are 2.5 widths, and go in forward, recomputation and backward. The
-    # last block's output goes to all seven neighbours, and its gradient comes back. So do the gradients
-    # of the loss's input and of the first block's.
+    # last block's output goes to all seven neighbours, and its gradient comes back. So do the
+    # gradients of the loss's input and of the first block's.
     exchanged = 32 * 3 * 2.5 * one_width * 7 / 8 + 4 * 7 * one_width
     assert split.sent_bytes - plain.sent_bytes == pytest.approx(exchanged, rel=1e-4)
 
