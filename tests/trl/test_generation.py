@@ -3,14 +3,19 @@
 import os
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
+from tests.expert_parallel.support import mixture
 from tests.hf.support import logged
 from tests.pairs import slow
+from tests.ranks import on_first
 from tests.trl.support import (
     assert_matches_stock,
     character_tokenizer,
@@ -28,28 +33,38 @@ def complete(prompts):
 
 
 @contextmanager
-def mock_vllm():
-    """Stands in for the engine and a server. Yields a list that gets the tensors of each sync."""
+def mock_vllm(takes_adapters=False):
+    """Stands in for vLLM 0.32 and its server. Yields a list that gets the tensors of each sync."""
     from trl.generation import vllm_generation
 
-    syncs = [[]]
+    syncs = []
 
-    def receive(tensors):
-        syncs[-1] += [(name, tensor.clone()) for name, tensor in tensors]
+    def reload_weights(weights_iterator, **_):
+        syncs.append({name: tensor.clone() for name, tensor in weights_iterator})
 
     def update_server(metadata, tensors):
-        receive(tensors)
-        assert metadata == [(name, "float32", list(tensor.shape)) for name, tensor in syncs[-1]]
+        reload_weights(tensors)
+        assert metadata == [(name, "float32", list(each.shape)) for name, each in syncs[-1].items()]
+
+    def load_adapter(name, folder):
+        syncs.append(safetensors.torch.load_file(Path(folder, "adapter_model.safetensors")))
 
     def generate(self, prompts, **_):
         completions = complete(prompts)
         return prompts, completions, [[[-4.0]] * len(each) for each in completions], None, None
 
-    engine = mock.MagicMock(reset_prefix_cache=lambda: syncs.append([]))
-    engine.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = receive
-    engine.update_named_params = update_server
-    stand_ins = {"LLM": lambda **_: engine, "VLLMClient": lambda **_: engine}
-    stand_ins |= {"is_vllm_available": lambda **_: True, "ensure_master_addr_port": lambda: None}
+    engine = mock.MagicMock(update_named_params=update_server, load_lora_adapter=load_adapter)
+    engine.llm_engine.model_executor.driver_worker.model_runner.reload_weights = reload_weights
+    engine.get_server_info.return_value = {
+        "lora_config": {"max_lora_rank": 8, "max_loras": 2} if takes_adapters else None,
+        "parallel_config": {"data_parallel_size": 1},
+    }
+    stand_ins = {
+        "LLM": lambda **_: engine,
+        "VLLMClient": lambda **_: engine,
+        "is_vllm_available": lambda min_version="0": Version(min_version) <= Version("0.32"),
+        "ensure_master_addr_port": lambda: None,
+    }
     with (
         mock.patch.dict(os.environ),
         mock.patch.multiple(vllm_generation, create=True, **stand_ins),
@@ -58,29 +73,57 @@ def mock_vllm():
         yield syncs
 
 
+def assert_sends_what_trl_sends(model, folder, mode, given=dict, takes_adapters=False):
+    """Returns the tensors of each sync, on the ranks that send them."""
+    options = {"use_vllm": True, "vllm_mode": mode, "vllm_importance_sampling_correction": False}
+
+    def syncs_of(stock):
+        with mock_vllm(takes_adapters) as syncs:
+            train("GRPO", model, folder, given, stock, max_steps=2, beta=0.1, **options)
+        return syncs
+
+    ours, theirs = syncs_of(stock=False), syncs_of(stock=True)
+    assert len(ours) == (0 if mode == "server" and dist.get_rank() else 2)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+    if ours:
+        assert max((ours[0][name] - ours[1][name]).abs().max() for name in ours[0]) > 1e-5
+    return ours
+
+
 @pytest.mark.parametrize("mode", ["colocate", *slow("server")])
 @pytest.mark.parametrize("adapter", ["new", *slow(None, "trained")])
 def test_vllm_is_sent_what_trl_sends_of_a_whole_model(mode, adapter, models, tmp_path):
     base = models / "llama"
     model = partial(with_trained_adapter, base) if adapter == "trained" else base
-    options = {"use_vllm": True, "vllm_mode": mode, "vllm_importance_sampling_correction": False}
+    assert_sends_what_trl_sends(
+        model, tmp_path, mode, lambda: {"peft_config": lora() if adapter == "new" else None}
+    )
 
-    def syncs_of(stock):
-        given = partial(dict, peft_config=lora() if adapter == "new" else None)
-        with mock_vllm() as syncs:
-            train("GRPO", model, tmp_path, given, stock, max_steps=2, beta=0.1, **options)
-        return syncs[:-1]
 
-    ours, theirs = syncs_of(stock=False), syncs_of(stock=True)
-    if mode == "server" and dist.get_rank():
-        assert ours == []
-        return
-    assert len(ours) == 2
-    for own, other in zip(ours, theirs, strict=True):
-        assert [name for name, _ in own] == [name for name, _ in other]
-        torch.testing.assert_close(dict(own), dict(other), rtol=0, atol=1e-6)
-    name = "model.layers.0.mlp.up_proj.weight"
-    assert (dict(ours[0])[name] - dict(ours[1])[name]).abs().max() > 1e-5
+@pytest.mark.parametrize("options", [{}, *slow({"offload": True})])
+def test_a_server_that_takes_adapters_is_sent_only_those(options, models, tmp_path):
+    def given():
+        return {"peft_config": lora(), "shard_options": options}
+
+    for sync in assert_sends_what_trl_sends(models / "llama", tmp_path, "server", given, True):
+        assert all("lora_" in name for name in sync)
+
+
+def save_mixture(folder):
+    mixture("deepseek_v3").save_pretrained(folder)
+    character_tokenizer().save_pretrained(folder)
+
+
+@pytest.mark.parametrize("neighbours", [1, *slow(2)])
+def test_a_mixture_is_sent_as_its_checkpoint_holds_it(neighbours, tmp_path):
+    """There each expert has tensors of its own, and the router's bias is a buffer."""
+    folder = tmp_path / "mixture"
+    on_first(save_mixture, folder)
+    given = partial(dict, shard_options={"expert_parallel": neighbours})
+    first, _ = assert_sends_what_trl_sends(folder, tmp_path, "colocate", given)
+    saved = safetensors.torch.load_file(folder / "model.safetensors")
+    assert any(name.endswith("e_score_correction_bias") for name in saved)
+    torch.testing.assert_close(first, saved, rtol=0, atol=0, check_device=False)
 
 
 def add_one(number: int) -> int:

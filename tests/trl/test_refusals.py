@@ -25,8 +25,6 @@ def test_options_are_refused_before_the_model_is_touched(models, tmp_path):
         refused(f"{kind}Config.activation_off", kind, model, tmp_path, activation_offloading=True)
     batching = {"use_transformers_continuous_batching": True}
     refused("use_transformers_continuous_batching", "GRPO", model, tmp_path, **batching)
-    sleeping = {"use_vllm": True, "vllm_enable_sleep_mode": True}
-    refused("vllm_enable_sleep_mode", "GRPO", model, tmp_path, {"tools": [len]}, **sleeping)
     quantized = {"quantization_config": transformers.FineGrainedFP8Config()}
     refused("quantization_config.*nf4", "SFT", model, tmp_path, quantized)
     refused("quantization_config.*nf4", "DPO", "name", tmp_path, model_init_kwargs=quantized)

@@ -38,12 +38,6 @@ def check_arguments(args: Any, given: Mapping[str, Any]) -> None:
                 "quantization_config makes weights that cannot be split by rows. For QLoRA, pass "
                 "shard_options={'precision': tsharded.Precision(frozen='nf4')} instead."
             )
-    calls_tools = given.get("tools") or given.get("environment_factory")
-    if calls_tools and args.use_vllm and args.vllm_enable_sleep_mode:
-        raise ValueError(
-            "vllm_enable_sleep_mode does not go with tools or environment_factory: a rank would "
-            "gather the weights for each of its own turns, without the others. Turn it off."
-        )
 
 
 def check_own_batches(model: object, shard_options: Mapping[str, Any] | None) -> None:
