@@ -143,14 +143,14 @@ def assert_same_weights(sharded, whole):
         assert_close(state[name], weight.float() if weight.is_floating_point() else weight, name)
 
 
-def assert_matches_stock(kind, model, folder, given=dict, only_ours=(), **options):
-    """Compares every weight, and every figure that is logged. Returns both trainers."""
+def assert_matches_stock(kind, model, folder, given=dict, only_ours=(), left_out=(), **options):
+    """Compares every weight, and every logged figure but those `left_out`. Returns the trainers."""
     ours = train(kind, model, folder / "ours", given, **options | dict(only_ours))
     theirs = train(kind, model, folder / "theirs", given, stock=True, **options)
     assert logged(theirs, "grad_norm").max() * theirs.args.learning_rate > 1e-3
     assert_same_logs(ours, theirs, ["grad_norm"], tolerance=1e-4)
     for key in {key for line in theirs.state.log_history for key in line}:
-        if not any(word in key for word in TIMINGS):
+        if not any(word in key for word in (*TIMINGS, *left_out)):
             torch.testing.assert_close(
                 logged(ours, key), logged(theirs, key), rtol=1e-5, atol=1e-5, msg=key
             )

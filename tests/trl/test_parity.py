@@ -123,9 +123,19 @@ def test_precomputed_log_probabilities(reference, models, tmp_path):
         return {"peft_config": lora()} if reference == "adapter" else {}
 
     options = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 5}
-    assert_matches_stock(
-        "DPO", models / "llama", tmp_path, given, only_ours=options, eval_on_start=True, max_steps=2
+    ours, theirs = assert_matches_stock(
+        "DPO",
+        models / "llama",
+        tmp_path,
+        given,
+        only_ours=options,
+        left_out=["accuracies"],
+        eval_on_start=True,
+        max_steps=2,
     )
+    # Until the first update both rewards of a pair may be zero, to the rounding of a batch of
+    # another size. Which of them is larger then says nothing.
+    assert logged(ours, "rewards/accuracies")[1] == logged(theirs, "rewards/accuracies")[1]
 
 
 @pytest.mark.slow
