@@ -282,7 +282,7 @@ def test_transformers_still_has_each_method_that_is_overridden():
 
     from tsharded.hf import Trainer
 
-    our_own = ("_prepare_model", "_shard", "_run_file_work", "_may_read_logits")
+    our_own = ("_prepare_model", "_shard", "_run_file_work", "_may_read_logits", "_share_batches")
     for kind in Trainer.__mro__[:2]:
         for name, method in vars(kind).items():
             if inspect.isfunction(method) and name not in our_own:
