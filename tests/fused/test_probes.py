@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tsharded
+from tests.expert_parallel.support import mixture
 from tests.fused.families import assert_near, build, sharded, spy_on, step
 from tests.pairs import slow
 from tsharded.fused.block import choose
@@ -147,6 +148,13 @@ def test_an_impostor_is_refused(name, one_rank_of_eight):
 def test_a_relative_with_other_mathematics_is_refused(family, changes, reason, one_rank_of_eight):
     reasons = tsharded.unfused(tsharded.shard(build(family, **changes)))
     assert reason in reasons["model.layers.0"]
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("deepseek_v3", "latent attention"), ("gpt_oss", "cos and sin of half")]
+)
+def test_attention_that_a_probe_cannot_run_is_named(family, reason, one_rank_of_eight):
+    assert reason in tsharded.unfused(tsharded.shard(mixture(family)))["model.layers.0"]
 
 
 def test_a_meta_model_of_the_largest_llamas_width_is_recognised():

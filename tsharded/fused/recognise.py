@@ -59,7 +59,8 @@ def _probe_once(probe: Callable[[Blueprint, Call], Any], blueprint: Blueprint, c
         return str(refusal)
     except Exception as error:  # Unknown code may do anything with its stand-ins.
         summary = str(error).partition("\n")[0]
-        return f"fails in a probe with {type(error).__name__}: {summary}"
+        cause = f"{type(error).__name__}: {summary}"
+        return f"needs arguments or parts that no fused form has (a probe of it raised {cause})"
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class AttentionForm:
 
 def as_attention(blueprint: Blueprint, call: Call) -> AttentionForm:
     _check_is_sequences(call)
-    run = Run(blueprint, call, _IN_ATTENTION)
+    run = _run_attention(blueprint, call)
     events = {event.name: event for event in run.events}
     layers = [event for event in run.events if run.roles.get(event.name) is Role.LINEAR]
     norms = [event for event in run.events if run.roles.get(event.name) is Role.NORM]
@@ -213,6 +214,21 @@ def as_attention(blueprint: Blueprint, call: Call) -> AttentionForm:
                 output=output.name,
             )
     raise Refusal("rotates, scales or normalizes q, k and v in a way that the fused kernels do not")
+
+
+def _run_attention(blueprint: Blueprint, call: Call) -> Run:
+    """Name two common kinds of attention that cannot even run on the usual cos and sin."""
+    try:
+        return Run(blueprint, call, _IN_ATTENTION)
+    except (TypeError, AttributeError, RuntimeError):
+        if "kv_a_layernorm" in dict(blueprint.children):
+            raise Refusal("is latent attention, which the fused kernels do not compute") from None
+        halved = [
+            (key, Rotation(kind.size // 2) if isinstance(kind, Rotation) else kind)
+            for key, kind in call.arguments
+        ]
+        Run(blueprint, call._replace(arguments=tuple(halved)), _IN_ATTENTION)  # Or it raises again.
+        raise Refusal("takes cos and sin of half the size that the fused rotation does") from None
 
 
 def _check_is_sequences(call: Call) -> None:
