@@ -75,6 +75,8 @@ def build(name, hidden=None, layers=2):
         model = hf.GPT2LMHeadModel(config)
     elif name == "t5":
         sizes = {"d_model": 64, "d_kv": 16, "d_ff": hidden, "num_layers": layers, "num_heads": 4}
+        # At ReLU's kink, one rounding decides whether an element has a gradient at all.
+        sizes["feed_forward_proj"] = "gelu"
         config = hf.T5Config(**tokens, **sizes, dropout_rate=0.0, decoder_start_token_id=0)
         model = hf.T5ForConditionalGeneration(config)
     elif name == "vit":

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 import tsharded
 from tests.architectures.mixtures import check_fusion
+from tests.architectures.rounded_experts import has_fp8_experts, rounding_experts_to_fp8
 from tests.architectures.shrinking import WIDTH
 from tests.architectures.subjects import backward
 from tests.pool import DEVICE
@@ -69,6 +71,7 @@ def run_sharded(subject, folder, batch, is_language_model):
     if is_language_model:
         runs["fp8"] = {"precision": "fp8", "fuse_loss": True}
         runs["unfused fp8"] = {"precision": "fp8", "fuse": False}
+    contexts = {}
     for name, options in runs.items():
         model = subject.blank(folder / "saved")
         # The model gets the units that it has at its real size.
@@ -86,8 +89,11 @@ def run_sharded(subject, folder, batch, is_language_model):
             tsharded.export(folder / "exported", model)
         # The second pass prefetches, and skips the conversions that the first found no need for.
         passes = 1 if name == "unfused fp8" else 2
-        for _ in range(passes):
-            backward(subject, model, batch * RANKS + dist.get_rank())
+        if name == "fp8" and has_fp8_experts(model):
+            contexts["unfused fp8"] = rounding_experts_to_fp8()
+        with contexts.get(name, nullcontext()):
+            for _ in range(passes):
+                backward(subject, model, batch * RANKS + dist.get_rank())
         shards = {path: grad.to_local() / passes for path, grad in _gradients(model).items()}
         _save(shards, folder / f"sharded-{name}-{dist.get_rank()}")
         if name == "default":
