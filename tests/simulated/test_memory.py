@@ -52,6 +52,15 @@ def test_the_model_of_the_heap_reserves_what_the_allocator_does():
             assert torch.cuda.memory_reserved() - before == heap.reserved
 
 
+def test_freed_segments_give_their_addresses_back():
+    """Each takes 90 GiB of them, of which a simulated device has enough for about 90."""
+    allocator.expand_segments(torch.device("cuda", torch.cuda.current_device()))
+    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        for index in range(200):
+            assert torch.full((1,), index, device="cuda").item() == index
+            torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize(
     ("circumstance", "settings", "expands"),
     [

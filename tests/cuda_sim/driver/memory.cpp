@@ -1,14 +1,16 @@
 // Device memory, which is host memory that is reserved at once and paid for when it is touched.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <map>
+#include <vector>
 
 #include "sim.h"
 
 namespace sim {
 
-// Each device has this much address space. No address is handed out twice, so that a pointer to
-// memory that went back to the driver stays invalid.
+// Each device has this much address space. No address is handed out twice until it is used up, so
+// that a pointer to memory that went back to the driver stays invalid.
 constexpr size_t ADDRESS_SPACE = size_t(8) << 40;
 constexpr size_t GRANULARITY = 2 << 20;
 
@@ -23,6 +25,7 @@ static Address space_start = 0;
 static size_t space_used[MAX_DEVICES];
 static size_t bytes_in_use[MAX_DEVICES];
 static std::map<Address, Address> mapped;  // The start and end of each allocation.
+static std::vector<std::pair<Address, size_t>> freed_reservations;  // The oldest is first.
 
 // What `cuMemCreate` makes, for torch's expandable segments.
 struct PhysicalMemory {
@@ -51,6 +54,17 @@ static Address reserve(size_t size) {
   used += size;
   touch_context();
   return space_start + current_device * ADDRESS_SPACE + used - size;
+}
+
+// Returns 0 if the device has no freed reservation of this size.
+static Address reserve_again(size_t size) {
+  auto found = std::find_if(freed_reservations.begin(), freed_reservations.end(), [&](auto &each) {
+    return each.second == size && device_of(each.first) == current_device;
+  });
+  if (found == freed_reservations.end()) return 0;
+  Address start = found->first;
+  freed_reservations.erase(found);
+  return start;
 }
 
 static bool has_room(int device, size_t size) {
@@ -223,10 +237,15 @@ CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t, CUdevice
                              unsigned long long) {
   Locked locked;
   *pointer = reserve(rounded_up(size));
+  if (!*pointer) *pointer = reserve_again(rounded_up(size));
   return *pointer ? CUDA_SUCCESS : CUresult(out_of_memory());
 }
 
-CUresult cuMemAddressFree(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
+CUresult cuMemAddressFree(CUdeviceptr start, size_t size) {
+  Locked locked;
+  freed_reservations.emplace_back(start, rounded_up(size));
+  return CUDA_SUCCESS;
+}
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
                      const CUmemAllocationProp *properties, unsigned long long) {
