@@ -67,7 +67,6 @@ def test_groups_are_padded_with_zeros_to_positive_multiples_of_16(sizes):
 
 @needs_torchao
 def test_bytes_and_scales_equal_torchaos():
-    theirs = pytest.importorskip("torchao.prototype.moe_training.utils")
     values = matrix(random.Random(0), (208, 144), "outliers")
     ends = ends_of([16, 160, 32])
     plain, transposed = QUANTIZE_GROUPS.launcher(GroupedRows(values, ends), True, True, None)
@@ -75,6 +74,10 @@ def test_bytes_and_scales_equal_torchaos():
     codes, inverses = torchao_quantized(values, torch.float8_e4m3fn, rowwise=True)
     assert_same_fp8(plain.data, codes)
     assert_same_bits(plain.scales, inverses.flatten())
+    try:
+        theirs = pytest.importorskip("torchao.prototype.moe_training.utils")
+    except ValueError as error:  # Triton 3.9 refuses a kernel of torchao 0.18's.
+        pytest.skip(f"torchao's code for experts cannot be imported: {error}")
     codes, scales = theirs.torch_to_float8_per_group_colwise(
         values.cpu(), ends.cpu(), round_scales_to_power_of_2=True
     )
