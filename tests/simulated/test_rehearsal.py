@@ -58,7 +58,9 @@ def test_a_step_runs_beside_fsdp2_and_gets_no_time(rehearse, tmp_path):
 def test_a_block_runs_and_gets_no_time(rehearse, tmp_path):
     assert rehearse(blocks, "--only", "tsharded bf16") == 0
     rows = rows_of(tmp_path, "blocks")
-    assert [(row["outcome"], numbers_in(row)) for row in rows] == [("passed", set())] * 2
+    jobs = ["tsharded bf16", "experts: tsharded bf16", "tsharded bf16, unfused"]
+    assert [row["job"] for row in rows] == jobs
+    assert all(row["outcome"] == "passed" and not numbers_in(row) for row in rows)
     assert all(math.isnan(row["ms"]) for row in rows)
 
 
