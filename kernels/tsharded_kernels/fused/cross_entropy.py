@@ -80,13 +80,15 @@ def _gradient(
     return values
 
 
-@triton.jit(do_not_specialize=["ignore_index"])
+# Triton 3.6 crashes on a loop that it knows to be empty, as it would for a vocabulary of one.
+@triton.jit(do_not_specialize=["whole_blocks", "ignore_index"])
 def _cross_entropy(
     logits: tl.tensor,
     labels: tl.tensor,
     factors: tl.tensor,
     losses: tl.tensor,
     vocabulary: tl.tensor,
+    whole_blocks: tl.tensor,
     row_stride: tl.tensor,
     ignore_index: tl.tensor,
     scale: tl.tensor,
@@ -104,7 +106,6 @@ def _cross_entropy(
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * row_stride
     lanes = tl.arange(0, BLOCK)
-    whole_blocks = vocabulary // BLOCK
     tail = whole_blocks * BLOCK + lanes
     in_tail = tail < vocabulary
 
@@ -177,13 +178,15 @@ def cross_entropy(
         check_flat([factors], torch.float32, device, [tokens])
     losses = torch.empty(tokens, dtype=torch.float32, device=device)
     if tokens:
+        block = KERNEL.tiling.block
         KERNEL.run(
             device,
             (tokens,),
             logits.view(torch.uint16) if logits.dtype == torch.bfloat16 else logits,
-            *(labels, factors, losses, vocabulary, logits.stride(0), ignore_index),
+            *(labels, factors, losses, vocabulary, vocabulary // block),
+            *(logits.stride(0), ignore_index),
             *(float(transform.scale), float(transform.cap or 0)),
-            *(CODES[logits.dtype], transform.cap is not None, KERNEL.tiling.block),
+            *(CODES[logits.dtype], transform.cap is not None, block),
         )
     return losses
 
