@@ -160,6 +160,8 @@ class SimulatedDevice(_dispatch.DispatchMode):
             result = from_template(cached.template, inputs)
         elif func is _dispatch.GROUPED_MM:
             result = _grouped_mm(*args, **kwargs)
+        elif func is _aten.addmm.dtype_out:  # On the meta device, torch 2.11 raises.
+            result = kwargs["out"]
         else:
             result = func(*args, **kwargs)
 
