@@ -6,6 +6,7 @@ import fakegpu
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import tsharded
 from tests.expert_parallel.support import mixture, tokens_of
@@ -52,3 +53,21 @@ def test_an_exchange_needs_both_its_waits():
             waits_of_a_steady_step(2)
         assert found
         assert all(fault.startswith("race: ") for fault in found), found
+
+
+@pytest.mark.ranks(4)
+def test_one_stage_alone_deals_experts_although_the_default_group_has_a_device():
+    """torch would then split the default communicator, and wait for the other stage for ever."""
+    stage = init_device_mesh("cuda", (2, 2), mesh_dim_names=("stage", "shard"))["shard"]
+    dist.barrier()
+    world, device = dist.group.WORLD, torch.device("cuda", torch.cuda.current_device())
+    before, world.bound_device_id = world.bound_device_id, device
+    try:
+        size = 1 + dist.get_rank() // 2
+        model = tsharded.shard(mixture("qwen3_moe", width=64), mesh=stage, expert_parallel=size)
+        assert world.bound_device_id == device
+    finally:
+        world.bound_device_id = before
+    tokens = tokens_of(0, dist.get_rank())
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    assert tsharded.clip_grad_norm_(model, 1.0) > 0

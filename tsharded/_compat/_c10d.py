@@ -26,9 +26,13 @@ def new_group_of_members(ranks: list[int], backend: str, seconds: float) -> dist
 
     torch names each group by a count of those that this process has made. If only some ranks of the
     job advanced it, as those of one pipeline stage may, their next `dist.new_group` would hang.
+    And torch would split the communicator of a default group with a device, which needs all ranks.
     """
     world = distributed_c10d._world
     count = world.group_count
+    default = distributed_c10d._get_default_group()
+    device = default.bound_device_id
+    default.bound_device_id = None
     _groups_made[tuple(ranks)] += 1
     world.group_count = -_groups_made[tuple(ranks)]  # It is hashed into the name.
     try:
@@ -36,6 +40,7 @@ def new_group_of_members(ranks: list[int], backend: str, seconds: float) -> dist
         group = dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
     finally:
         world.group_count = count
+        default.bound_device_id = device
     assert isinstance(group, dist.ProcessGroup)
     return group
 
