@@ -40,7 +40,9 @@ def mock_vllm(takes_adapters=False):
     syncs = []
 
     def reload_weights(weights_iterator, **_):
-        syncs.append({name: tensor.clone() for name, tensor in weights_iterator})
+        tensors = [(name, tensor.clone()) for name, tensor in weights_iterator]
+        syncs.append(dict(tensors))
+        assert len(syncs[-1]) == len(tensors), "a name was sent twice"
 
     def update_server(metadata, tensors):
         reload_weights(tensors)
@@ -74,7 +76,7 @@ def mock_vllm(takes_adapters=False):
 
 
 def assert_sends_what_trl_sends(model, folder, mode, given=dict, takes_adapters=False):
-    """Returns the tensors of each sync, on the ranks that send them."""
+    """Returns the tensors of each sync, ours and TRL's, on the ranks that send them."""
     options = {"use_vllm": True, "vllm_mode": mode, "vllm_importance_sampling_correction": False}
 
     def syncs_of(stock):
@@ -87,7 +89,7 @@ def assert_sends_what_trl_sends(model, folder, mode, given=dict, takes_adapters=
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
     if ours:
         assert max((ours[0][name] - ours[1][name]).abs().max() for name in ours[0]) > 1e-5
-    return ours
+    return ours, theirs
 
 
 @pytest.mark.parametrize("mode", ["colocate", *slow("server")])
@@ -95,9 +97,13 @@ def assert_sends_what_trl_sends(model, folder, mode, given=dict, takes_adapters=
 def test_vllm_is_sent_what_trl_sends_of_a_whole_model(mode, adapter, models, tmp_path):
     base = models / "llama"
     model = partial(with_trained_adapter, base) if adapter == "trained" else base
-    assert_sends_what_trl_sends(
+    ours, theirs = assert_sends_what_trl_sends(
         model, tmp_path, mode, lambda: {"peft_config": lora() if adapter == "new" else None}
     )
+    assert [list(sync) for sync in ours] == [list(sync) for sync in theirs]
+    if ours:
+        name = "model.layers.0.mlp.up_proj.weight"
+        assert (ours[0][name] - ours[1][name]).abs().max() > 1e-5
 
 
 @pytest.mark.parametrize("options", [{}, *slow({"offload": True})])
@@ -105,7 +111,8 @@ def test_a_server_that_takes_adapters_is_sent_only_those(options, models, tmp_pa
     def given():
         return {"peft_config": lora(), "shard_options": options}
 
-    for sync in assert_sends_what_trl_sends(models / "llama", tmp_path, "server", given, True):
+    ours, _ = assert_sends_what_trl_sends(models / "llama", tmp_path, "server", given, True)
+    for sync in ours:
         assert all("lora_" in name for name in sync)
 
 
@@ -120,7 +127,7 @@ def test_a_mixture_is_sent_as_its_checkpoint_holds_it(neighbours, tmp_path):
     folder = tmp_path / "mixture"
     on_first(save_mixture, folder)
     given = partial(dict, shard_options={"expert_parallel": neighbours})
-    first, _ = assert_sends_what_trl_sends(folder, tmp_path, "colocate", given)
+    (first, _), _ = assert_sends_what_trl_sends(folder, tmp_path, "colocate", given)
     saved = safetensors.torch.load_file(folder / "model.safetensors")
     assert any(name.endswith("e_score_correction_bias") for name in saved)
     torch.testing.assert_close(first, saved, rtol=0, atol=0, check_device=False)
